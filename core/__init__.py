@@ -1,0 +1,1 @@
+"""The graph, sets, problems, results and errors. NumPy and SciPy only."""

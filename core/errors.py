@@ -1,0 +1,9 @@
+"""The exceptions that lyapcert raises on purpose."""
+
+
+class LyapcertError(Exception):
+    """The base of every error that lyapcert raises on purpose."""
+
+
+class InputError(LyapcertError, ValueError):
+    """Bad input. The message names the file, key or node, what was found and what to do."""

@@ -1,0 +1,47 @@
+"""A graph together with the stored tensors that it came from."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from lyapcert.core.arrays import ROUNDOFF, Floats
+from lyapcert.core.graph import Graph
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """Where one stored floating-point tensor lies in `Network.parameters`."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    span: slice
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    """An imported network.
+
+    Attributes:
+        graph: Its function, on the flattened and joined inputs of one sample.
+        name: What messages call it: usually the file.
+        roundoff: The unit roundoff of the coarsest floating-point type that it stores.
+        parameters: Every stored floating-point number; the graph's origins point into it.
+        tensors: How `parameters` divides into stored tensors.
+        model: The adapter's own record of the source, from which it can write it again.
+    """
+
+    graph: Graph
+    name: str = "the network"
+    roundoff: float = ROUNDOFF
+    parameters: Floats = field(default_factory=lambda: np.empty(0))
+    tensors: tuple[Tensor, ...] = ()
+    model: Any = None
+
+    def with_parameters(self, parameters: Floats) -> "Network":
+        """Return the network with new `parameters`, each rounded to its tensor's dtype."""
+        stored = np.array(parameters, float)
+        for tensor in self.tensors:
+            stored[tensor.span] = stored[tensor.span].astype(tensor.dtype)
+        return replace(self, graph=self.graph.with_parameters(stored), parameters=stored)

@@ -1,0 +1,93 @@
+"""Evaluating graphs without rounding.
+
+Sums of `Fraction`s spend their time on greatest common divisors, so products with a weight matrix
+run on integers over one common denominator.
+"""
+
+import math
+from fractions import Fraction
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lyapcert.core.arrays import Rationals, entries
+from lyapcert.core.graph import Graph, Stage
+
+_INTEGER_WEIGHTS: WeakKeyDictionary[Stage, tuple[Rationals, int]] = WeakKeyDictionary()
+
+
+def rationals(values: ArrayLike) -> Rationals:
+    """Return `values` as an object array of `Fraction`s."""
+    array = np.asarray(values)
+    return np.array([Fraction(v) for v in array.ravel().tolist()], object).reshape(array.shape)
+
+
+def integers(values: ArrayLike) -> tuple[Rationals, int]:
+    """Return integers and one positive denominator whose quotients are `values`."""
+    array = np.asarray(values)
+    ratios = [value.as_integer_ratio() for value in array.ravel().tolist()]
+    common = math.lcm(*{denominator for _, denominator in ratios})
+    numerators = [numerator * (common // denominator) for numerator, denominator in ratios]
+    return np.array(numerators, object).reshape(array.shape), common
+
+
+def round_up(value: Fraction) -> float:
+    """Return the least float64 that is not below `value`."""
+    nearest = float(value)
+    return nearest if nearest >= value else math.nextafter(nearest, math.inf)
+
+
+def round_down(value: Fraction) -> float:
+    """Return the greatest float64 that is not above `value`."""
+    return -round_up(-value)
+
+
+def exact_bias(stage: Stage) -> Rationals:
+    """Return the true bias of `stage`."""
+    return rationals(stage.exact.get("bias", stage.bias))
+
+
+def integer_product(stage: Stage, operand: Rationals) -> tuple[Rationals, int]:
+    """Return the true `stage.weight @ operand` of a matrix of integers, and its denominator."""
+    if stage not in _INTEGER_WEIGHTS:
+        _INTEGER_WEIGHTS[stage] = integers(stage.exact.get("weight", entries(stage.weight)))
+    numerators, denominator = _INTEGER_WEIGHTS[stage]
+    weight = stage.weight
+    if isinstance(weight, np.ndarray):
+        return numerators.reshape(weight.shape).dot(operand), denominator
+    product = np.zeros((stage.size, operand.shape[1]), object)
+    rows = np.repeat(np.arange(stage.size), np.diff(weight.indptr))
+    np.add.at(product, rows, numerators[:, None] * operand[weight.indices])
+    return product, denominator
+
+
+def stage_input(stage: Stage, values: Rationals) -> Rationals:
+    """Return the exact z of `stage`, given the values of the signals before it."""
+    operand, scale = integers(values[stage.reads])
+    product, denominator = integer_product(stage, operand[:, None])
+    sums = [Fraction(total, scale * denominator) for total in product[:, 0]]
+    return np.array(sums, object) + exact_bias(stage)
+
+
+def exact_trace(
+    graph: Graph, x: ArrayLike, sides: Rationals | None = None
+) -> tuple[Rationals, Rationals]:
+    """Return every signal's exact input z and value at the state `x`.
+
+    Gates read their sign from `sides` where it is given: the z of another state.
+    """
+    before = np.empty(graph.signals, object)
+    values = np.empty_like(before)
+    before[: graph.inputs] = values[: graph.inputs] = rationals(x)
+    sides = before if sides is None else sides
+    for stage, span in zip(graph.stages, graph.spans, strict=True):
+        z = before[span] = stage_input(stage, values)
+        side = z if stage.gates is None else sides[stage.gates]
+        values[span] = z * rationals(np.where(side < 0, stage.left, stage.right))
+    return before, values
+
+
+def evaluate_exactly(graph: Graph, x: ArrayLike) -> Rationals:
+    """Return the outputs of `graph` at the state `x`, as `Fraction`s."""
+    return exact_trace(graph, x)[1][graph.outputs]

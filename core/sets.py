@@ -1,0 +1,71 @@
+"""Closed sets of states."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lyapcert.core.arrays import Bools, Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Polytope:
+    """The states with P x <= q. With no rows it is the whole space."""
+
+    P: Floats
+    q: Floats
+
+    def contains(self, x: Floats) -> Bools:
+        """Test the states (..., n) in float64."""
+        return np.asarray((x @ self.P.T <= self.q).all(-1))
+
+
+@dataclass(frozen=True, eq=False)
+class Box:
+    """The states with lower <= x <= upper."""
+
+    lower: Floats
+    upper: Floats
+
+    @property
+    def centre(self) -> Floats:
+        return 0.5 * self.lower + 0.5 * self.upper
+
+    @property
+    def polytope(self) -> Polytope:
+        identity = np.eye(len(self.lower))
+        return Polytope(np.vstack([identity, -identity]), np.concatenate([self.upper, -self.lower]))
+
+    def contains(self, x: Floats) -> Bools:
+        """Test the states (..., n)."""
+        return np.asarray(((self.lower <= x) & (x <= self.upper)).all(-1))
+
+    def sample(self, rng: np.random.Generator, count: int) -> Floats:
+        """Return `count` uniform states."""
+        x = rng.uniform(self.lower, self.upper, (count, len(self.lower)))
+        return x.clip(self.lower, self.upper)
+
+
+@dataclass(frozen=True)
+class Directions:
+    """Every state but the origin: the domain of a positively homogeneous function.
+
+    Such a function has one sign along each ray. Its *values* are taken on the boundary of the
+    unit box, where the largest coordinate has magnitude 1.
+    """
+
+    size: int
+
+    def faces(self) -> list[Box]:
+        """Return the 2 n faces of the unit box."""
+        faces = []
+        for axis in range(self.size):
+            for side in (1.0, -1.0):
+                lower, upper = -np.ones(self.size), np.ones(self.size)
+                lower[axis] = upper[axis] = side
+                faces.append(Box(lower, upper))
+        return faces
+
+    def sample(self, rng: np.random.Generator, count: int) -> Floats:
+        """Return `count` random states on the boundary of the unit box."""
+        x = rng.normal(size=(count, self.size))
+        return x / np.abs(x).max(1, keepdims=True)

@@ -1,0 +1,1 @@
+"""Conditions as queries, and queries as solver input. Everything here is plain data."""

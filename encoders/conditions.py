@@ -1,0 +1,45 @@
+"""The two Lyapunov conditions, as graphs whose output 0 is the violation.
+
+Each takes a `lyapunov` graph that is zero at the equilibrium: see `vanishing_at`.
+"""
+
+import numpy as np
+
+from lyapcert.core.arrays import Floats
+from lyapcert.core.builder import Builder
+from lyapcert.core.graph import Graph
+from lyapcert.encoders.dynamics import Flow
+from lyapcert.encoders.tangent import call_with_tangent
+
+
+def vanishing_at(network: Graph, equilibrium: Floats) -> Graph:
+    """Return network(x) - network(equilibrium). Both terms keep the origins of their weights."""
+    builder = Builder(network.inputs)
+    value = builder.call(network, builder.input)
+    offset = builder.call(network, builder.constant(equilibrium))
+    return builder.finish(builder.combine((1.0, value), (-1.0, offset)))
+
+
+def positivity(lyapunov: Graph, equilibrium: Floats, eps1: float) -> Graph:
+    """Return eps1 |x - x*|_1 - V(x)."""
+    builder = Builder(lyapunov.inputs)
+    value = builder.call(lyapunov, builder.input)
+    distances = builder.combine((1.0, builder.input), bias=-equilibrium, left=-1.0)
+    weight = np.append(np.full(len(distances), eps1), -1.0)[None]
+    return builder.finish(builder.affine(np.concatenate([distances, value]), weight))
+
+
+def decrease(lyapunov: Graph, flow: Flow, discrete: bool, eps2: float) -> Graph:
+    """Return dV(x) + eps2 V(x) under `flow`, followed by the rows of its guard."""
+    builder = Builder(lyapunov.inputs)
+    x = builder.input
+    successor = builder.call(flow.field, x)
+    if discrete:
+        value = builder.call(lyapunov, x)
+        change = [(1.0, builder.call(lyapunov, successor)), (-1.0, value)]
+    else:
+        value, derivative = call_with_tangent(builder, lyapunov, x, successor)
+        change = [(1.0, derivative)]
+    # V is read twice in discrete time because eps2 - 1 would round.
+    violation = builder.combine(*change, (eps2, value))
+    return builder.finish(violation, builder.call(flow.guard, x))

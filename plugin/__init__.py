@@ -1,0 +1,1 @@
+"""Stability proofs, repair and synthesis for neural Lyapunov functions."""
