@@ -1,0 +1,1 @@
+"""Graphs as mixed-integer linear programs, for any solver."""
