@@ -93,6 +93,10 @@ class Graph:
         return any(stage.gates is not None for stage in self.stages)
 
     @property
+    def biased(self) -> bool:
+        return any(stage.bias.any() or "bias" in stage.exact for stage in self.stages)
+
+    @property
     def irrational(self) -> bool:
         return any(stage.irrational for stage in self.stages)
 

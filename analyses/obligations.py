@@ -1,0 +1,118 @@
+"""The queries whose proofs add up to the Lyapunov conditions.
+
+Next to x* every condition is positively homogeneous, so it is decided on directions, where a valid
+V has a margin. With a region, boxes cover the rest, which keeps a margin because it leaves x* out.
+"""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from lyapcert.analyses.centring import Centred
+from lyapcert.core.arrays import Floats
+from lyapcert.core.errors import InputError
+from lyapcert.core.graph import Graph
+from lyapcert.core.problem import Problem
+from lyapcert.core.query import Query, Witness
+from lyapcert.core.rational import rationals, round_down, round_up
+from lyapcert.core.sets import Box, Directions
+from lyapcert.encoders.conditions import decrease, positivity
+from lyapcert.encoders.localise import localise
+
+Condition: TypeAlias = Literal["positivity", "decrease"]
+
+
+@dataclass(frozen=True, eq=False)
+class Obligation:
+    """One query of a condition.
+
+    A point p of the query stands for the state `origin + scale * p`, where the violation is `scale`
+    times the objective. For a box, origin is 0 and scale is 1.
+    """
+
+    condition: Condition
+    mode: int | None
+    query: Query
+    origin: Floats
+    scale: float = 1.0
+
+    def locate(self, witness: Witness) -> Witness:
+        """Return the state and the violation that a witness of the query stands for."""
+        scale = Fraction(self.scale)
+        if isinstance(self.query.domain, Directions):
+            scale /= max(abs(witness.x))
+        return Witness(rationals(self.origin) + scale * witness.x, scale * witness.value)
+
+
+def obligations(centred: Centred, eps1: float | None, eps2: float | None) -> list[Obligation]:
+    """Return the obligations of both conditions. An eps of None asks for a strict inequality."""
+    return positivity_obligations(centred, eps1) + decrease_obligations(centred, eps2)
+
+
+def positivity_obligations(centred: Centred, eps1: float | None) -> list[Obligation]:
+    """Return the obligations of V(x) >= eps1 |x - x*|_1, or of V(x) > 0 away from x*."""
+    graph = positivity(centred.lyapunov, centred.problem.equilibrium, eps1 or 0.0)
+    return _cover(centred.problem, graph, "positivity", None, eps1 is None)
+
+
+def decrease_obligations(centred: Centred, eps2: float | None) -> list[Obligation]:
+    """Return the obligations of dV(x) <= -eps2 V(x), or of dV(x) < 0 away from x*."""
+    problem, found = centred.problem, []
+    for flow in centred.flows:
+        graph = decrease(centred.lyapunov, flow, problem.discrete, eps2 or 0.0)
+        found += _cover(problem, graph, "decrease", flow.mode, eps2 is None)
+    return found
+
+
+def _cover(
+    problem: Problem, graph: Graph, condition: Condition, mode: int | None, strict: bool
+) -> list[Obligation]:
+    x, region = problem.equilibrium, problem.region
+    local = localise(graph, x)
+    boxes, scale = [], 1.0
+    if region is not None:
+        clearance = min((x - region.lower).min(), (region.upper - x).min())
+        scale = math.ldexp(0.5, math.frexp(min(local.radius, 0.75 * clearance))[1])
+        boxes = _around(region, _hole(problem, local.radius)) if local.radius < math.inf else []
+    elif local.radius < math.inf:
+        subject = "V" if mode is None else f"mode {mode}"
+        raise InputError(
+            f"{problem.name}: a global claim needs a problem that is positively homogeneous about "
+            f"the equilibrium, but {subject} has a kink or a boundary that misses it. Add a "
+            "`region` with `lower` and `upper` bounds."
+        )
+    found = []
+    if local.cone is not None:
+        cone = Query(local.cone, Directions(len(x)), strict)
+        found.append(Obligation(condition, mode, cone, x, scale))
+    origin = np.zeros(len(x))
+    return found + [Obligation(condition, mode, Query(graph, b, strict), origin) for b in boxes]
+
+
+def _hole(problem: Problem, radius: float) -> Box:
+    """Return a box with x* in its interior that lies within `radius` of it."""
+    x = problem.equilibrium
+    lower = np.array([round_up(Fraction(value) - Fraction(radius)) for value in x])
+    upper = np.array([round_down(Fraction(value) + Fraction(radius)) for value in x])
+    if not ((lower < x) & (x < upper)).all():
+        raise InputError(
+            f"{problem.name}: a kink lies closer to the equilibrium than float64 can resolve "
+            "there. Shift the coordinates so that the equilibrium is the origin."
+        )
+    return Box(lower, upper)
+
+
+def _around(region: Box, hole: Box) -> list[Box]:
+    """Return up to 2 n boxes that cover the region outside `hole`."""
+    lower, upper, boxes = region.lower.copy(), region.upper.copy(), []
+    for axis in range(len(lower)):
+        if lower[axis] < hole.lower[axis]:
+            boxes.append(Box(lower.copy(), upper.copy()))
+            boxes[-1].upper[axis] = lower[axis] = hole.lower[axis]
+        if upper[axis] > hole.upper[axis]:
+            boxes.append(Box(lower.copy(), upper.copy()))
+            boxes[-1].lower[axis] = upper[axis] = hole.upper[axis]
+    return boxes
