@@ -1,0 +1,1 @@
+"""PyTorch: modules as networks, and networks as modules. Importing a submodule imports torch."""

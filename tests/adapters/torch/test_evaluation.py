@@ -1,0 +1,59 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scipy.sparse import csr_array
+
+from lyapcert.adapters.torch.evaluation import GraphModule
+from lyapcert.core.builder import Builder
+from lyapcert.core.graph import Graph, Stage
+from lyapcert.encoders.tangent import call_with_tangent
+
+COUNT = 20
+
+
+def tunable_graph(rng):
+    """A dense stage and a sparse one with a skip connection, with tied and frozen numbers."""
+
+    def stage(reads, weight, size):
+        stored = weight.size if isinstance(weight, np.ndarray) else weight.nnz
+        sizes = {"weight": stored, "bias": size, "left": size}
+        origin = {name: rng.integers(-1, COUNT, count) for name, count in sizes.items()}
+        return Stage(reads, weight, *rng.normal(size=(3, size)), origin=origin)
+
+    sparse = csr_array(rng.normal(size=(2, 7)) * (rng.random((2, 7)) < 0.7))
+    stages = stage(np.arange(3), rng.normal(size=(4, 3)), 4), stage(np.arange(7), sparse, 2)
+    return Graph(3, stages, np.array([8, 7]))
+
+
+def with_derivative(graph):
+    builder = Builder(graph.inputs)
+    return builder.finish(*call_with_tangent(builder, graph, builder.input, builder.input[::-1]))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_every_signal_matches_numpy_under_new_parameters(seed):
+    rng = np.random.default_rng(seed)
+    graph, x = with_derivative(tunable_graph(rng)), rng.normal(size=(6, 3))
+    parameters = rng.normal(size=COUNT)
+    traced = GraphModule(graph).trace(torch.tensor(x), torch.tensor(parameters))
+    for ours, expected in zip(traced, graph.with_parameters(parameters).trace(x), strict=True):
+        np.testing.assert_allclose(ours, expected, atol=1e-12)
+
+
+def test_gradients_match_finite_differences():
+    rng = np.random.default_rng(0)
+    module = GraphModule(with_derivative(tunable_graph(rng)))
+    arguments = [torch.tensor(rng.normal(size=s), requires_grad=True) for s in [(2, 3), COUNT]]
+    assert torch.autograd.gradcheck(module, arguments)
+
+
+@pytest.mark.parametrize("smooth", ["tanh", "sigmoid"])
+def test_smooth_units_and_batch_axes_work_in_float32(smooth):
+    rng = np.random.default_rng(1)
+    graph = tunable_graph(rng)
+    graph = replace(graph, stages=(replace(graph.stages[0], smooth=smooth), graph.stages[1]))
+    x = rng.normal(size=(2, 5, 3))
+    ours = GraphModule(graph).float()(torch.tensor(x).float())
+    np.testing.assert_allclose(ours, graph(x), atol=1e-5)
