@@ -1,1 +1,33 @@
 """Stability proofs, repair and synthesis for neural Lyapunov functions."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from lyapcert.optional import explaining_missing_packages
+
+if TYPE_CHECKING:
+    from lyapcert.core.errors import InputError as InputError
+    from lyapcert.core.errors import LyapcertError as LyapcertError
+    from lyapcert.core.result import Result as Result
+    from lyapcert.core.result import Verdict as Verdict
+
+# Each name is imported on first use, so that nobody waits for torch or a solver they do not call.
+_HOMES = {
+    "InputError": "core.errors",
+    "LyapcertError": "core.errors",
+    "Result": "core.result",
+    "Verdict": "core.result",
+}
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    with explaining_missing_packages():
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(_HOMES)

@@ -1,0 +1,42 @@
+"""Writing a file so that it is either complete or left as it was."""
+
+import os
+import secrets
+import shutil
+from pathlib import Path
+from typing import TypeAlias
+
+from lyapcert.core.errors import InputError
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+def write_atomically(path: PathLike, data: bytes | str) -> None:
+    """Write `data` (text as UTF-8) beside `path`, then rename it into place.
+
+    A symbolic link is followed, an existing file keeps its permissions, and a device or pipe is
+    written to directly, since a rename would replace it.
+    """
+    content = data.encode() if isinstance(data, str) else data
+    target = Path(path)
+    try:
+        if target.exists() and not target.is_file():
+            target.write_bytes(content)
+        else:
+            _replace(Path(os.path.realpath(target)), content)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be written ({error.strerror}).") from error
+
+
+def _replace(target: Path, content: bytes) -> None:
+    draft = target.with_name(f".lyapcert-{secrets.token_hex(8)}")
+    try:
+        with draft.open("xb") as stream:
+            stream.write(content)
+            stream.flush()
+            os.fsync(stream.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,90 @@
+"""Trajectories of a closed loop in float64. They suggest and illustrate; they prove nothing."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from lyapcert.core.arrays import Floats, Ints
+from lyapcert.core.sets import Box
+from lyapcert.encoders.dynamics import Flow
+
+Score: TypeAlias = Callable[[Floats], Floats]
+"""Rates successor states, from (..., n) to (...)."""
+
+
+@dataclass(frozen=True, eq=False)
+class Trajectories:
+    """A batch of runs. One that overflows, or meets a state with no mode, is NaN from there on.
+
+    Attributes:
+        states: (steps + 1, batch, n), the starts first.
+        modes: (steps, batch), the mode of each step; -1 once a run has ended.
+        disturbances: (steps, batch, n), what was added after each step.
+    """
+
+    states: Floats
+    modes: Ints
+    disturbances: Floats
+
+
+def simulate(
+    flows: Sequence[Flow],
+    starts: Floats,
+    steps: int,
+    *,
+    dt: float | None = None,
+    score: Score | None = None,
+    disturbance: Box | None = None,
+    seed: int | np.random.Generator = 0,
+) -> Trajectories:
+    """Run `flows` from the rows of `starts`.
+
+    Args:
+        dt: The time step of continuous dynamics; None for discrete ones. The mode is held during
+            a step, so sliding motion shows as chatter along the boundary.
+        score: Where several modes hold, the one whose successor scores highest acts. By default
+            a random one does.
+        disturbance: A uniform sample of it is added to each successor.
+    """
+    rng = np.random.default_rng(seed)
+    batch = np.arange(len(starts))
+    states = np.empty((steps + 1, *starts.shape))
+    modes = np.empty((steps, len(starts)), np.int64)
+    added = np.zeros((steps, *starts.shape))
+    labels = np.array([flow.mode for flow in flows])
+    states[0] = starts
+    with np.errstate(over="ignore", invalid="ignore"):
+        for step in range(steps):
+            x = states[step]
+            successors = np.stack([_advance(flow, x, dt) for flow in flows])
+            usable = np.stack([(flow.guard(x) <= 0).all(-1) for flow in flows])
+            usable &= np.isfinite(successors).all(-1)
+            merit = rng.random(usable.shape) if score is None else score(successors)
+            choice = np.where(usable, np.nan_to_num(merit), -np.inf).argmax(0)
+            if disturbance is not None:
+                added[step] = disturbance.sample(rng, len(x))
+            alive = usable.any(0)
+            chosen = successors[choice, batch] + added[step]
+            states[step + 1] = np.where(alive[:, None], chosen, np.nan)
+            modes[step] = np.where(alive, labels[choice], -1)
+    return Trajectories(states, modes, added)
+
+
+def time_step(flows: Sequence[Flow], states: Floats, equilibrium: Floats) -> float:
+    """Return a `dt` that moves each of `states` by at most 5% of its distance from rest."""
+    distance = np.linalg.norm(states - equilibrium, axis=-1)
+    away = distance > 0
+    rates = [np.linalg.norm(flow.field(states[away]), axis=-1) / distance[away] for flow in flows]
+    return 0.05 / (float(np.max(rates, initial=0.0)) or 1.0)
+
+
+def _advance(flow: Flow, x: Floats, dt: float | None) -> Floats:
+    """One step of the map, or of the classical Runge-Kutta method."""
+    first = flow.field(x)
+    if dt is None:
+        return first
+    second = flow.field(x + dt / 2 * first)
+    third = flow.field(x + dt / 2 * second)
+    return x + dt / 6 * (first + 2 * second + 2 * third + flow.field(x + dt * third))

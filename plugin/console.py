@@ -1,0 +1,147 @@
+"""What every command shares: common flags, progress, printing and the exit status.
+
+Nothing heavy is imported at the top of this module or of a command, which keeps `--help` fast.
+"""
+
+import ctypes
+import functools
+import json
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import click
+
+from lyapcert.core.errors import LyapcertError
+
+if TYPE_CHECKING:
+    from lyapcert.core.result import Result
+
+STATUS = {"proved": 0, "refuted": 1, "bad input": 2, "unknown": 3, "crashed": 4}
+
+_QUIET_SECONDS = 1.0
+_SECONDS_BETWEEN_LOG_LINES = 5.0
+
+_COMMON_OPTIONS = (
+    click.Option(["--json", "as_json"], is_flag=True, help="Print the result as one JSON object."),
+    click.Option(
+        ["--timeout"], type=float, metavar="SECONDS", help="Stop then, with the best result so far."
+    ),
+    click.Option(["--threads"], type=int, metavar="N", help="Threads to use. [default: all cores]"),
+)
+
+
+class Program(click.Group):
+    """A group of commands in which only a verdict exits with 1, and no failure exits with 0."""
+
+    def main(  # type: ignore[override]
+        self, args: Sequence[str] | None = None, prog_name: str | None = None, **extra: Any
+    ) -> NoReturn:
+        """Replace click's own, which exits with 1 on Ctrl-C, a broken pipe and other errors."""
+        arguments = list(sys.argv[1:] if args is None else args)
+        try:
+            with self.make_context(prog_name or self.name, arguments, **extra) as context:
+                self.invoke(context)
+        except click.exceptions.Exit as ending:
+            sys.exit(ending.exit_code)
+        except BaseException as error:
+            status, message = _diagnosis(error)
+            with suppress(OSError):
+                click.echo(message, err=True)
+            sys.exit(STATUS[status])
+        sys.exit(0)
+
+
+def _diagnosis(error: BaseException) -> tuple[str, str]:
+    if isinstance(error, click.exceptions.NoArgsIsHelpError):
+        return "bad input", error.format_message()
+    if isinstance(error, click.UsageError) and error.ctx is not None:
+        hint = f"See '{error.ctx.command_path} --help'."
+        return "bad input", f"error: {error.format_message()}\n{hint}"
+    if isinstance(error, LyapcertError | click.ClickException):
+        return "bad input", f"error: {error}"
+    if isinstance(error, KeyboardInterrupt | click.Abort):
+        return "unknown", "unknown: it was interrupted."
+    if isinstance(error, BrokenPipeError):
+        return "crashed", "error: the output was closed before the result was written."
+    trace = "".join(traceback.format_exception(error))
+    return "crashed", f"{trace}lyapcert crashed, and reached no verdict."
+
+
+def command(function: Callable[..., "Result"]) -> click.Command:
+    """Make a command of `function`, which calls a verb and returns its result.
+
+    Beside its own click parameters, `function` is passed `timeout`, `threads` and `progress`.
+    """
+
+    @functools.wraps(function)
+    def run(as_json: bool, **arguments: Any) -> None:
+        start = time.perf_counter()
+        try:
+            with diverted_stdout(), _progress_display() as progress:
+                result = function(progress=progress, **arguments)
+        except KeyboardInterrupt:
+            result = _interrupted(time.perf_counter() - start)
+        click.echo(json.dumps(result.to_json(), allow_nan=False) if as_json else _styled(result))
+        raise click.exceptions.Exit(STATUS[result.verdict])
+
+    made = click.command()(run)
+    made.params.extend(_COMMON_OPTIONS)
+    return made
+
+
+def _interrupted(seconds: float) -> "Result":
+    from lyapcert.core.result import Result, Verdict
+
+    return Result(verdict=Verdict.UNKNOWN, summary="it was interrupted.", seconds=seconds)
+
+
+def _styled(result: "Result") -> str:
+    colour = {"proved": "green", "refuted": "red", "unknown": "yellow"}[result.verdict]
+    label = f"{result.verdict}:"
+    return str(result).replace(label, click.style(label, fg=colour, bold=True), 1)
+
+
+@contextmanager
+def diverted_stdout() -> Iterator[None]:
+    """Send to standard error whatever is printed, by Python or by a solver's C code."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        ctypes.CDLL("ucrtbase" if os.name == "nt" else None).fflush(None)
+        os.dup2(original, 1)
+        os.close(original)
+
+
+@contextmanager
+def _progress_display() -> Iterator[Callable[[str], None]]:
+    """Yield a function that shows status once a run is long: in place, or as lines of a log."""
+    start = time.monotonic()
+    due, bar = start + _QUIET_SECONDS, None
+
+    def show(status: str) -> None:
+        nonlocal due, bar
+        if (now := time.monotonic()) < due:
+            return
+        line = f"[{now - start:.0f} s] {status}"
+        if not sys.stderr.isatty():
+            due = now + _SECONDS_BETWEEN_LOG_LINES
+            click.echo(line, err=True)
+            return
+        if bar is None:
+            from tqdm import tqdm
+
+            bar = cleanup.enter_context(tqdm(bar_format="{desc}", leave=False, dynamic_ncols=True))
+        due = now + 0.1
+        bar.set_description_str(line)
+
+    with ExitStack() as cleanup:
+        yield show

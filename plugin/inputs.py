@@ -1,0 +1,81 @@
+"""Turning the arguments of a verb into problems and networks, and protecting their files."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import fields
+from pathlib import Path
+from typing import TypeAlias
+
+from lyapcert.adapters.files import PathLike
+from lyapcert.adapters.networks import NetworkLike, load_network
+from lyapcert.adapters.problem_file import read_problem
+from lyapcert.core.errors import InputError
+from lyapcert.core.network import Network
+from lyapcert.core.problem import Problem
+
+__all__ = [
+    "NetworkLike",
+    "PathLike",
+    "ProblemLike",
+    "check_outputs",
+    "load_network",
+    "load_problem",
+]
+
+ProblemLike: TypeAlias = PathLike | Problem
+
+
+def load_problem(source: ProblemLike) -> Problem:
+    """Return the problem in a file, or a `lyapcert.Problem` as the plain record it extends."""
+    if isinstance(source, Problem):
+        return Problem(**{field.name: getattr(source, field.name) for field in fields(Problem)})
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(
+            "A problem is the path of a YAML or JSON file, or a lyapcert.Problem, "
+            f"not {type(source).__name__}."
+        )
+    return read_problem(source)
+
+
+def check_outputs(
+    *outputs: PathLike | None, inputs: tuple[Problem | Network | PathLike, ...] = ()
+) -> None:
+    """Refuse, before any work, an output file that is unwritable, an input, or named twice."""
+    sources = [path for source in inputs for path in _files(source) if os.path.isfile(path)]  # noqa: PTH113
+    taken: set[Path] = set()
+    for output in (output for output in outputs if output is not None):
+        path = Path(os.path.realpath(output))
+        if path in taken:
+            raise InputError(f"{output}: two outputs have this name. Give each its own.")
+        taken.add(path)
+        try:
+            overwrites = path.exists() and any(path.samefile(source) for source in sources)
+            obstacle = "it is also an input" if overwrites else _obstacle(path)
+        except OSError as error:
+            obstacle = error.strerror
+        if obstacle:
+            raise InputError(f"{output}: cannot be written, as {obstacle}. Choose another path.")
+
+
+def _files(source: Problem | Network | PathLike) -> Iterator[PathLike]:
+    """Whatever was read from a file has the path for its name."""
+    yield source.name if isinstance(source, Problem | Network) else source
+    if isinstance(source, Problem):
+        if source.dynamics is not None:
+            yield source.dynamics.name
+        if source.controller is not None:
+            yield source.controller.network.name
+
+
+def _obstacle(path: Path) -> str | None:
+    if path.is_dir():
+        return "it is a folder"
+    if path.exists() and not os.access(path, os.W_OK):
+        return "it is read-only"
+    if path.exists() and not path.is_file():
+        return None
+    if not path.parent.is_dir():
+        return f"there is no folder {path.parent}"
+    if not os.access(path.parent, os.W_OK | os.X_OK):
+        return "its folder is read-only"
+    return None
