@@ -1,0 +1,6 @@
+"""Maxima over single linear pieces of a graph, and their gradients. Float64, and never a proof."""
+
+from lyapcert.engines.pieces.gradients import output_gradients, parameter_gradients
+from lyapcert.engines.pieces.vertices import Vertices, climb, held
+
+__all__ = ["Vertices", "climb", "held", "output_gradients", "parameter_gradients"]

@@ -1,0 +1,118 @@
+"""The linear program on the piece of a graph that holds a state."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lyapcert.core.arrays import Bools, Floats, Ints
+from lyapcert.core.graph import Graph
+from lyapcert.engines.pieces.simplex import maximize_ratios
+
+
+@dataclass(frozen=True, eq=False)
+class Vertices:
+    """A batch of maximisers, each with the Lagrangian of its linear program.
+
+    The Lagrangian sums `on_values` times the signals' values and `on_inputs` times their inputs z.
+    Its derivative at a fixed `x` and fixed `slopes` is that of the maximum, whose place moves.
+
+    Attributes:
+        x: (batch, inputs).
+        value: (batch,).
+        negative: (signals, batch), which units take their left slope on the piece.
+        slopes, on_values, on_inputs: (signals, batch).
+    """
+
+    x: Floats
+    value: Floats
+    negative: Bools
+    slopes: Floats
+    on_values: Floats
+    on_inputs: Floats
+
+    def __getitem__(self, which: Ints) -> "Vertices":
+        columns = (self.negative, self.slopes, self.on_values, self.on_inputs)
+        return Vertices(self.x[which], self.value[which], *(c[:, which] for c in columns))  # type: ignore[arg-type]
+
+
+def climb(
+    graph: Graph,
+    x: Floats,
+    lower: Floats,
+    upper: Floats,
+    before: Floats | None = None,
+    *,
+    ratio: bool = False,
+) -> Vertices:
+    """Maximise output 0 over the piece of each row of `x`, where the other outputs are <= 0.
+
+    A constraint that a start misses is loosened until it holds there.
+
+    Args:
+        x: (batch, inputs).
+        lower, upper: A finite box for all starts, or one for each.
+        before: (signals, batch), signs that choose the pieces in place of those at `x`.
+        ratio: Output 1 is no constraint, but a positive number that divides output 0.
+    """
+    inputs, negative, slopes = _linearise(graph, x, before)
+    outputs = inputs[graph.outputs] * slopes[graph.outputs][:, :, None]
+    top, bottom = outputs[0], outputs[1] if ratio else np.eye(1, graph.inputs + 1).repeat(len(x), 0)
+    kinks = _kinks(graph)
+    guards = graph.outputs[1 + ratio :]
+    signs = np.where(negative[kinks], 1.0, -1.0)
+    rows = [inputs[kinks] * signs[:, :, None], outputs[1 + ratio :], _walls(x, lower, upper)]
+    forms = np.concatenate(rows).transpose(1, 0, 2)
+    normals, slack = np.ascontiguousarray(forms[:, :, 1:]), np.maximum(-forms[:, :, 0], 0.0)
+    moves, duals = maximize_ratios(top, bottom, normals, slack)
+    numerator, denominator = (f[:, 0] + (f[:, 1:] * moves).sum(1) for f in (top, bottom))
+    value = numerator / denominator
+    on_values, on_inputs = np.zeros_like(slopes), np.zeros_like(slopes)
+    on_values[graph.outputs[0]] = 1 / denominator
+    if ratio:
+        on_values[graph.outputs[1]] -= value / denominator
+    np.subtract.at(on_values, guards, duals.T[len(kinks) : len(kinks) + len(guards)])
+    on_inputs[kinks] = -signs * duals.T[: len(kinks)]
+    return Vertices((x + moves).clip(lower, upper), value, negative, slopes, on_values, on_inputs)
+
+
+def held(graph: Graph, x: Floats, weights: Floats) -> Vertices:
+    """Return the sums of outputs by `weights`, (batch, outputs), at states that do not move."""
+    inputs, negative, slopes = _linearise(graph, x, None)
+    on_values = np.zeros_like(slopes)
+    np.add.at(on_values, graph.outputs, weights.T)
+    value = (on_values * slopes * inputs[:, :, 0]).sum(0)
+    return Vertices(x, value, negative, slopes, on_values, np.zeros_like(slopes))
+
+
+def _linearise(graph: Graph, x: Floats, before: Floats | None) -> tuple[Floats, Bools, Floats]:
+    """Return each z with its gradient, (signals, batch, 1 + inputs), and the sides and slopes."""
+    batch, size = x.shape
+    inputs = np.empty((graph.signals, batch, 1 + size))
+    inputs[:size, :, 0], inputs[:size, :, 1:] = x.T, np.eye(size)[:, None, :]
+    values = np.empty_like(inputs)
+    values[:size] = inputs[:size]
+    sides = inputs[:, :, 0] if before is None else before
+    negative, slopes = np.zeros((graph.signals, batch), bool), np.ones((graph.signals, batch))
+    flat_inputs, flat_values = (a.reshape(graph.signals, -1) for a in (inputs, values))
+    for stage, span in zip(graph.stages, graph.spans, strict=True):
+        flat_inputs[span] = stage.weight @ flat_values[stage.reads]
+        inputs[span, :, 0] += stage.bias[:, None]
+        negative[span] = sides[span if stage.gates is None else stage.gates] < 0
+        slopes[span] = np.where(negative[span], stage.left[:, None], stage.right[:, None])
+        np.multiply(inputs[span], slopes[span, :, None], out=values[span])
+    return inputs, negative, slopes
+
+
+def _kinks(graph: Graph) -> Ints:
+    """Return the units whose sign bounds a piece."""
+    bends = [stage.bends & (stage.gates is None) for stage in graph.stages]
+    return np.flatnonzero(np.concatenate([np.zeros(graph.inputs, bool), *bends]))
+
+
+def _walls(x: Floats, lower: Floats, upper: Floats) -> Floats:
+    """Return the box as affine forms that are <= 0, (2 inputs, batch, 1 + inputs)."""
+    batch, size = x.shape
+    walls = np.empty((2 * size, batch, 1 + size))
+    walls[:, :, 0] = np.hstack([x - upper, lower - x]).T
+    walls[:, :, 1:] = np.vstack([np.eye(size), -np.eye(size)])[:, None, :]
+    return walls
