@@ -80,6 +80,11 @@ def centre_flows(problem: Problem) -> tuple[tuple[Flow, ...], float]:
     return tuple(flows), round_up(max(misses))
 
 
+def snapped_at(network: Network, x: Floats) -> Graph:
+    """Return the graph of `network` with the kinks that miss `x` by rounding moved onto it."""
+    return _snap_kinks(network.graph, x, network.roundoff).graph
+
+
 def _snap_kinks(graph: Graph, x: Floats, roundoff: float) -> _Snapped:
     """Move onto `x` each kink that misses it by no more than rounding explains.
 

@@ -5,7 +5,7 @@ Each takes a `lyapunov` graph that is zero at the equilibrium: see `vanishing_at
 
 import numpy as np
 
-from lyapcert.core.arrays import Floats
+from lyapcert.core.arrays import Floats, Ints
 from lyapcert.core.builder import Builder
 from lyapcert.core.graph import Graph
 from lyapcert.encoders.dynamics import Flow
@@ -32,14 +32,19 @@ def positivity(lyapunov: Graph, equilibrium: Floats, eps1: float) -> Graph:
 def decrease(lyapunov: Graph, flow: Flow, discrete: bool, eps2: float) -> Graph:
     """Return dV(x) + eps2 V(x) under `flow`, followed by the rows of its guard."""
     builder = Builder(lyapunov.inputs)
-    x = builder.input
-    successor = builder.call(flow.field, x)
-    if discrete:
-        value = builder.call(lyapunov, x)
-        change = [(1.0, builder.call(lyapunov, successor)), (-1.0, value)]
-    else:
-        value, derivative = call_with_tangent(builder, lyapunov, x, successor)
-        change = [(1.0, derivative)]
+    value, change = add_change(builder, lyapunov, flow, discrete)
     # V is read twice in discrete time because eps2 - 1 would round.
     violation = builder.combine(*change, (eps2, value))
-    return builder.finish(violation, builder.call(flow.guard, x))
+    return builder.finish(violation, builder.call(flow.guard, builder.input))
+
+
+def add_change(
+    builder: Builder, lyapunov: Graph, flow: Flow, discrete: bool
+) -> tuple[Ints, list[tuple[float, Ints]]]:
+    """Add V at the builder's input. Return it, and the terms that `combine` sums to dV."""
+    successor = builder.call(flow.field, builder.input)
+    if discrete:
+        value = builder.call(lyapunov, builder.input)
+        return value, [(1.0, builder.call(lyapunov, successor)), (-1.0, value)]
+    value, derivative = call_with_tangent(builder, lyapunov, builder.input, successor)
+    return value, [(1.0, derivative)]
