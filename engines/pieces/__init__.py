@@ -1,6 +1,14 @@
 """Maxima over single linear pieces of a graph, and their gradients. Float64, and never a proof."""
 
 from lyapcert.engines.pieces.gradients import output_gradients, parameter_gradients
-from lyapcert.engines.pieces.vertices import Vertices, climb, held
+from lyapcert.engines.pieces.vertices import Vertices, climb, held, kinks, linearise
 
-__all__ = ["Vertices", "climb", "held", "output_gradients", "parameter_gradients"]
+__all__ = [
+    "Vertices",
+    "climb",
+    "held",
+    "kinks",
+    "linearise",
+    "output_gradients",
+    "parameter_gradients",
+]

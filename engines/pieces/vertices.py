@@ -54,13 +54,13 @@ def climb(
         before: (signals, batch), signs that choose the pieces in place of those at `x`.
         ratio: Output 1 is no constraint, but a positive number that divides output 0.
     """
-    inputs, negative, slopes = _linearise(graph, x, before)
+    inputs, negative, slopes = linearise(graph, x, before)
     outputs = inputs[graph.outputs] * slopes[graph.outputs][:, :, None]
     top, bottom = outputs[0], outputs[1] if ratio else np.eye(1, graph.inputs + 1).repeat(len(x), 0)
-    kinks = _kinks(graph)
+    bending = kinks(graph)
     guards = graph.outputs[1 + ratio :]
-    signs = np.where(negative[kinks], 1.0, -1.0)
-    rows = [inputs[kinks] * signs[:, :, None], outputs[1 + ratio :], _walls(x, lower, upper)]
+    signs = np.where(negative[bending], 1.0, -1.0)
+    rows = [inputs[bending] * signs[:, :, None], outputs[1 + ratio :], _walls(x, lower, upper)]
     forms = np.concatenate(rows).transpose(1, 0, 2)
     normals, slack = np.ascontiguousarray(forms[:, :, 1:]), np.maximum(-forms[:, :, 0], 0.0)
     moves, duals = maximize_ratios(top, bottom, normals, slack)
@@ -70,21 +70,23 @@ def climb(
     on_values[graph.outputs[0]] = 1 / denominator
     if ratio:
         on_values[graph.outputs[1]] -= value / denominator
-    np.subtract.at(on_values, guards, duals.T[len(kinks) : len(kinks) + len(guards)])
-    on_inputs[kinks] = -signs * duals.T[: len(kinks)]
+    np.subtract.at(on_values, guards, duals.T[len(bending) : len(bending) + len(guards)])
+    on_inputs[bending] = -signs * duals.T[: len(bending)]
     return Vertices((x + moves).clip(lower, upper), value, negative, slopes, on_values, on_inputs)
 
 
 def held(graph: Graph, x: Floats, weights: Floats) -> Vertices:
     """Return the sums of outputs by `weights`, (batch, outputs), at states that do not move."""
-    inputs, negative, slopes = _linearise(graph, x, None)
+    inputs, negative, slopes = linearise(graph, x)
     on_values = np.zeros_like(slopes)
     np.add.at(on_values, graph.outputs, weights.T)
     value = (on_values * slopes * inputs[:, :, 0]).sum(0)
     return Vertices(x, value, negative, slopes, on_values, np.zeros_like(slopes))
 
 
-def _linearise(graph: Graph, x: Floats, before: Floats | None) -> tuple[Floats, Bools, Floats]:
+def linearise(
+    graph: Graph, x: Floats, before: Floats | None = None
+) -> tuple[Floats, Bools, Floats]:
     """Return each z with its gradient, (signals, batch, 1 + inputs), and the sides and slopes."""
     batch, size = x.shape
     inputs = np.empty((graph.signals, batch, 1 + size))
@@ -103,7 +105,7 @@ def _linearise(graph: Graph, x: Floats, before: Floats | None) -> tuple[Floats, 
     return inputs, negative, slopes
 
 
-def _kinks(graph: Graph) -> Ints:
+def kinks(graph: Graph) -> Ints:
     """Return the units whose sign bounds a piece."""
     bends = [stage.bends & (stage.gates is None) for stage in graph.stages]
     return np.flatnonzero(np.concatenate([np.zeros(graph.inputs, bool), *bends]))
