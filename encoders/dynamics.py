@@ -37,6 +37,12 @@ def closed_loop(problem: Problem) -> tuple[Flow, ...]:
     return tuple(flows)
 
 
+def control_law(controller: Controller) -> Graph:
+    """Return the graph from x to u, limits included."""
+    builder = Builder(controller.network.graph.inputs)
+    return builder.finish(_control(builder, controller))
+
+
 def _control(builder: Builder, controller: Controller) -> Ints:
     """Add clip(u) = u + relu(lower - u) - relu(u - upper), whose units lie side by side."""
     u = builder.call(controller.network.graph, builder.input)
