@@ -1,0 +1,166 @@
+"""Multiplying out the linear units of a graph, with a bound on the rounding that this costs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array, diags_array, hstack, vstack
+
+from lyapcert.core.arrays import Bools, Floats, Ints, Matrix, dense
+from lyapcert.core.graph import Graph, Stage
+from lyapcert.core.rounding import growth, longest_row, matrix_magnitude, stage_magnitudes
+
+_DENSE_SHARE = 0.25
+_DENSE_SIZE = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class Folded:
+    """A graph of the units that are not linear, then one linear stage that holds the outputs.
+
+    The original function is *exactly* that of `graph` with other weights and biases, which differ
+    from those stored by no more than the errors, entry by entry. Each stage reads sorted, distinct
+    signals.
+
+    Attributes:
+        weight_errors, bias_errors: For each stage, in the shapes of its weight and bias.
+        signals: The original number of each signal before the last stage.
+    """
+
+    graph: Graph
+    weight_errors: tuple[Matrix, ...]
+    bias_errors: tuple[Floats, ...]
+    signals: Ints
+
+
+@dataclass(frozen=True, eq=False)
+class _Forms:
+    """Affine functions of the kept signals, one a row. The last column is the constant."""
+
+    value: csr_array
+    error: csr_array
+
+    def rows(self, which: Ints | Bools) -> "_Forms":
+        return _Forms(self.value[which], self.error[which])
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def fold(graph: Graph) -> Folded:
+    """Multiply out the linear units. Skip connections remain, and sparse weights stay sparse."""
+    kept = _kept(graph)
+    numbers = np.cumsum(kept) - 1
+    width = int(kept.sum()) + 1
+    starts = np.array([0] + [span.start for span in graph.spans])
+    blocks = [_identities(np.arange(graph.inputs), width)]
+    parts = []
+    for stage, span in zip(graph.stages, graph.spans, strict=True):
+        z = _stage_forms(stage, _gather(blocks, starts, stage.reads))
+        stays = kept[span]
+        if stays.any():
+            gates = None
+            if stage.gates is not None:
+                gates = np.where(stage.bends, numbers[stage.gates], 0)[stays]
+            slopes = stage.left[stays], stage.right[stays]
+            parts.append(_stage(z.rows(stays), *slopes, gates=gates, smooth=stage.smooth))
+        blocks.append(_value_forms(z, stage.right, stays, numbers[span]))
+    ones = np.ones(len(graph.outputs))
+    parts.append(_stage(_gather(blocks, starts, graph.outputs), ones, ones))
+    stages, weight_errors, bias_errors = zip(*parts, strict=True)
+    folded = Graph(graph.inputs, stages, width - 1 + np.arange(len(ones)))
+    return Folded(folded, weight_errors, bias_errors, np.flatnonzero(kept))
+
+
+def compact(matrix: Matrix) -> Matrix:
+    """Return `matrix` as an array if it is small or well filled, and as CSR otherwise."""
+    if isinstance(matrix, np.ndarray):
+        return matrix
+    size = matrix.shape[0] * matrix.shape[1]
+    return dense(matrix) if size <= _DENSE_SIZE or matrix.nnz > _DENSE_SHARE * size else matrix
+
+
+def _kept(graph: Graph) -> Bools:
+    """Mark the inputs, the units that are not linear, and their gates."""
+    kept = np.ones(graph.signals, bool)
+    for stage, span in zip(graph.stages, graph.spans, strict=True):
+        kept[span] = stage.bends | (stage.smooth is not None)
+        if stage.gates is not None:
+            kept[stage.gates[stage.bends]] = True
+    return kept
+
+
+def _identities(columns: Ints, width: int) -> _Forms:
+    count = len(columns)
+    value = csr_array((np.ones(count), columns, np.arange(count + 1)), shape=(count, width))
+    return _Forms(value, csr_array((count, width)))
+
+
+def _stacked(blocks: list[_Forms]) -> _Forms:
+    if len(blocks) == 1:
+        return blocks[0]
+    values, errors = [block.value for block in blocks], [block.error for block in blocks]
+    return _Forms(vstack(values, format="csr"), vstack(errors, format="csr"))
+
+
+def _gather(blocks: list[_Forms], starts: Ints, signals: Ints) -> _Forms:
+    """Return the forms of `signals`, from one block for the inputs and one for each stage."""
+    owners = np.searchsorted(starts, signals, side="right") - 1
+    used, position = np.unique(owners, return_inverse=True)
+    chosen = [blocks[owner] for owner in used] or blocks[:1]
+    offsets = np.cumsum([0] + [block.value.shape[0] for block in chosen])
+    return _stacked(chosen).rows(offsets[position] + signals - starts[owners])
+
+
+def _stage_forms(stage: Stage, operand: _Forms) -> _Forms:
+    """Return the forms of z. The bias is one more weight, on the constant."""
+    width = operand.value.shape[1]
+    operand = _stacked([operand, _identities(np.array([width - 1]), width)])
+    weight, sizes = _beside(stage.weight, stage.bias), _beside(*stage_magnitudes(stage))
+    return _product(weight, sizes, operand)
+
+
+def _value_forms(z: _Forms, slopes: Floats, stays: Bools, numbers: Ints) -> _Forms:
+    """Return the forms of a stage's values: a kept unit is itself, and another is slope times z."""
+    own = _identities(numbers[stays], z.value.shape[1])
+    if stays.all():
+        return own
+    linear = z.rows(~stays)
+    if (slopes[~stays] != 1).any():
+        scaling = diags_array(slopes[~stays], format="csr")
+        linear = _product(scaling, matrix_magnitude(scaling), linear)
+    order = np.concatenate([np.flatnonzero(stays), np.flatnonzero(~stays)])
+    return _stacked([own, linear]).rows(np.argsort(order))
+
+
+def _product(weight: Matrix, sizes: Matrix, operand: _Forms) -> _Forms:
+    """Return `weight @ operand`, for a weight that is the nearest float64 to the true one."""
+    rounding = growth(longest_row(weight))
+    spread = rounding * matrix_magnitude(operand.value) + (1 + rounding) * operand.error
+    return _Forms(_times(weight, operand.value), _times(sizes, matrix_magnitude(spread)))
+
+
+def _times(weight: Matrix, forms: csr_array) -> csr_array:
+    """Multiply on the columns in use, so that dense factors meet in BLAS."""
+    columns = _columns(forms)
+    product = csr_array(weight @ compact(forms[:, columns]))
+    shape = (weight.shape[0], forms.shape[1])
+    return csr_array((product.data, columns[product.indices], product.indptr), shape=shape)
+
+
+def _columns(forms: csr_array) -> Ints:
+    return np.flatnonzero(np.bincount(forms.indices, minlength=1))
+
+
+def _beside(weight: Matrix, bias: Floats) -> Matrix:
+    if isinstance(weight, np.ndarray):
+        return np.column_stack([weight, bias])
+    return hstack([weight, csr_array(bias[:, None])], format="csr")
+
+
+def _stage(z: _Forms, left: Floats, right: Floats, **kind: Any) -> tuple[Stage, Matrix, Floats]:
+    """Return the stage with the inputs `z`, and the errors of its weight and bias."""
+    constant = z.value.shape[1] - 1
+    reads = np.union1d(_columns(z.value), _columns(z.error))
+    reads = reads[reads != constant]
+    bias, bias_error = (dense(forms[:, [constant]])[:, 0] for forms in (z.value, z.error))
+    stage = Stage(reads, compact(z.value[:, reads]), bias, left, right, **kind)
+    return stage, compact(z.error[:, reads]), bias_error

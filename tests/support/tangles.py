@@ -1,0 +1,59 @@
+"""Random graphs with every feature of the normal form, and plain ReLU networks."""
+
+from dataclasses import replace
+from fractions import Fraction
+from itertools import pairwise
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from lyapcert.core.builder import Builder
+from lyapcert.core.rational import rationals
+from lyapcert.core.sets import Box
+
+SLOPES = np.array([(0, 1), (0.1, 1), (-1, 1), (1, 0), (1.7, -0.3), (1, 1), (-0.7, -0.7)])
+
+
+def tangle(rng, inputs=3, stages=4, width=4, outputs=2, scale=1.0):
+    """Skip connections, repeated reads, mixed slopes, linear and sparse stages, and thirds."""
+    builder = Builder(inputs)
+    signals = builder.input
+    for index in range(stages + 1):
+        size = width if index < stages else outputs
+        reads = np.concatenate([signals[-width:], rng.choice(signals, 2)])
+        weight = rng.normal(size=(size, len(reads)))
+        if rng.random() < 0.4:
+            weight = csr_array(weight * (rng.random(weight.shape) < 0.6))
+        linear = index == stages or rng.random() < 0.3
+        left, right = np.ones((2, size)) if linear else rng.choice(SLOPES, size).T
+        bias = rationals(scale * rng.normal(size=size)) * Fraction(1, 3)
+        signals = np.concatenate([signals, builder.affine(reads, weight, bias, left, right)])
+    graph = builder.finish(signals[-outputs:])
+    first, *rest = graph.stages
+    if isinstance(first.weight, np.ndarray):
+        thirds = rationals(first.weight.ravel()) / 3
+        weight = thirds.astype(float).reshape(first.weight.shape)
+        first = replace(first, weight=weight, exact={**first.exact, "weight": thirds})
+    return replace(graph, stages=(first, *rest))
+
+
+def perceptron(rng, *widths):
+    """A ReLU network with the given widths, from inputs to outputs."""
+    builder = Builder(widths[0])
+    signals = builder.input
+    for index, (fan, size) in enumerate(pairwise(widths), 2):
+        weight = rng.normal(size=(size, fan)) * np.sqrt(2 / fan)
+        left = float(index == len(widths))
+        signals = builder.affine(signals, weight, 0.1 * rng.normal(size=size), left)
+    return builder.finish(signals)
+
+
+def random_box(rng, size, radius=1.0):
+    centre, half = radius * rng.normal(size=size), radius * rng.uniform(0.2, 1, size)
+    return Box(centre - half, centre + half)
+
+
+def probes(rng, box, count):
+    """States of `box`, half of them corners."""
+    corners = np.where(rng.random((count // 2, len(box.lower))) < 0.5, box.lower, box.upper)
+    return np.vstack([corners, box.sample(rng, count - count // 2)])
