@@ -36,7 +36,8 @@ def simulate(
     *,
     dt: float | None = None,
     score: Score | None = None,
-    disturbance: Box | None = None,
+    disturbance: Box | Floats | None = None,
+    wishes: Ints | None = None,
     seed: int | np.random.Generator = 0,
 ) -> Trajectories:
     """Run `flows` from the rows of `starts`.
@@ -46,7 +47,8 @@ def simulate(
             a step, so sliding motion shows as chatter along the boundary.
         score: Where several modes hold, the one whose successor scores highest acts. By default
             a random one does.
-        disturbance: A uniform sample of it is added to each successor.
+        disturbance: What is added to each successor: (steps, batch, n), or a box to sample.
+        wishes: (steps, batch) modes that act wherever they hold, ahead of any score.
     """
     rng = np.random.default_rng(seed)
     batch = np.arange(len(starts))
@@ -62,9 +64,13 @@ def simulate(
             usable = np.stack([(flow.guard(x) <= 0).all(-1) for flow in flows])
             usable &= np.isfinite(successors).all(-1)
             merit = rng.random(usable.shape) if score is None else score(successors)
+            if wishes is not None:
+                merit = np.where(labels[:, None] == wishes[step], np.inf, merit)
             choice = np.where(usable, np.nan_to_num(merit), -np.inf).argmax(0)
-            if disturbance is not None:
+            if isinstance(disturbance, Box):
                 added[step] = disturbance.sample(rng, len(x))
+            elif disturbance is not None:
+                added[step] = disturbance[step]
             alive = usable.any(0)
             chosen = successors[choice, batch] + added[step]
             states[step + 1] = np.where(alive[:, None], chosen, np.nan)
