@@ -1,0 +1,109 @@
+"""The linear relaxation of a graph on a box: each unit becomes the convex hull of its bend."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from lyapcert.core.arrays import Bools, Floats, Matrix
+from lyapcert.core.folding import compact
+from lyapcert.core.graph import Graph, Stage
+from lyapcert.core.sets import Box
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """Units with z = bias + the sum over `links` of weight @ (the values of an earlier layer).
+
+    Layer 0 is the inputs, as linear units without links. The last layer is the outputs.
+
+    Attributes:
+        links: The weight on each earlier layer that is read, by that layer's number.
+        z: Bounds on z, (units,), or (rows, units) where each objective has its own.
+        values: Bounds on the values.
+        slack: How far the true z may be from the formula. It also pays, for each unit of
+            multiplier, for all the rounding in `engines.crown.dual`.
+    """
+
+    links: dict[int, Matrix]
+    bias: Floats
+    left: Floats
+    right: Floats
+    z: Box
+    values: Box
+    slack: Floats
+
+    @property
+    def size(self) -> int:
+        return len(self.bias)
+
+    @cached_property
+    def bend(self) -> Floats:
+        """Positive for a convex unit, and negative for a concave one."""
+        return self.right - self.left
+
+    @cached_property
+    def unstable(self) -> Bools:
+        """Which units bend between their bounds."""
+        return (self.z.lower < 0) & (self.z.upper > 0) & (self.left != self.right)
+
+    @cached_property
+    def share(self) -> Floats:
+        """The part of each unit's range in which it takes its right slope."""
+        width = np.where(self.unstable, self.z.upper - self.z.lower, 1.0)
+        return np.where(self.unstable, self.z.upper / width, self.z.upper > 0)
+
+    @cached_property
+    def chord(self) -> Floats:
+        """The slope of the line through the two ends of each unit."""
+        return self.left + self.share * self.bend
+
+    @cached_property
+    def intercept(self) -> Floats:
+        """The value of that line at z = 0."""
+        return np.where(self.unstable, -self.share * self.bend * self.z.lower, 0.0)
+
+    def inputs(self, values: list[Floats]) -> Floats:
+        """Return z for the (rows, units) `values` of the earlier layers."""
+        start = np.tile(self.bias, (len(values[0]), 1))
+        return sum((values[source] @ weight.T for source, weight in self.links.items()), start)
+
+
+Layers = tuple[Layer, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Relaxation:
+    """The layers of `graph` on `box`, and bounds `known` on the z of each of its signals."""
+
+    graph: Graph
+    box: Box
+    known: Box
+    layers: Layers
+
+    @property
+    def unstable(self) -> int:
+        return sum(int(layer.unstable.sum()) for layer in self.layers)
+
+
+def input_layer(box: Box) -> Layer:
+    """Return layer 0."""
+    zeros, ones = np.zeros(len(box.lower)), np.ones(len(box.lower))
+    return Layer({}, zeros, ones, ones, box, box, zeros)
+
+
+def links(stage: Stage, layers: Layers) -> dict[int, Matrix]:
+    """Divide the weight of a folded `stage` among the `layers` that it reads."""
+    blocks, start = {}, 0
+    for index, layer in enumerate(layers):
+        first, last = np.searchsorted(stage.reads, [start, start + layer.size])
+        if last > first:
+            block = stage.weight[:, first:last]
+            if last - first < layer.size:
+                stored = csr_array(block)
+                columns = stage.reads[first:last][stored.indices] - start
+                block = csr_array((stored.data, columns, stored.indptr), (stage.size, layer.size))
+            blocks[index] = compact(block)
+        start += layer.size
+    return blocks

@@ -1,0 +1,1 @@
+"""Bounds from the linear relaxation, by one backward pass. NumPy and SciPy only."""
