@@ -10,11 +10,13 @@ if TYPE_CHECKING:
     from lyapcert.core.errors import LyapcertError as LyapcertError
     from lyapcert.core.result import Result as Result
     from lyapcert.core.result import Verdict as Verdict
+    from lyapcert.problem import Problem as Problem
 
 # Each name is imported on first use, so that nobody waits for torch or a solver they do not call.
 _HOMES = {
     "InputError": "core.errors",
     "LyapcertError": "core.errors",
+    "Problem": "problem",
     "Result": "core.result",
     "Verdict": "core.result",
 }

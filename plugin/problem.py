@@ -1,0 +1,94 @@
+"""A problem written in Python, with the keys and the validation of a problem file."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from numpy.typing import ArrayLike
+
+from lyapcert.adapters.files import PathLike
+from lyapcert.adapters.networks import NetworkLike
+from lyapcert.adapters.problem_file import build_problem, read_problem
+from lyapcert.core import problem as core
+from lyapcert.core.errors import InputError
+
+
+class Problem(core.Problem):
+    """A system and the question asked about it, validated and copied on construction.
+
+    The arguments are the keys of a problem file. A matrix or vector is a list, array or tensor.
+    A network is a path, an `onnx.ModelProto` or a `torch.nn.Module`.
+
+        Problem(time="discrete", modes=[{"A": A, "B": B}], controller={"onnx": policy})
+    """
+
+    def __init__(
+        self,
+        *,
+        time: Literal["discrete", "continuous"],
+        modes: Sequence[Mapping[str, ArrayLike]] | None = None,
+        controller: Mapping[str, Any] | None = None,
+        dynamics: "NetworkLike | None" = None,
+        equilibrium: ArrayLike | None = None,
+        region: Mapping[str, ArrayLike] | None = None,
+        eps1: float | None = None,
+        eps2: float | None = None,
+        initial: Mapping[str, ArrayLike] | None = None,
+        steps: int | None = None,
+        avoid: Sequence[Mapping[str, ArrayLike]] | None = None,
+        goal: Mapping[str, ArrayLike] | None = None,
+        disturbance: Mapping[str, ArrayLike] | None = None,
+    ) -> None:
+        keys = {key: value for key, value in locals().items() if key != "self"}
+        vars(self).update(vars(build_problem(keys, core.Problem.name, Path())))
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        """Read a YAML or JSON problem file."""
+        return cls._of(read_problem(path))
+
+    @classmethod
+    def from_state_space(cls, system: Any, **keys: Any) -> Self:
+        """Return x' = A x + B u for a python-control `StateSpace`, with any further `keys`.
+
+        `system.dt` gives the time domain. A `controller` reads the whole state, so C and D play
+        no part; without one, u = 0.
+        """
+        if not all(hasattr(system, name) for name in ("A", "B", "dt")):
+            raise InputError(
+                f"Expected a StateSpace, not {type(system).__name__}. Convert it with control.ss."
+            )
+        if system.dt is not None:
+            time = "discrete" if system.dt else "continuous"
+            if keys.setdefault("time", time) != time:
+                raise InputError(f"time is {keys['time']!r}, but the system has dt = {system.dt}.")
+        elif "time" not in keys:
+            raise InputError("The system has dt = None. Pass time='continuous' or time='discrete'.")
+        mode = {"A": system.A, "B": None if keys.get("controller") is None else system.B}
+        return cls._of(build_problem({"modes": [mode], **keys}, core.Problem.name, Path()))
+
+    def replace(self, **changes: Any) -> Self:
+        """Return a validated copy with new values for some keys. None removes a key."""
+        return self._of(build_problem(_keys(self) | changes, self.name, Path()))
+
+    @classmethod
+    def _of(cls, validated: core.Problem) -> Self:
+        problem = cls.__new__(cls)
+        vars(problem).update(vars(validated))
+        return problem
+
+
+def _keys(problem: core.Problem) -> dict[str, Any]:
+    """Return keys from which `problem` is built again."""
+    keys = {key: value for key, value in vars(problem).items() if key != "name"}
+    for key in ("region", "initial", "goal", "disturbance"):
+        keys[key] = keys[key] and vars(keys[key])
+    keys["avoid"] = [vars(part) for part in problem.avoid]
+    keys["modes"] = [
+        {"A": mode.A, "B": mode.B if mode.B.size else None, "c": mode.c, **vars(mode.domain)}
+        for mode in problem.modes
+    ]
+    if (controller := problem.controller) is not None:
+        limits = {"lower": controller.lower, "upper": controller.upper}
+        keys["controller"] = {"onnx": controller.network, **limits}
+    return keys
