@@ -1,0 +1,1 @@
+"""Figures. They show sampled floating-point values, and prove nothing."""
