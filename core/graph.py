@@ -89,6 +89,12 @@ class Graph:
         return sum(int(stage.bends.sum()) for stage in self.stages if stage.gates is None)
 
     @property
+    def kink_signals(self) -> Ints:
+        """The units that bend at their own input."""
+        bends = [stage.bends & (stage.gates is None) for stage in self.stages]
+        return np.flatnonzero(np.concatenate([np.zeros(self.inputs, bool), *bends]))
+
+    @property
     def gated(self) -> bool:
         return any(stage.gates is not None for stage in self.stages)
 
