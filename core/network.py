@@ -11,12 +11,16 @@ from lyapcert.core.graph import Graph
 
 @dataclass(frozen=True)
 class Tensor:
-    """Where one stored floating-point tensor lies in `Network.parameters`."""
+    """Where one stored floating-point tensor lies in `Network.parameters`.
+
+    It is `trainable` if it is a layer's weight or bias, not a constant such as a scale or offset.
+    """
 
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     span: slice
+    trainable: bool = True
 
 
 @dataclass(frozen=True, eq=False)

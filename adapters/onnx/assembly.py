@@ -1,0 +1,87 @@
+"""From a tape to a graph: dropping unused stages, and merging those that merge without rounding."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from lyapcert.adapters.onnx.pool import ONE, ZERO
+from lyapcert.adapters.onnx.tape import Tape
+from lyapcert.core.arrays import Ints
+from lyapcert.core.graph import Graph, Stage
+
+
+def assemble(tape: Tape, outputs: Ints, inputs: int) -> Graph:
+    """Return the graph of the signals `outputs`, which read the tape's first `inputs` inputs.
+
+    A product, the addition of a bias and an activation become one stage where nothing else reads
+    the values between them.
+    """
+    needed = _needed(tape, outputs)
+    uses = np.bincount(np.concatenate([outputs, *(tape.stages[i].reads for i in needed)]))
+    numbers = np.arange(tape.size)
+    stages: list[Stage] = []
+    homes: dict[int, tuple[int, int]] = {}  # A tape stage's place in `stages`, and first signal.
+    size = inputs
+    for index in needed:
+        stage = tape.stages[index]
+        reads = numbers[stage.reads]
+        units = numbers[tape.starts[index] :][: stage.size]
+        if _consumes_one_stage(tape, index, uses):
+            place, start = homes[tape.stage_of(stage.reads[0])]
+            if merged := _merged(stages[place], stage, np.argsort(reads)):
+                stages[place], homes[index], units[:] = merged, (place, start), reads
+                continue
+        homes[index], units[:] = (len(stages), size), np.arange(size, size + stage.size)
+        stages.append(replace(stage, reads=reads))
+        size += stage.size
+    return Graph(inputs, tuple(stages), numbers[outputs])
+
+
+def _needed(tape: Tape, outputs: Ints) -> list[int]:
+    wanted = np.zeros(tape.size, bool)
+    wanted[outputs] = True
+    needed = []
+    for index in reversed(range(len(tape.stages))):
+        stage = tape.stages[index]
+        if wanted[tape.starts[index] :][: stage.size].any():
+            wanted[stage.reads] = True
+            needed.append(index)
+    return needed[::-1]
+
+
+def _consumes_one_stage(tape: Tape, index: int, uses: Ints) -> bool:
+    """Whether this stage copies all the units of another, and is their only reader."""
+    if index not in tape.copies:
+        return False
+    reads = tape.stages[index].reads
+    source = tape.stage_of(reads.min())
+    return bool(
+        source >= 0
+        and source == tape.stage_of(reads.max())
+        and len(reads) == tape.stages[source].size
+        and (uses[reads] == 1).all()
+    )
+
+
+def _merged(first: Stage, copy: Stage, order: Ints) -> Stage | None:
+    """Return one stage for `first` followed by `copy`, whose unit `order[i]` reads unit i."""
+    if first.smooth or not _absent(first, "left", ONE) or not _absent(first, "right", ONE):
+        return None
+    taken = ["left", "right"]
+    if not _absent(copy, "bias", ZERO):
+        if not _absent(first, "bias", ZERO):
+            return None
+        taken.append("bias")
+    return replace(
+        first,
+        smooth=copy.smooth,
+        exact={**first.exact, **{name: array[order] for name, array in copy.exact.items()}},
+        irrational=first.irrational or copy.irrational,
+        origin={**first.origin, **{name: copy.origin[name][order] for name in taken}},
+        **{name: getattr(copy, name)[order] for name in taken},
+    )
+
+
+def _absent(stage: Stage, name: str, neutral: int) -> bool:
+    """Whether the vector is the `neutral` constant itself: a stored one may yet be tuned."""
+    return name not in stage.origin or bool((stage.origin[name] == ~neutral).all())

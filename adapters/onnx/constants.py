@@ -1,0 +1,109 @@
+"""Exact values of computed constants, for the places where a stage needs a number."""
+
+import math
+from fractions import Fraction
+
+import numpy as np
+
+from lyapcert.adapters.onnx import limits
+from lyapcert.adapters.onnx.assembly import assemble
+from lyapcert.adapters.onnx.runtime import rounding_errors
+from lyapcert.adapters.onnx.tape import Tape
+from lyapcert.core.arrays import Ints, Rationals, entries
+from lyapcert.core.errors import InputError
+from lyapcert.core.graph import Graph, Stage
+from lyapcert.core.rational import evaluate_exactly
+
+_ROOT_BITS = 320
+"""Far more than the 200 bits that stages promise, since roots are still multiplied together."""
+
+
+def folded(tape: Tape, refs: Ints) -> Ints:
+    """Return references into the pool with the same exact values as `refs`."""
+    computed = refs >= 0
+    if not computed.any():
+        return refs
+    if tape.varies(refs).any():
+        raise InputError(
+            "an operand that must be constant depends on the input, so the result is not "
+            "piecewise linear; rewrite the network without this node"
+        )
+    signals, inverse = np.unique(refs[computed], return_inverse=True)
+    graph = assemble(tape, signals, 0)
+    result = refs.copy()
+    result[computed] = tape.pool.add_fractions(_evaluate(tape, graph), graph.irrational)[inverse]
+    return result
+
+
+def frozen(tape: Tape, refs: Ints) -> Ints:
+    """Return `folded` references, for a use of their values that origins cannot follow."""
+    refs = folded(tape, refs)
+    tape.pool.freeze(refs)
+    return refs
+
+
+def exact_values(tape: Tape, refs: Ints) -> Rationals:
+    """Return the values of rational constants."""
+    refs = frozen(tape, refs)
+    if tape.pool.irrational(refs):
+        raise InputError("it needs the exact value of a square root; store the result instead")
+    tape.fractions.spend(refs.size)
+    return tape.pool.fractions(refs)
+
+
+def reciprocal(tape: Tape, refs: Ints) -> Ints:
+    """Return references to 1 / refs."""
+    refs = frozen(tape, refs)
+    distinct, inverse = np.unique(refs, return_inverse=True)
+    tape.fractions.spend(distinct.size)
+    numbers = tape.pool.fractions(distinct)
+    if not numbers.all():
+        raise InputError("it divides by zero; check the stored constants")
+    inverses = tape.pool.add_fractions(1 / numbers, tape.pool.irrational(refs))
+    return inverses[inverse.ravel()].reshape(refs.shape)
+
+
+def square_root(tape: Tape, refs: Ints) -> Ints:
+    """Return references to the square roots of constants."""
+    squares = exact_values(tape, refs).ravel()
+    if (squares < 0).any():
+        raise InputError("it takes the root of a negative number; check the stored constants")
+    roots = np.array([_root(square) for square in squares], object)
+    return tape.pool.add_fractions(roots, roots * roots != squares).reshape(refs.shape)
+
+
+def _root(square: Fraction) -> Fraction:
+    numerator, denominator = square.as_integer_ratio()
+    root = math.isqrt((numerator * denominator) << (2 * _ROOT_BITS))
+    return Fraction(root, denominator << _ROOT_BITS)
+
+
+def _evaluate(tape: Tape, graph: Graph) -> Rationals:
+    """Return the exact outputs of a graph without inputs, and freeze all that they rest on."""
+    for stage in graph.stages:
+        tape.fractions.spend(entries(stage.weight).size + stage.size)
+        for origin in stage.origin.values():
+            tape.pool.freeze(~origin)
+    if any(stage.smooth for stage in graph.stages) or _adds_to_a_root(graph):
+        raise InputError("a computed weight has no exact value; store the result instead")
+    numbers = evaluate_exactly(graph, [])
+    bits = max(number.denominator.bit_length() for number in numbers)
+    limits.require(bits, limits.FRACTION_BITS, "bits in a computed constant")
+    values, errors = rounding_errors(graph, np.empty((1, 0)), tape.coarsest, tape.drift)
+    relative = errors / np.maximum(np.abs(values), float(tape.coarsest.tiny))
+    tape.drift = max(tape.drift, float(relative.max()))
+    return numbers
+
+
+def _adds_to_a_root(graph: Graph) -> bool:
+    """Whether a sum could cancel the accurate digits of an approximated root. Products cannot."""
+    rooted = np.zeros(graph.signals, bool)
+    for stage, span in zip(graph.stages, graph.spans, strict=True):
+        rooted[span] = stage.irrational or rooted[stage.reads].any()
+        if rooted[span.start] and _terms(stage).max() > 1:
+            return True
+    return False
+
+
+def _terms(stage: Stage) -> Ints:
+    return (stage.weight != 0).sum(axis=1) + (stage.bias != 0)

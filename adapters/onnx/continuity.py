@@ -1,0 +1,185 @@
+"""Lowering Where on a sign test, with an exact proof that the result is continuous.
+
+Let d be the tested difference and g the first branch minus the second. The result is the second
+branch plus g where d > 0. We expand both in rational arithmetic until
+
+    g = k d + c + sum of w_j bend_j(k_j d + c_j),
+
+a function of d alone. It is continuous if and only if g(0) = 0, and then the result is the second
+branch plus g(max(d, 0)). The sum is empty for a leaky ReLU; a nested Where or Clip fills it.
+"""
+
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from lyapcert.adapters.onnx.constants import exact_values
+from lyapcert.adapters.onnx.pool import MINUS_ONE, ONE, ZERO
+from lyapcert.adapters.onnx.tape import Tape, positions
+from lyapcert.core.arrays import Ints
+from lyapcert.core.errors import InputError
+
+Form = dict[int, Fraction]
+"""An affine function: the nonzero coefficient of each signal, and of `ONE`."""
+
+
+@dataclass(frozen=True)
+class _Term:
+    """`weight` times a unit with these slopes, whose input is `gain * d + offset`."""
+
+    weight: Fraction
+    gain: Fraction
+    offset: Fraction
+    left: float
+    right: float
+
+    @property
+    def at_zero(self) -> Fraction:
+        return self.weight * self.offset * Fraction(self.left if self.offset < 0 else self.right)
+
+
+def continuous_choice(tape: Tape, above: Ints, below: Ints, then: Ints, otherwise: Ints) -> Ints:
+    """Return references to `then` where above > below and `otherwise` elsewhere, or refuse."""
+    expander = _Expander(tape)
+    tape.fractions.spend(then.size)
+    elements = zip(*(a.ravel().tolist() for a in (above, below, then, otherwise)), strict=True)
+    gaps = [expander.gap(*element) for element in elements]
+    excess = tape.bend(tape.combine((ONE, above), (MINUS_ONE, below)), ZERO).ravel()
+
+    def numbers(values: list[Fraction]) -> Ints:
+        return tape.pool.add_fractions(np.array(values, object))
+
+    terms = [term for _, _, inner in gaps for term in inner]
+    counts = np.array([len(inner) for _, _, inner in gaps], int)
+    inputs = tape.combine(
+        (numbers([term.gain for term in terms]), np.repeat(excess, counts)),
+        bias=numbers([term.offset for term in terms]),
+    )
+    slopes = tape.pool.add([t.left for t in terms]), tape.pool.add([t.right for t in terms])
+    present = np.arange(counts.max(initial=0)) < counts[:, None]
+    units, weights = np.repeat(excess[:, None], present.shape[1], 1), np.full(present.shape, ZERO)
+    units[present], weights[present] = (
+        tape.bend(inputs, *slopes),
+        numbers([t.weight for t in terms]),
+    )
+    operands = np.column_stack([otherwise.ravel(), excess, units])
+    factors = np.column_stack([np.full(len(gaps), ONE), numbers([g[0] for g in gaps]), weights])
+    total = tape.sums(operands, positions(operands), factors, numbers([g[1] for g in gaps]))
+    return total.reshape(then.shape)
+
+
+class _Expander:
+    """Rewrites signals in terms of earlier ones. Every number that it looks at is frozen."""
+
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
+        self._constants: dict[int, Fraction] = {}
+        self._inputs: dict[int, Form] = {}
+
+    def gap(
+        self, above: int, below: int, then: int, otherwise: int
+    ) -> tuple[Fraction, Fraction, list[_Term]]:
+        """Return k, c and the terms of g, given that g(0) = 0."""
+        test = self._form([(above, Fraction(1)), (below, Fraction(-1))])
+        gap = self._form([(then, Fraction(1)), (otherwise, Fraction(-1))])
+        terms = []
+        # The latest signal goes first, so expansion stops at the shared input of the branches.
+        while (line := _as_line(gap, test)) is None:
+            signal = max(gap.keys() | test.keys())
+            if (slopes := self._slopes(signal)) is None:
+                raise _jump()
+            if slopes[0] == slopes[1]:
+                test, gap = (self._expanded(form, signal) for form in (test, gap))
+            elif signal not in test and (inner := self._line(self._input(signal), test)):
+                terms.append(_Term(gap.pop(signal), *inner, *slopes))
+            else:
+                raise _jump()
+        if line[1] + sum(term.at_zero for term in terms):
+            raise _jump()
+        return *line, terms
+
+    def _line(self, form: Form, test: Form) -> tuple[Fraction, Fraction] | None:
+        """Return (k, c) with form = k test + c, looking through linear units."""
+        while (line := _as_line(form, test)) is None:
+            signal = max(form.keys() | test.keys())
+            if (slopes := self._slopes(signal)) is None or slopes[0] != slopes[1]:
+                return None
+            form, test = self._expanded(form, signal), self._expanded(test, signal)
+        return line
+
+    def _slopes(self, signal: int) -> tuple[float, float] | None:
+        """Return a unit's slopes, or None for an input or a unit with no exact form."""
+        index = self._tape.stage_of(signal)
+        if index < 0 or (stage := self._tape.stages[index]).smooth or stage.irrational:
+            return None
+        unit = signal - self._tape.starts[index]
+        for name in stage.origin.keys() & {"left", "right"}:
+            self._tape.pool.freeze(~stage.origin[name][unit])
+        return float(stage.left[unit]), float(stage.right[unit])
+
+    def _input(self, signal: int) -> Form:
+        """Return the z of a unit."""
+        if signal not in self._inputs:
+            index = self._tape.stage_of(signal)
+            stage, unit = self._tape.stages[index], signal - self._tape.starts[index]
+            if index in self._tape.copies:
+                reads, weights = stage.reads[[unit]], np.array([ONE])
+            elif isinstance(stage.weight, np.ndarray):
+                reads, weights = stage.reads, ~stage.origin["weight"].reshape(stage.size, -1)[unit]
+            else:
+                row = slice(*stage.weight.indptr[unit : unit + 2])
+                reads, weights = (
+                    stage.reads[stage.weight.indices[row]],
+                    ~stage.origin["weight"][row],
+                )
+            refs = np.append(weights[weights != ZERO], ~stage.origin["bias"][unit])
+            operands = [*reads[weights != ZERO].tolist(), ONE]
+            numbers = exact_values(self._tape, refs)
+            self._inputs[signal] = self._form(list(zip(operands, numbers, strict=True)))
+        return self._inputs[signal]
+
+    def _expanded(self, form: Form, signal: int) -> Form:
+        """Return `form` with a linear unit replaced by what it reads."""
+        if signal not in form:
+            return form
+        index = self._tape.stage_of(signal)
+        slope = self._tape.stages[index].right[signal - self._tape.starts[index]]
+        factor = form[signal] * Fraction(slope)
+        inner = [(ref, factor * weight) for ref, weight in self._input(signal).items()]
+        return self._form([term for term in form.items() if term[0] != signal] + inner)
+
+    def _form(self, terms: list[tuple[int, Fraction]]) -> Form:
+        self._tape.fractions.spend(len(terms))
+        form: Form = {}
+        for ref, weight in terms:
+            if ref != ONE and not self._tape.varies(ref):
+                ref, weight = ONE, weight * self._constant(ref)
+            form[ref] = form.get(ref, 0) + weight
+        return {ref: weight for ref, weight in form.items() if weight}
+
+    def _constant(self, ref: int) -> Fraction:
+        if ref not in self._constants:
+            # Its neighbours will be asked for too, so a whole stage is evaluated at once.
+            refs = np.array([ref])
+            if ref >= 0:
+                index = self._tape.stage_of(ref)
+                refs = self._tape.starts[index] + np.arange(self._tape.stages[index].size)
+            self._constants.update(zip(refs.tolist(), exact_values(self._tape, refs), strict=True))
+        return self._constants[ref]
+
+
+def _as_line(form: Form, test: Form) -> tuple[Fraction, Fraction] | None:
+    """Return (k, c) if form = k test + c as they stand."""
+    pivot = max(test, default=ONE)
+    gain = Fraction(0) if pivot == ONE else form.get(pivot, 0) / test[pivot]
+    if any(form.get(s, 0) != gain * test.get(s, 0) for s in (form.keys() | test.keys()) - {ONE}):
+        return None
+    return gain, form.get(ONE, 0) - gain * test.get(ONE, 0)
+
+
+def _jump() -> InputError:
+    return InputError(
+        "its branches cannot be shown to meet exactly where the test changes sign, so it may jump; "
+        "write it with Relu, Abs, Min, Max or Clip"
+    )

@@ -1,0 +1,87 @@
+"""ONNX files: plain or gzipped, with their external data."""
+
+import gzip
+import os
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx.external_data_helper import ExternalDataInfo, load_external_data_for_tensor
+
+from lyapcert.adapters.files import write_atomically
+from lyapcert.adapters.onnx import limits
+from lyapcert.core.errors import InputError
+
+_CHUNK = 2**16
+
+
+def load_model(path: Path) -> onnx.ModelProto:
+    """Return the model in the file, with any external data brought into it."""
+    try:
+        model = onnx.load_model_from_string(_contents(path))
+    except FileNotFoundError:
+        raise InputError("no such file; check the path") from None
+    except OSError as error:
+        raise InputError(f"cannot be read: {error.strerror or error}") from error
+    except (DecodeError, EOFError, zlib.error) as error:
+        raise InputError(
+            "not an ONNX model, or a truncated or corrupt one; export or copy it again"
+        ) from error
+    size = limits.Allowance(limits.BYTES, "bytes of external data")
+    for tensor in _tensors(model):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            _load_external(tensor, path.parent, size)
+    return model
+
+
+def write_model(model: onnx.ModelProto, path: str | os.PathLike[str]) -> None:
+    """Write `model` atomically as one file, gzipped if its name ends in .gz."""
+    data = model.SerializeToString()
+    write_atomically(path, gzip.compress(data, mtime=0) if Path(path).suffix == ".gz" else data)
+
+
+def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """Yield `nodes` and those of their subgraphs."""
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from nested_nodes(attribute.g.node)
+
+
+def _contents(path: Path) -> bytes:
+    chunks = []
+    size = limits.Allowance(limits.BYTES, "bytes")
+    with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as stream:
+        while chunk := stream.read(_CHUNK):
+            size.spend(len(chunk))
+            chunks.append(chunk)
+    return b"".join(chunks)
+
+
+def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    yield from model.graph.initializer
+    for body in (model.graph, *model.functions):
+        for node in nested_nodes(body.node):
+            for attribute in node.attribute:
+                yield attribute.t
+                yield from attribute.g.initializer
+
+
+def _load_external(tensor: onnx.TensorProto, folder: Path, size: limits.Allowance) -> None:
+    try:
+        info = ExternalDataInfo(tensor)
+        file = (folder / info.location).resolve()
+        if not file.is_relative_to(folder.resolve()):
+            raise InputError(f"{info.location!r} lies outside the model's folder")
+        size.spend(info.length or max(file.stat().st_size - (info.offset or 0), 0))
+        load_external_data_for_tensor(tensor, str(folder))
+    except (OSError, TypeError, ValueError, onnx.checker.ValidationError) as error:
+        raise InputError(
+            f"the external data of tensor {tensor.name!r} cannot be read ({error}); "
+            "keep the data file beside the model"
+        ) from error
+    tensor.data_location = onnx.TensorProto.DEFAULT
+    del tensor.external_data[:]

@@ -1,0 +1,196 @@
+"""Operators that only move elements, or read a shape."""
+
+import math
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from lyapcert.adapters.onnx import limits
+from lyapcert.adapters.onnx.operators.types import literal
+from lyapcert.adapters.onnx.tape import Tape
+from lyapcert.adapters.onnx.values import Value, discrete, listed, same_kind
+from lyapcert.core.errors import InputError
+
+Integers = list[int] | None
+
+
+def identity(tape: Tape, x: Value) -> Value:
+    return x
+
+
+def dropout(
+    tape: Tape,
+    x: Value,
+    rate: Value | None = None,
+    training: Value | None = None,
+    *,
+    ratio: float = 0.5,
+    seed: int = 0,
+    is_test: int = 1,
+) -> Value:
+    if not is_test or (training is not None and training.integers.any()):
+        raise InputError("it drops units at random; export the model in evaluation mode")
+    return x
+
+
+def shape(tape: Tape, x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    return discrete(np.array(x.shape[start:end], np.int64))
+
+
+def size(tape: Tape, x: Value) -> Value:
+    return discrete(np.int64(x.data.size))
+
+
+def reshape(tape: Tape, x: Value, target: Value, *, allowzero: int = 0) -> Value:
+    sizes = [n if n or allowzero else x.shape[axis] for axis, n in enumerate(listed(target))]
+    if min(sizes, default=0) < -1:
+        raise ValueError(f"the shape {sizes} has a negative size")
+    # An exporter writes a fixed batch into the target, and we read only one sample of it.
+    if tape.batch > 1 and x.real and tape.varies(x.refs).any() and sizes:
+        if sizes[0] % tape.batch == 0:
+            sizes[0] //= tape.batch
+        elif sizes[0] != -1 and math.prod(sizes) != x.data.size:
+            raise InputError("it mixes the samples of a batch; export with a batch of 1")
+    return x.like(x.data.reshape(sizes))
+
+
+def flatten(tape: Tape, x: Value, *, axis: int = 1) -> Value:
+    return x.like(x.data.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+
+def squeeze(tape: Tape, x: Value, given: Value | None = None, *, axes: Integers = None) -> Value:
+    return x.like(x.data.squeeze(tuple(listed(given or axes)) or None))
+
+
+def unsqueeze(tape: Tape, x: Value, given: Value | None = None, *, axes: Integers = None) -> Value:
+    return x.like(np.expand_dims(x.data, listed(given or axes)))
+
+
+def transpose(tape: Tape, x: Value, *, perm: Integers = None) -> Value:
+    return x.like(x.data.transpose(perm))
+
+
+def concat(tape: Tape, *parts: Value, axis: int = 1) -> Value:
+    limits.elements([sum(part.data.size for part in parts)])
+    return parts[0].like(np.concatenate(same_kind(*parts), axis))
+
+
+def split(
+    tape: Tape,
+    x: Value,
+    given: Value | None = None,
+    *,
+    axis: int = 0,
+    split: Integers = None,
+    num_outputs: int = 1,
+) -> list[Value]:
+    total = x.shape[axis]
+    most = -(-total // num_outputs)
+    sizes = listed(given or split) or [most] * (num_outputs - 1) + [
+        total - most * (num_outputs - 1)
+    ]
+    if len(sizes) != num_outputs or sum(sizes) != total or min(sizes) < 0:
+        raise ValueError(f"{total} elements do not split into {num_outputs} parts of {sizes}")
+    return [x.like(part) for part in np.split(x.data, np.cumsum(sizes[:-1], dtype=int), axis)]
+
+
+def slice_(
+    tape: Tape,
+    x: Value,
+    firsts: Value | None = None,
+    lasts: Value | None = None,
+    given: Value | None = None,
+    steps: Value | None = None,
+    *,
+    starts: Integers = None,
+    ends: Integers = None,
+    axes: Integers = None,
+) -> Value:
+    starts, ends = listed(firsts or starts), listed(lasts or ends)
+    axes = listed(given or axes) or list(range(len(starts)))
+    index = [slice(None)] * x.data.ndim
+    for axis, start, end, step in zip(
+        axes, starts, ends, listed(steps) or [1] * len(starts), strict=True
+    ):
+        # Going backwards from before the first element, ONNX takes it and Python does not.
+        index[axis] = slice(max(start, -x.shape[axis]), end, step)
+    return x.like(x.data[tuple(index)])
+
+
+def gather(tape: Tape, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    axis = normalize_axis_index(axis, x.data.ndim)
+    limits.elements(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
+    return x.like(np.take(x.data, indices.integers, axis))
+
+
+def gather_elements(tape: Tape, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    index = list(np.indices(indices.shape, sparse=True))
+    index[axis] = indices.integers
+    return x.like(x.data[tuple(index)])
+
+
+def gather_nd(tape: Tape, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    outer = indices.shape[:-1]
+    limits.elements(outer + x.shape[batch_dims + indices.shape[-1] :])
+    batches = np.indices(outer, sparse=True)[:batch_dims]
+    return x.like(x.data[(*batches, *np.moveaxis(indices.integers, -1, 0))])
+
+
+def expand(tape: Tape, x: Value, target: Value) -> Value:
+    limits.elements(listed(target))
+    sizes = np.broadcast_shapes(x.shape, tuple(listed(target)))
+    limits.elements(sizes)
+    return x.like(np.broadcast_to(x.data, sizes))
+
+
+def tile(tape: Tape, x: Value, repeats: Value) -> Value:
+    limits.elements(n * times for n, times in zip(x.shape, listed(repeats), strict=True))
+    return x.like(np.tile(x.data, listed(repeats)))
+
+
+def pad(
+    tape: Tape,
+    x: Value,
+    given: Value | None = None,
+    filler: Value | None = None,
+    axes: Value | None = None,
+    *,
+    mode: str = "constant",
+    pads: Integers = None,
+    value: float = 0.0,
+) -> Value:
+    widths = np.zeros((x.data.ndim, 2), np.int64)
+    chosen = listed(axes) or list(range(x.data.ndim))
+    widths[chosen] = np.reshape(listed(given or pads), (2, len(chosen))).T
+    margins = list(zip(x.shape, widths.tolist(), strict=True))
+    limits.elements(n + before + after for n, (before, after) in margins)
+    kept = x.data[tuple(slice(max(-b, 0), max(n + min(a, 0), 0)) for n, (b, a) in margins)]
+    widths = np.maximum(widths, 0)
+    if mode in ("edge", "reflect", "wrap"):
+        return x.like(np.pad(kept, widths, mode))  # type: ignore[call-overload]
+    if mode != "constant":
+        raise ValueError(f"unknown mode {mode!r}")
+    _, fill = same_kind(x, filler or literal(tape, np.array(value, x.dtype)))
+    return x.like(np.pad(kept, widths, constant_values=fill.item()))
+
+
+OPERATORS = {
+    "Concat": concat,
+    "Dropout": dropout,
+    "Expand": expand,
+    "Flatten": flatten,
+    "Gather": gather,
+    "GatherElements": gather_elements,
+    "GatherND": gather_nd,
+    "Identity": identity,
+    "Pad": pad,
+    "Reshape": reshape,
+    "Shape": shape,
+    "Size": size,
+    "Slice": slice_,
+    "Split": split,
+    "Squeeze": squeeze,
+    "Tile": tile,
+    "Transpose": transpose,
+    "Unsqueeze": unsqueeze,
+}

@@ -1,0 +1,140 @@
+"""Reading an ONNX model as a network."""
+
+import math
+import os
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from lyapcert.adapters.onnx import limits
+from lyapcert.adapters.onnx.assembly import assemble
+from lyapcert.adapters.onnx.files import load_model
+from lyapcert.adapters.onnx.functions import inlined
+from lyapcert.adapters.onnx.interpreter import STANDARD_DOMAINS, Interpreter, blaming
+from lyapcert.adapters.onnx.runtime import compare
+from lyapcert.adapters.onnx.source import Port, Source, stored_tensors
+from lyapcert.adapters.onnx.tape import Tape
+from lyapcert.adapters.onnx.values import numpy_type
+from lyapcert.core.errors import InputError
+from lyapcert.core.graph import Graph
+from lyapcert.core.network import Network
+
+_OLDEST_OPSET = 6
+
+
+def read_network(
+    source: str | os.PathLike[str] | onnx.ModelProto,
+    *,
+    inputs: int | None = None,
+    smooth: bool = False,
+) -> Network:
+    """Return the exact function that a model computes on one sample, in real arithmetic.
+
+    Args:
+        source: A .onnx or .onnx.gz file, or a model.
+        inputs: How many inputs the caller expects. It only settles what the model leaves open:
+            whether a fixed first axis is a batch, and the size of one symbolic axis.
+        smooth: Admit Tanh and Sigmoid.
+    """
+    name = "the ONNX model" if isinstance(source, onnx.ModelProto) else os.fspath(source)
+    with blaming(name), np.errstate(all="ignore"):
+        if isinstance(source, onnx.ModelProto):
+            model = onnx.ModelProto()
+            model.CopyFrom(source)
+        else:
+            model = load_model(Path(source))
+        return replace(_read(model, inputs, smooth), name=name)
+
+
+def _read(model: onnx.ModelProto, inputs: int | None, smooth: bool) -> Network:
+    stored = {tensor.name for tensor in model.graph.initializer}
+    declared = [info for info in model.graph.input if info.name not in stored]
+    if not declared or not model.graph.output:
+        raise InputError("it has no inputs or no outputs: empty or truncated? Export it again")
+    ports = tuple(_port(info, inputs if len(declared) == 1 else None) for info in declared)
+    size = sum(port.size for port in ports)
+    limits.require(size, limits.UNITS, "inputs")
+    batch = _fixed_batch(ports)
+    if batch > 1 and inputs != size:
+        sample = tuple(replace(port, shape=(1, *port.shape[1:])) for port in ports)
+        if inputs == size // batch:
+            return _lower(model, sample, batch, smooth)
+        # An axis that cannot be read as a batch belongs to the sample.
+        with suppress(InputError):
+            if all(_sizes(info)[:1] == [batch] for info in model.graph.output):
+                return _lower(model, sample, batch, smooth)
+    return _lower(model, ports, 1, smooth)
+
+
+def _sizes(info: onnx.ValueInfoProto) -> list[int]:
+    """Return the declared shape, with 0 for an axis of unknown size."""
+    return [max(axis.dim_value, 0) for axis in info.type.tensor_type.shape.dim]
+
+
+def _port(info: onnx.ValueInfoProto, inputs: int | None) -> Port:
+    with blaming(f"input {info.name!r}"):
+        dtype = numpy_type(info.type.tensor_type.elem_type)
+        if dtype.kind != "f":
+            raise InputError(f"it is of type {dtype}; export with floating-point inputs")
+        sizes = _sizes(info) if info.type.tensor_type.HasField("shape") else [1, 0]
+        if sizes and not sizes[0] and (len(sizes) > 1 or inputs is None):
+            sizes[0] = 1
+        if sizes.count(0) == 1 and inputs:
+            sizes[sizes.index(0)] = inputs // math.prod(filter(None, sizes))
+        if 0 in sizes:
+            raise InputError("its size is open; export with only the batch axis dynamic")
+        limits.elements(sizes)
+    return Port(info.name, tuple(sizes), dtype)
+
+
+def _fixed_batch(ports: tuple[Port, ...]) -> int:
+    """Return the size of the first axis if all inputs share it and it could be a batch, or 1."""
+    firsts = {port.shape[0] if port.shape else 1 for port in ports}
+    return firsts.pop() if len(firsts) == 1 and max(len(p.shape) for p in ports) > 1 else 1
+
+
+def _opset(model: onnx.ModelProto) -> int:
+    versions = [entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS]
+    if not versions:
+        raise InputError("it names no ONNX opset, so it may be truncated; export or copy it again")
+    if versions[-1] < _OLDEST_OPSET:
+        raise InputError(f"opset {versions[-1]} is too old; export with {_OLDEST_OPSET} or later")
+    return versions[-1]
+
+
+def _lower(model: onnx.ModelProto, ports: tuple[Port, ...], batch: int, smooth: bool) -> Network:
+    tape = Tape(sum(port.size for port in ports), _opset(model), batch)
+    results = Interpreter(tape, smooth).run(
+        inlined(model).graph, ports, stored_tensors(model.graph)
+    )
+    outputs = tuple(
+        Port(info.name, value.shape, value.dtype)
+        for info, value in zip(model.graph.output, results, strict=True)
+    )
+    if batch > 1 and any(port.shape[:1] not in {(), (1,)} for port in outputs):
+        raise InputError(f"it treats its {batch} samples differently; export with a batch of 1")
+    refs = np.concatenate([value.refs.ravel() for value in results])
+    if not refs.size:
+        raise InputError("its outputs are empty; export it again")
+    graph = assemble(tape, tape.signals(refs), tape.inputs)
+    source = Source(model, ports, outputs, batch)
+    compare(graph, source, tape.coarsest, tape.drift)
+    parameters, tensors, positions = tape.pool.parameters()
+    return Network(
+        _without_empty_origins(graph.with_origins(positions)),
+        roundoff=float(tape.coarsest.eps) / 2,
+        parameters=parameters,
+        tensors=tensors,
+        model=source,
+    )
+
+
+def _without_empty_origins(graph: Graph) -> Graph:
+    stages = tuple(
+        replace(stage, origin={name: at for name, at in stage.origin.items() if (at >= 0).any()})
+        for stage in graph.stages
+    )
+    return replace(graph, stages=stages)

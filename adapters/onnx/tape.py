@@ -1,0 +1,158 @@
+"""The record of stages that operators write to, in terms of references."""
+
+from bisect import bisect_right
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.sparse import csr_array
+
+from lyapcert.adapters.onnx import limits
+from lyapcert.adapters.onnx.pool import ONE, ZERO, Pool
+from lyapcert.adapters.onnx.values import broadcast
+from lyapcert.core.arrays import Bools, Ints, Matrix, diagonals
+from lyapcert.core.errors import InputError
+from lyapcert.core.graph import Stage
+
+_LARGEST_DENSE = 4096
+
+
+class Tape:
+    """The stages of one model so far. Their origins count entries of `pool`.
+
+    Weights, biases and slopes are passed as references into the pool, and operands as references
+    of either kind. Operands that are all constant give stages too, so nothing is rounded.
+
+    Attributes:
+        opset: The version of the operators.
+        batch: The size of a fixed batch axis that is being read as 1, or else 1.
+        starts: Each stage's first signal.
+        copies: The stages whose weight is the identity, which may merge with the stage they read.
+        coarsest: The limits of the least precise type met.
+        drift: A bound on the relative error that a runtime makes in any folded constant.
+    """
+
+    def __init__(self, inputs: int, opset: int, batch: int) -> None:
+        self.inputs = self.size = inputs
+        self.opset, self.batch = opset, batch
+        self.pool = Pool()
+        self.stages: list[Stage] = []
+        self.starts: list[int] = []
+        self.copies: set[int] = set()
+        self.coarsest: np.finfo = np.finfo(np.float64)
+        self.drift = 0.0
+        self.fractions = limits.Allowance(limits.FRACTIONS, "exact operations on constants")
+        self._weights = limits.Allowance(limits.WEIGHTS, "weights")
+        self._varies = np.zeros(limits.UNITS + 1, bool)
+        self._varies[1 : inputs + 1] = True
+
+    def varies(self, refs: ArrayLike) -> Bools:
+        """Return which references may depend on the input."""
+        return self._varies[np.maximum(refs, -1) + 1]
+
+    def stage_of(self, signal: int) -> int:
+        """Return the number of the stage that emits `signal`, or -1 for an input."""
+        return bisect_right(self.starts, signal) - 1
+
+    def signals(self, refs: Ints) -> Ints:
+        """Return `refs` with each entry of the pool replaced by a constant signal."""
+        stored = refs < 0
+        if not stored.any():
+            return refs
+        bias, inverse = np.unique(refs[stored], return_inverse=True)
+        self._reserve(len(bias), 0)
+        units = self._append(np.empty(0, np.int64), np.empty((len(bias), 0)), {"bias": bias})
+        signals = refs.copy()
+        signals[stored] = units[inverse]
+        return signals
+
+    def bend(
+        self,
+        operand: Ints,
+        left: ArrayLike = ONE,
+        right: ArrayLike = ONE,
+        bias: ArrayLike = ZERO,
+        smooth: Literal["tanh", "sigmoid"] | None = None,
+    ) -> Ints:
+        """Return `operand + bias`, elementwise, bent by the slopes."""
+        operand, *numbers = broadcast(operand, left, right, bias)
+        self._reserve(operand.size, operand.size)
+        reads = self.signals(operand.ravel())
+        refs = dict(zip(("left", "right", "bias"), map(np.ravel, numbers), strict=True))
+        if self.pool.inexact(refs["left"]):
+            raise InputError("its slope is computed, and no float64 holds it; store the slope")
+        self.copies.add(len(self.stages))
+        units = self._append(reads, diagonals(np.ones((1, len(reads)))), refs, smooth)
+        return units.reshape(operand.shape)
+
+    def combine(self, *terms: tuple[ArrayLike, ArrayLike], bias: ArrayLike = ZERO) -> Ints:
+        """Return the elementwise sum of `weight * operand` over `terms`, plus `bias`."""
+        pairs = [broadcast(weight, operand) for weight, operand in terms]
+        *weights, bias = broadcast(*(weight for weight, _ in pairs), bias)
+        limits.require(bias.size, limits.UNITS, "units")
+        limits.elements([len(terms), bias.size])
+        operands = np.stack([np.broadcast_to(operand, bias.shape) for _, operand in pairs])
+        columns = np.moveaxis(positions(operands), 0, -1)
+        return self.sums(operands, columns, np.stack(weights, -1), bias)
+
+    def sums(
+        self, operand: Ints, columns: Ints, weights: ArrayLike, bias: ArrayLike = ZERO
+    ) -> Ints:
+        """Return the sums of `weights * operand.flat[columns]` over the last axis, plus `bias`.
+
+        A column of -1 is skipped. The others must increase along that axis: SciPy sorts any other
+        sparse matrix in place, which would part its entries from their origins.
+        """
+        columns, weights = broadcast(columns, weights)
+        shape = columns.shape[:-1]
+        refs = {"bias": np.broadcast_to(bias, shape).ravel()}
+        units, width = len(refs["bias"]), operand.size
+        self._reserve(units, columns.size)
+        reads = self.signals(operand.ravel())
+        present = columns >= 0
+        counts = present.sum(-1).ravel()
+        if units * width <= max(_LARGEST_DENSE, counts.sum()):
+            matrix = np.full((units, width), ZERO)
+            matrix[np.repeat(np.arange(units), counts), columns[present]] = weights[present]
+            refs["weight"] = matrix.ravel()
+            weight: Matrix = self.pool.finite(matrix)
+        else:
+            refs["weight"] = weights[present]
+            layout = columns[present].astype(np.int32), np.append(0, counts).cumsum(dtype=np.int32)
+            weight = csr_array((self.pool.finite(refs["weight"]), *layout), shape=(units, width))
+        return self._append(reads, weight, refs).reshape(shape)
+
+    def _reserve(self, units: int, weights: int) -> None:
+        limits.require(self.size + units, limits.UNITS, "units")
+        self._weights.spend(weights)
+
+    def _append(
+        self,
+        reads: Ints,
+        weight: Matrix,
+        refs: dict[str, Ints],
+        smooth: Literal["tanh", "sigmoid"] | None = None,
+    ) -> Ints:
+        pool, size = self.pool, len(refs["bias"])
+        if not size:
+            self.copies.discard(len(self.stages))
+            return np.empty(0, np.int64)
+        bias, left, right = (
+            pool.finite(refs[name]) if name in refs else np.ones(size)
+            for name in ("bias", "left", "right")
+        )
+        exact = {name: pool.fractions(at) for name, at in refs.items() if pool.inexact(at)}
+        irrational = any(pool.irrational(refs[name]) for name in exact)
+        origin = {name: ~at for name, at in refs.items()}
+        self.stages.append(
+            Stage(reads, weight, bias, left, right, None, smooth, exact, irrational, origin)
+        )
+        start, self.size = self.size, self.size + size
+        self.starts.append(start)
+        self._varies[start + 1 : self.size + 1] = self.varies(reads).any()
+        return np.arange(start, self.size)
+
+
+def positions(array: Ints) -> Ints:
+    """Return where each element of `array` lies once it is flattened."""
+    return np.arange(array.size).reshape(array.shape)

@@ -1,0 +1,167 @@
+"""Writing a graph as a model of plain, widely supported operators."""
+
+import math
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import ArrayLike, DTypeLike
+from scipy.sparse import csr_array
+
+from lyapcert.core.arrays import Floats, Ints, Matrix, Rationals, dense, entries, with_entries
+from lyapcert.core.errors import InputError
+from lyapcert.core.graph import Graph, Stage
+from lyapcert.core.rational import exact_bias, rationals
+
+_OPSET, _IR_VERSION = 17, 8
+_LARGEST_DENSE = 2**20
+
+
+def model_from_graph(graph: Graph, dtype: DTypeLike = np.float64) -> onnx.ModelProto:
+    """Return a model from "x", of shape (N, inputs), to "y", of shape (N, outputs).
+
+    In float64 it is exactly the function of `graph`. A narrower `dtype` rounds the numbers.
+    """
+    if graph.gated or graph.irrational:
+        cause = "the gates of a dV chain" if graph.gated else "the square roots of a normalisation"
+        raise InputError(f"{cause} have no exact form in plain ONNX operators")
+    writer = _Writer(graph, np.dtype(dtype))
+    for stage in graph.stages:
+        writer.tensors.append(writer.activation(stage, writer.affine(stage)))
+    result = writer.select(graph.outputs)
+    if not writer.nodes or writer.nodes[-1].output[0] != result:
+        writer.node("Identity", result)
+    writer.nodes[-1].output[0] = "y"
+    code = onnx.helper.np_dtype_to_tensor_dtype(writer.dtype)
+    x = onnx.helper.make_tensor_value_info("x", code, ["N", graph.inputs])
+    y = onnx.helper.make_tensor_value_info("y", code, ["N", len(graph.outputs)])
+    return onnx.helper.make_model(
+        onnx.helper.make_graph(writer.nodes, "network", [x], [y], writer.initializers),
+        opset_imports=[onnx.helper.make_opsetid("", _OPSET)],
+        ir_version=_IR_VERSION,
+        producer_name="lyapcert",
+    )
+
+
+class _Writer:
+    """Collects nodes. `tensors` names the input and the value of each stage so far."""
+
+    def __init__(self, graph: Graph, dtype: np.dtype[Any]) -> None:
+        self.dtype = dtype
+        self.tensors = ["x"]
+        self.nodes: list[onnx.NodeProto] = []
+        self.initializers: list[onnx.TensorProto] = []
+        self._starts = np.array([0, *(span.start for span in graph.spans), graph.signals])
+
+    def node(self, kind: str, *operands: str, **attributes: Any) -> str:
+        name = f"{kind.lower()}_{len(self.nodes)}"
+        self.nodes.append(onnx.helper.make_node(kind, operands, [name], name, **attributes))
+        return name
+
+    def store(self, role: str, numbers: ArrayLike, dtype: DTypeLike | None = None) -> str:
+        name = f"{role}_{len(self.initializers)}"
+        array = np.asarray(numbers, dtype or self.dtype)
+        self.initializers.append(onnx.numpy_helper.from_array(array, name))
+        return name
+
+    def select(self, signals: Ints) -> str:
+        """Return a tensor whose columns are `signals`."""
+        owners = np.searchsorted(self._starts, signals, "right") - 1
+        used = list(dict.fromkeys(owners.tolist()))
+        sizes = np.diff(self._starts)[used]
+        offsets = np.zeros(len(self._starts), np.int64)
+        offsets[used] = np.cumsum(sizes) - sizes
+        columns = signals - self._starts[owners] + offsets[owners]
+        parts = [self.tensors[owner] for owner in used]
+        joined = parts[0] if len(parts) == 1 else self.node("Concat", *parts, axis=1)
+        if np.array_equal(columns, np.arange(sizes.sum())):
+            return joined
+        return self.node("Gather", joined, self.store("columns", columns, np.int64), axis=1)
+
+    def affine(self, stage: Stage) -> str:
+        """Return z. Fractions become a sum of layers of floats, divided by odd integers."""
+        operand = self.select(stage.reads) if len(stage.reads) else "x"
+        weight = stage.weight if len(stage.reads) else np.zeros((stage.size, self._starts[1]))
+        if not stage.exact:
+            return self._layer(operand, weight, stage.bias)
+        weights = rationals(stage.exact.get("weight", entries(weight)))
+        numbers = np.concatenate([weights, exact_bias(stage)])
+        rows = np.concatenate([_rows(weight), np.arange(stage.size)])
+        divisors = _odd_denominators(numbers, rows, stage.size)
+        total, *rest = (
+            self._layer(operand, with_entries(weight, part[: len(weights)]), part[len(weights) :])
+            for part in _float_terms(numbers * divisors[rows])
+        )
+        for layer in rest:
+            total = self.node("Add", total, layer)
+        if (divisors == 1).all():
+            return total
+        return self.node("Div", total, self.store("divisor", divisors))
+
+    def activation(self, stage: Stage, z: str) -> str:
+        left, right = stage.left, stage.right
+        if stage.smooth:
+            return self.node(stage.smooth.capitalize(), z)
+        if not stage.bends.any():
+            return self._scaled(z, right)
+        if (right == 1).all() and (left == left[0]).all():
+            if left[0] in (0, -1):
+                return self.node("Abs" if left[0] else "Relu", z)
+            # The attribute is a float32 whatever the model's type.
+            if self.dtype != np.float64 or float(np.float32(left[0])) == left[0]:
+                return self.node("LeakyRelu", z, alpha=float(left[0]))
+        positive = self.node("Relu", z)
+        if not left.any():
+            return self._scaled(positive, right)
+        negative = self._scaled(self.node("Sub", z, positive), left)
+        return self.node("Add", self._scaled(positive, right), negative)
+
+    def _scaled(self, operand: str, slopes: Floats) -> str:
+        if (slopes == 1).all():
+            return operand
+        return self.node("Mul", operand, self.store("slope", slopes))
+
+    def _layer(self, operand: str, weight: Matrix, bias: Floats) -> str:
+        biases = [self.store("bias", bias)] if bias.any() else []
+        if isinstance(weight, np.ndarray) or math.prod(weight.shape) <= _LARGEST_DENSE:
+            matrix = self.store("weight", dense(weight))
+            return self.node("Gemm", operand, matrix, *biases, transB=1)
+        product = self._sparse_product(operand, weight)
+        return self.node("Add", product, *biases) if biases else product
+
+    def _sparse_product(self, operand: str, weight: csr_array) -> str:
+        counts = np.diff(weight.indptr)
+        present = np.arange(max(counts.max(), 1)) < counts[:, None]
+        columns, factors = np.zeros(present.shape, np.int64), np.zeros(present.shape)
+        columns[present], factors[present] = weight.indices, weight.data
+        gathered = self.node("Gather", operand, self.store("columns", columns, np.int64), axis=1)
+        terms = self.node("Mul", gathered, self.store("weight", factors))
+        return self.node("ReduceSum", terms, self.store("axes", [2], np.int64), keepdims=0)
+
+
+def _rows(weight: Matrix) -> Ints:
+    """Return the row of each stored entry."""
+    counts = weight.shape[1] if isinstance(weight, np.ndarray) else np.diff(weight.indptr)
+    return np.repeat(np.arange(weight.shape[0]), counts)
+
+
+def _odd_denominators(numbers: Rationals, rows: Ints, size: int) -> Rationals:
+    """Return for each row the least integer that leaves only powers of two below its numbers."""
+    divisors = [1] * size
+    for number, row in zip(numbers, rows.tolist(), strict=True):
+        below = number.denominator
+        divisors[row] = math.lcm(divisors[row], below // (below & -below))
+    if max(divisors) > 2**53:
+        raise InputError("a weight has a denominator too long for ONNX's floating-point numbers")
+    return np.array(divisors, object)
+
+
+def _float_terms(numbers: Rationals) -> list[Floats]:
+    """Return float64 vectors that add up to exactly `numbers`."""
+    terms = [numbers.astype(float)]
+    while (numbers := numbers - [Fraction(term) for term in terms[-1]]).any():
+        terms.append(numbers.astype(float))
+        if not terms[-1].any():
+            raise InputError("a weight has digits too small for ONNX's floating-point numbers")
+    return terms
