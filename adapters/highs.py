@@ -1,7 +1,11 @@
-"""HiGHS: solving linear and mixed-integer programs."""
+"""HiGHS: solving programs, writing them to files, and adding them to a caller's model."""
 
+import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 import highspy
 import numpy as np
@@ -9,12 +13,30 @@ from highspy import HighsModelStatus
 from numpy.typing import ArrayLike
 from scipy.sparse import csr_array
 
-from lyapcert.core.arrays import Matrix
+from lyapcert.core.arrays import Ints, Matrix
 from lyapcert.core.budget import Budget
-from lyapcert.encoders.milp.program import Program, Solution, Status
+from lyapcert.core.errors import InputError
+from lyapcert.core.sets import Box
+from lyapcert.encoders.milp.program import GAP, TOLERANCE, Program, Solution, Status
 
 Options = Mapping[str, bool | int | float | str]
 
+_MIXED_INTEGER: Options = {
+    "mip_rel_gap": GAP,
+    "mip_abs_gap": TOLERANCE,
+    "mip_feasibility_tolerance": TOLERANCE,
+    # Any state is feasible, so heuristics have little to find; on big-M rows, cuts below the root,
+    # strong branching and restarts cost more than they save.
+    "mip_heuristic_effort": 0.0,
+    "mip_heuristic_run_feasibility_jump": False,
+    "mip_heuristic_run_rens": False,
+    "mip_heuristic_run_rins": False,
+    "mip_heuristic_run_root_reduced_cost": False,
+    "mip_allow_cut_separation_at_nodes": False,
+    "mip_pscost_minreliable": 0,
+    "mip_allow_restart": False,
+    "mip_detect_symmetry": False,
+}
 _STATUSES = {
     HighsModelStatus.kOptimal: Status.OPTIMAL,
     HighsModelStatus.kInfeasible: Status.INFEASIBLE,
@@ -57,6 +79,93 @@ def solve_lp(
     return _run(_load(program, {"presolve": "off", **(options or {})}), program, budget or Budget())
 
 
+def solve(program: Program, budget: Budget) -> Solution:
+    """Solve `program` until the budget expires."""
+
+    def poll(event: Any) -> None:
+        if budget.interrupt.is_set():
+            event.interrupt()
+
+    model = _load(program, _MIXED_INTEGER)
+    model.cbMipInterrupt.subscribe(poll)
+    return _run(model, program, budget)
+
+
+def ranges(program: Program, variables: Ints, budget: Budget) -> Box:
+    """Bound `variables` over the linear relaxation of `program`, with two warm solves each.
+
+    Any multipliers y of the rows bound c @ v = y @ (A v) + (c - y A) @ v through the bounds on A v
+    and on v, so the solver's tolerances can loosen the result but not falsify it. Once a solve
+    fails or the budget expires, y is zero, which gives the bounds that the variables had.
+    """
+    scaled, scales = program.relaxed().equilibrated()
+    model = _load(scaled, {"presolve": "off", "simplex_strategy": 4})
+    tasks = [(variable, sign) for sign in (-1.0, 1.0) for variable in variables.tolist()]
+    duals = np.zeros((len(tasks), scaled.constraints))
+    with _own_scheduler():
+        for task, (variable, sign) in enumerate(tasks):
+            if budget.expired:
+                break
+            model.changeColCost(variable, sign)
+            model.run()
+            if model.getModelStatus() != HighsModelStatus.kOptimal:
+                break
+            duals[task] = model.getSolution().row_dual
+            model.changeColCost(variable, 0.0)
+    limits = np.where(duals > 0, scaled.row_upper, scaled.row_lower)
+    duals[np.isinf(limits)] = limits[np.isinf(limits)] = 0.0
+    reduced = -duals @ scaled.matrix
+    reduced[np.arange(len(tasks)), np.tile(variables, 2)] += [sign for _, sign in tasks]
+    bounds = (duals * limits).sum(1)
+    bounds += np.maximum(reduced * scaled.lower, reduced * scaled.upper).sum(1)
+    below, above = bounds.reshape(2, -1) * scales[variables]
+    return Box(-below, above)
+
+
+def render(program: Program, names: Sequence[str], suffix: str) -> bytes:
+    """Return the contents of a file of `program`, in the format "mps" or "lp"."""
+    model = _load(program, {})
+    for column, name in enumerate(names):
+        model.passColName(column, name)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / f"program.{suffix}"
+        model.writeModel(str(path))
+        return path.read_bytes()
+
+
+def add_to(model: highspy.Highs, program: Program, names: Sequence[str]) -> list[Any]:
+    """Add the variables and rows of `program` to `model`, and return the variables."""
+    first, matrix = model.getNumCol(), program.matrix
+    variables = [
+        model.addVariable(lower, upper, type=highspy.HighsVarType(int(binary)), name=name)
+        for lower, upper, binary, name in zip(
+            program.lower, program.upper, program.binary, names, strict=True
+        )
+    ]
+    status = model.addRows(
+        program.constraints,
+        program.row_lower,
+        program.row_upper,
+        matrix.nnz,
+        matrix.indptr.astype(np.int32),
+        (first + matrix.indices).astype(np.int32),
+        matrix.data,
+    )
+    if status == highspy.HighsStatus.kError:
+        raise InputError("HiGHS refused a coefficient. Scale the states and V to sizes near 1.")
+    return variables
+
+
+@contextmanager
+def _own_scheduler() -> Iterator[None]:
+    """Keep our solves apart from the caller's: a scheduler refuses any size but its first."""
+    highspy.Highs.resetGlobalScheduler(False)
+    try:
+        yield
+    finally:
+        highspy.Highs.resetGlobalScheduler(False)
+
+
 def _load(program: Program, options: Options) -> highspy.Highs:
     model = highspy.Highs()
     settings = {"output_flag": False, "threads": 1, "small_matrix_value": 1e-12, **options}
@@ -86,13 +195,13 @@ def _load(program: Program, options: Options) -> highspy.Highs:
 def _run(model: highspy.Highs, program: Program, budget: Budget) -> Solution:
     start = time.perf_counter()
     model.setOptionValue("time_limit", model.getRunTime() + budget.remaining)
-    # A thread's scheduler keeps the size of its first solve and refuses any other, so ours must
-    # neither inherit one from the caller's own models nor leave one to them.
-    model.resetGlobalScheduler(False)
-    model.run()
-    model.resetGlobalScheduler(False)
+    with _own_scheduler():
+        model.run()
     code, info, found = model.getModelStatus(), model.getInfo(), model.getSolution()
     status = _STATUSES.get(code, Status.FAILED)
+    bounded = np.isfinite([program.lower, program.upper]).all()
+    if code == HighsModelStatus.kUnboundedOrInfeasible and bounded:
+        status = Status.INFEASIBLE
     feasible = info.primal_solution_status == highspy.kSolutionStatusFeasible
     solved = status == Status.OPTIMAL
     value = info.objective_function_value if feasible or solved else -np.inf

@@ -6,7 +6,12 @@ from enum import StrEnum
 import numpy as np
 from scipy.sparse import csr_array
 
-from lyapcert.core.arrays import Bools, Floats
+from lyapcert.core.arrays import Bools, Floats, Ints
+
+GAP = 1e-6
+"""The relative gap between a solution and the bound at which a solver may stop."""
+TOLERANCE = 1e-8
+"""The integrality and absolute gap tolerances asked of a solver, on an equilibrated program."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,10 +45,36 @@ class Program:
         """Return the linear program in which the binaries may be fractional."""
         return replace(self, binary=np.zeros_like(self.binary))
 
-    def fixed(self, values: Floats) -> "Program":
-        """Return the linear program in which the binaries are as in the solution `values`."""
-        lower, upper = (np.where(self.binary, values.round(), b) for b in (self.lower, self.upper))
-        return replace(self.relaxed(), lower=lower, upper=upper)
+    def equilibrated(self, keep: Ints | None = None) -> tuple["Program", Floats]:
+        """Return the same program in v / scales, and the scales, which are powers of two.
+
+        Solvers' tolerances are absolute, so each bounded variable but those to `keep`, and then
+        each row, is brought to a size near 1. The objective keeps its value.
+        """
+        magnitudes = np.maximum(np.abs(self.lower), np.abs(self.upper))
+        scales = power_of_two(magnitudes)
+        if keep is not None:
+            scales[keep] = 1.0
+        rows = np.repeat(np.arange(self.constraints), np.diff(self.matrix.indptr))
+        columns, sizes = self.matrix.indices, np.zeros(self.constraints)
+        np.maximum.at(sizes, rows, np.abs(self.matrix.data) * magnitudes[columns])
+        sizes = power_of_two(sizes)
+        values = np.where(magnitudes[columns] > 0, self.matrix.data * scales[columns], 0.0)
+        scaled = Program(
+            self.objective * scales,
+            csr_array((values / sizes[rows], columns, self.matrix.indptr), self.matrix.shape),
+            self.row_lower / sizes,
+            self.row_upper / sizes,
+            self.lower / scales,
+            self.upper / scales,
+            self.binary,
+        )
+        return scaled, scales
+
+
+def power_of_two(sizes: Floats) -> Floats:
+    """Return the greatest power of two that is not above each size, and 1 for a size of 0."""
+    return np.where(sizes > 0, np.ldexp(0.5, np.frexp(sizes)[1]), 1.0)
 
 
 class Status(StrEnum):
