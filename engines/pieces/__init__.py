@@ -1,13 +1,12 @@
 """Maxima over single linear pieces of a graph, and their gradients. Float64, and never a proof."""
 
 from lyapcert.engines.pieces.gradients import output_gradients, parameter_gradients
-from lyapcert.engines.pieces.vertices import Vertices, climb, held, kinks, linearise
+from lyapcert.engines.pieces.vertices import Vertices, climb, held, linearise
 
 __all__ = [
     "Vertices",
     "climb",
     "held",
-    "kinks",
     "linearise",
     "output_gradients",
     "parameter_gradients",

@@ -17,22 +17,35 @@ class Vertices:
     Its derivative at a fixed `x` and fixed `slopes` is that of the maximum, whose place moves.
 
     Attributes:
-        x: (batch, inputs).
+        x, start: (batch, inputs), the maximiser and the state that chose its piece.
         value: (batch,).
         negative: (signals, batch), which units take their left slope on the piece.
         slopes, on_values, on_inputs: (signals, batch).
     """
 
     x: Floats
+    start: Floats
     value: Floats
     negative: Bools
     slopes: Floats
     on_values: Floats
     on_inputs: Floats
 
-    def __getitem__(self, which: Ints) -> "Vertices":
-        columns = (self.negative, self.slopes, self.on_values, self.on_inputs)
-        return Vertices(self.x[which], self.value[which], *(c[:, which] for c in columns))  # type: ignore[arg-type]
+    def __getitem__(self, which: Ints | slice) -> "Vertices":
+        return Vertices(*(r[which] for r in self._rows), *(c[:, which] for c in self._columns))
+
+    def join(self, other: "Vertices") -> "Vertices":
+        """Return both batches as one."""
+        columns = map(np.hstack, zip(self._columns, other._columns, strict=True))
+        return Vertices(*map(np.concatenate, zip(self._rows, other._rows, strict=True)), *columns)
+
+    @property
+    def _rows(self) -> tuple[np.ndarray, ...]:
+        return self.x, self.start, self.value
+
+    @property
+    def _columns(self) -> tuple[np.ndarray, ...]:
+        return self.negative, self.slopes, self.on_values, self.on_inputs
 
 
 def climb(
@@ -57,7 +70,7 @@ def climb(
     inputs, negative, slopes = linearise(graph, x, before)
     outputs = inputs[graph.outputs] * slopes[graph.outputs][:, :, None]
     top, bottom = outputs[0], outputs[1] if ratio else np.eye(1, graph.inputs + 1).repeat(len(x), 0)
-    bending = kinks(graph)
+    bending = graph.kink_signals
     guards = graph.outputs[1 + ratio :]
     signs = np.where(negative[bending], 1.0, -1.0)
     rows = [inputs[bending] * signs[:, :, None], outputs[1 + ratio :], _walls(x, lower, upper)]
@@ -72,7 +85,8 @@ def climb(
         on_values[graph.outputs[1]] -= value / denominator
     np.subtract.at(on_values, guards, duals.T[len(bending) : len(bending) + len(guards)])
     on_inputs[bending] = -signs * duals.T[: len(bending)]
-    return Vertices((x + moves).clip(lower, upper), value, negative, slopes, on_values, on_inputs)
+    peaks = (x + moves).clip(lower, upper)
+    return Vertices(peaks, x, value, negative, slopes, on_values, on_inputs)
 
 
 def held(graph: Graph, x: Floats, weights: Floats) -> Vertices:
@@ -81,7 +95,7 @@ def held(graph: Graph, x: Floats, weights: Floats) -> Vertices:
     on_values = np.zeros_like(slopes)
     np.add.at(on_values, graph.outputs, weights.T)
     value = (on_values * slopes * inputs[:, :, 0]).sum(0)
-    return Vertices(x, value, negative, slopes, on_values, np.zeros_like(slopes))
+    return Vertices(x, x, value, negative, slopes, on_values, np.zeros_like(slopes))
 
 
 def linearise(
@@ -103,12 +117,6 @@ def linearise(
         slopes[span] = np.where(negative[span], stage.left[:, None], stage.right[:, None])
         np.multiply(inputs[span], slopes[span, :, None], out=values[span])
     return inputs, negative, slopes
-
-
-def kinks(graph: Graph) -> Ints:
-    """Return the units whose sign bounds a piece."""
-    bends = [stage.bends & (stage.gates is None) for stage in graph.stages]
-    return np.flatnonzero(np.concatenate([np.zeros(graph.inputs, bool), *bends]))
 
 
 def _walls(x: Floats, lower: Floats, upper: Floats) -> Floats:
