@@ -20,33 +20,31 @@ def assemble(tape: Tape, outputs: Ints, inputs: int) -> Graph:
     uses = np.bincount(np.concatenate([outputs, *(tape.stages[i].reads for i in needed)]))
     numbers = np.arange(tape.size)
     stages: list[Stage] = []
-    homes: dict[int, tuple[int, int]] = {}  # A tape stage's place in `stages`, and first signal.
+    homes: dict[int, int] = {}
     size = inputs
     for index in needed:
         stage = tape.stages[index]
         reads = numbers[stage.reads]
         units = numbers[tape.starts[index] :][: stage.size]
         if _consumes_one_stage(tape, index, uses):
-            place, start = homes[tape.stage_of(stage.reads[0])]
-            if merged := _merged(stages[place], stage, np.argsort(reads)):
-                stages[place], homes[index], units[:] = merged, (place, start), reads
+            home = homes[tape.stage_of(stage.reads[0])]
+            if merged := _merged(stages[home], stage, np.argsort(reads)):
+                stages[home], homes[index], units[:] = merged, home, reads
                 continue
-        homes[index], units[:] = (len(stages), size), np.arange(size, size + stage.size)
+        homes[index], units[:] = len(stages), np.arange(size, size + stage.size)
         stages.append(replace(stage, reads=reads))
         size += stage.size
     return Graph(inputs, tuple(stages), numbers[outputs])
 
 
 def _needed(tape: Tape, outputs: Ints) -> list[int]:
-    wanted = np.zeros(tape.size, bool)
-    wanted[outputs] = True
-    needed = []
-    for index in reversed(range(len(tape.stages))):
-        stage = tape.stages[index]
-        if wanted[tape.starts[index] :][: stage.size].any():
-            wanted[stage.reads] = True
-            needed.append(index)
-    return needed[::-1]
+    needed = tape.stages_of(outputs)
+    pending = list(needed)
+    while pending:
+        found = tape.stages_of(tape.stages[pending.pop()].reads) - needed
+        needed |= found
+        pending += found
+    return sorted(needed)
 
 
 def _consumes_one_stage(tape: Tape, index: int, uses: Ints) -> bool:

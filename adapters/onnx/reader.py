@@ -18,6 +18,7 @@ from lyapcert.adapters.onnx.runtime import compare
 from lyapcert.adapters.onnx.source import Port, Source, stored_tensors
 from lyapcert.adapters.onnx.tape import Tape
 from lyapcert.adapters.onnx.values import numpy_type
+from lyapcert.core.arrays import Ints
 from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph
 from lyapcert.core.network import Network
@@ -120,11 +121,12 @@ def _lower(model: onnx.ModelProto, ports: tuple[Port, ...], batch: int, smooth: 
     if not refs.size:
         raise InputError("its outputs are empty; export it again")
     graph = assemble(tape, tape.signals(refs), tape.inputs)
+    limits.require(batch * tape.size, limits.ALL_ELEMENTS, "units over its fixed batch")
     source = Source(model, ports, outputs, batch)
     compare(graph, source, tape.coarsest, tape.drift)
     parameters, tensors, positions = tape.pool.parameters()
     return Network(
-        _without_empty_origins(graph.with_origins(positions)),
+        _with_origins(graph, positions),
         roundoff=float(tape.coarsest.eps) / 2,
         parameters=parameters,
         tensors=tensors,
@@ -132,9 +134,10 @@ def _lower(model: onnx.ModelProto, ports: tuple[Port, ...], batch: int, smooth: 
     )
 
 
-def _without_empty_origins(graph: Graph) -> Graph:
-    stages = tuple(
-        replace(stage, origin={name: at for name, at in stage.origin.items() if (at >= 0).any()})
-        for stage in graph.stages
-    )
-    return replace(graph, stages=stages)
+def _with_origins(graph: Graph, positions: Ints) -> Graph:
+    """Return `graph` with origins among the parameters, and none for arrays that copy none."""
+    stages = []
+    for stage in graph.stages:
+        origin = {name: positions[at] for name, at in stage.origin.items()}
+        stages.append(replace(stage, origin={n: at for n, at in origin.items() if (at >= 0).any()}))
+    return replace(graph, stages=tuple(stages))

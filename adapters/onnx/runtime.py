@@ -13,6 +13,7 @@ from lyapcert.core.arrays import Floats, entries, with_entries
 from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph
 from lyapcert.core.network import Network
+from lyapcert.core.rounding import longest_row
 
 _REFUSALS = (
     native.Fail,
@@ -52,16 +53,17 @@ def compare(graph: Graph, source: Source, precision: np.finfo, drift: float) -> 
 
     The samples of a fixed batch differ, so a model that mixes them is refused too.
     """
-    count = source.batch if source.batch > 1 else len(_PROBE_SCALES)
-    x = np.random.default_rng(0).standard_normal((count, graph.inputs))
-    x = (x * np.resize(_PROBE_SCALES, (count, 1))).astype(np.float16).astype(float)
+    count = len(_PROBE_SCALES)
+    x = np.resize(
+        _probes(graph.inputs), (source.batch if source.batch > 1 else count, graph.inputs)
+    )
     try:
         session = _session(source.proto)
         batches = x.reshape(-1, source.batch, graph.inputs)
-        theirs = np.concatenate([_run(session, source, batch) for batch in batches])
+        theirs = np.concatenate([_run(session, source, batch) for batch in batches])[:count]
     except _REFUSALS:
         return
-    ours, errors = rounding_errors(graph, x, precision, drift)
+    ours, errors = rounding_errors(graph, x[:count], precision, drift)
     if ours.shape != theirs.shape:
         found = f"{ours.shape[1]} outputs where onnxruntime gives {theirs.shape[1]}"
     elif (wrong := np.abs(ours - theirs) > errors).any():
@@ -86,9 +88,7 @@ def rounding_errors(
     errors = np.abs(values) * float(precision.eps)
     for stage, span in zip(graph.stages, graph.spans, strict=True):
         weight = with_entries(stage.weight, np.abs(entries(stage.weight)))
-        dense = isinstance(weight, np.ndarray)
-        terms = np.count_nonzero(weight, axis=1) if dense else np.diff(weight.indptr)
-        steps = terms[:, None] + 4
+        steps = longest_row(weight) + 4
         carried = weight @ errors[stage.reads]
         size = weight @ np.abs(values[stage.reads]) + np.abs(stage.bias)[:, None] + carried
         error = carried + size * (np.expm1(steps * float(precision.eps)) + 2 * drift)
@@ -97,6 +97,12 @@ def rounding_errors(
         error = slope * error + underflow * (size > 0) + (_SMOOTH_ERROR if stage.smooth else 0)
         errors[span] = np.where(size * np.maximum(slope, 1) < float(precision.max), error, np.inf)
     return values[graph.outputs].T, errors[graph.outputs].T
+
+
+def _probes(inputs: int) -> Floats:
+    """Return irregular rows of numbers that every floating-point type holds."""
+    waves = np.sin(np.arange(1.0, len(_PROBE_SCALES) * inputs + 1) ** 2).reshape(-1, inputs)
+    return (_PROBE_SCALES * waves).astype(np.float16).astype(float)
 
 
 def _session(model: onnx.ModelProto) -> onnxruntime.InferenceSession:

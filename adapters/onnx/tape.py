@@ -1,6 +1,6 @@
 """The record of stages that operators write to, in terms of references."""
 
-from bisect import bisect_right
+import math
 from typing import Literal
 
 import numpy as np
@@ -28,6 +28,7 @@ class Tape:
         batch: The size of a fixed batch axis that is being read as 1, or else 1.
         starts: Each stage's first signal.
         copies: The stages whose weight is the identity, which may merge with the stage they read.
+        products: The stages of layers, so that a constant added to one is known as its bias.
         coarsest: The limits of the least precise type met.
         drift: A bound on the relative error that a runtime makes in any folded constant.
     """
@@ -39,20 +40,26 @@ class Tape:
         self.stages: list[Stage] = []
         self.starts: list[int] = []
         self.copies: set[int] = set()
+        self.products: set[int] = set()
         self.coarsest: np.finfo = np.finfo(np.float64)
         self.drift = 0.0
         self.fractions = limits.Allowance(limits.FRACTIONS, "exact operations on constants")
         self._weights = limits.Allowance(limits.WEIGHTS, "weights")
-        self._varies = np.zeros(limits.UNITS + 1, bool)
-        self._varies[1 : inputs + 1] = True
+        # Both are indexed by signal, and end with a spare entry that stands for the pool.
+        self._varies = np.arange(inputs + 1) < inputs
+        self._owners = np.full(inputs + 1, -1)
 
     def varies(self, refs: ArrayLike) -> Bools:
         """Return which references may depend on the input."""
-        return self._varies[np.maximum(refs, -1) + 1]
+        return self._varies[np.maximum(refs, -1)]
 
-    def stage_of(self, signal: int) -> int:
-        """Return the number of the stage that emits `signal`, or -1 for an input."""
-        return bisect_right(self.starts, signal) - 1
+    def stage_of(self, ref: int) -> int:
+        """Return the number of the stage that emits a signal, or -1 for an input or a constant."""
+        return int(self._owners[max(ref, -1)])
+
+    def stages_of(self, signals: Ints) -> set[int]:
+        """Return the numbers of the stages that emit any of `signals`."""
+        return set(self._owners[signals].tolist()) - {-1}
 
     def signals(self, refs: Ints) -> Ints:
         """Return `refs` with each entry of the pool replaced by a constant signal."""
@@ -75,15 +82,17 @@ class Tape:
         smooth: Literal["tanh", "sigmoid"] | None = None,
     ) -> Ints:
         """Return `operand + bias`, elementwise, bent by the slopes."""
-        operand, *numbers = broadcast(operand, left, right, bias)
-        self._reserve(operand.size, operand.size)
-        reads = self.signals(operand.ravel())
-        refs = dict(zip(("left", "right", "bias"), map(np.ravel, numbers), strict=True))
+        shape = np.broadcast(operand, left, right, bias).shape
+        size = limits.elements(shape)
+        self._reserve(size, size)
+        reads = self.signals(np.full(shape, operand).ravel())
+        numbers = {"left": left, "right": right, "bias": bias}
+        refs = {name: np.full(shape, at).ravel() for name, at in numbers.items()}
         if self.pool.inexact(refs["left"]):
             raise InputError("its slope is computed, and no float64 holds it; store the slope")
         self.copies.add(len(self.stages))
         units = self._append(reads, diagonals(np.ones((1, len(reads)))), refs, smooth)
-        return units.reshape(operand.shape)
+        return units.reshape(shape)
 
     def combine(self, *terms: tuple[ArrayLike, ArrayLike], bias: ArrayLike = ZERO) -> Ints:
         """Return the elementwise sum of `weight * operand` over `terms`, plus `bias`."""
@@ -105,17 +114,19 @@ class Tape:
         """
         columns, weights = broadcast(columns, weights)
         shape = columns.shape[:-1]
-        refs = {"bias": np.broadcast_to(bias, shape).ravel()}
-        units, width = len(refs["bias"]), operand.size
+        units, width = math.prod(shape), operand.size
         self._reserve(units, columns.size)
+        refs = {"bias": np.full(shape, bias).ravel()}
         reads = self.signals(operand.ravel())
         present = columns >= 0
         counts = present.sum(-1).ravel()
-        if units * width <= max(_LARGEST_DENSE, counts.sum()):
+        if columns.shape[-1] == width and present.all():
+            refs["weight"] = weights.ravel()
+            weight: Matrix = self.pool.finite(refs["weight"]).reshape(units, width)
+        elif units * width <= _LARGEST_DENSE:
             matrix = np.full((units, width), ZERO)
             matrix[np.repeat(np.arange(units), counts), columns[present]] = weights[present]
-            refs["weight"] = matrix.ravel()
-            weight: Matrix = self.pool.finite(matrix)
+            refs["weight"], weight = matrix.ravel(), self.pool.finite(matrix)
         else:
             refs["weight"] = weights[present]
             layout = columns[present].astype(np.int32), np.append(0, counts).cumsum(dtype=np.int32)
@@ -149,7 +160,11 @@ class Tape:
         )
         start, self.size = self.size, self.size + size
         self.starts.append(start)
-        self._varies[start + 1 : self.size + 1] = self.varies(reads).any()
+        if self.size >= len(self._owners):
+            self._varies = np.append(self._varies, np.zeros(self.size + 1024, bool))
+            self._owners = np.append(self._owners, np.full(self.size + 1024, -1))
+        self._varies[start : self.size] = self._varies[reads].any()
+        self._owners[start : self.size] = len(self.stages) - 1
         return np.arange(start, self.size)
 
 

@@ -22,14 +22,10 @@ class Value:
     Integers and booleans never depend on the input, and `data` holds them as they are. For a
     floating-point tensor it holds *references*: a signal's number, or ~i for entry i of the pool of
     constants. Either way, an operator that only moves elements is NumPy indexing on `data`.
-
-    Attributes:
-        product: It is a layer's matrix product, so a constant added to it is that layer's bias.
     """
 
     data: NDArray[Any]
     dtype: np.dtype[Any]
-    product: bool = False
 
     @property
     def real(self) -> bool:
@@ -87,8 +83,10 @@ def same_kind(*values: Value) -> list[NDArray[Any]]:
 
 def broadcast(*arrays: ArrayLike) -> tuple[NDArray[Any], ...]:
     """Return `arrays` at their common shape, which must be within the limit."""
-    limits.elements(np.broadcast(*arrays).shape)
-    return tuple(np.broadcast_arrays(*arrays))
+    shape = np.broadcast(*arrays).shape
+    limits.elements(shape)
+    given = map(np.asarray, arrays)
+    return tuple(a if a.shape == shape else np.broadcast_to(a, shape) for a in given)
 
 
 def numpy_type(code: int) -> np.dtype[Any]:

@@ -22,7 +22,11 @@ def plus(tape: Tape, a: Ints, b: Ints) -> Ints:
     """Return references to a + b. A stored constant becomes a bias."""
     if (a < 0).all():
         a, b = b, a
-    return tape.bend(a, bias=b) if (b < 0).all() else tape.combine((ONE, a), (ONE, b))
+    if not (b < 0).all():
+        return tape.combine((ONE, a), (ONE, b))
+    if tape.stage_of(a.max(initial=-1)) in tape.products:
+        tape.pool.mark_trainable(b)
+    return tape.bend(a, bias=b)
 
 
 def minus(tape: Tape, a: Ints, b: Ints) -> Ints:
@@ -44,7 +48,7 @@ def over(tape: Tape, a: Ints, b: Ints) -> Ints:
     return tape.combine((reciprocal(tape, b), a))
 
 
-def aligned(tape: Tape, a: Value, b: Value, axis: int | None) -> list[NDArray[Any]]:
+def aligned(a: Value, b: Value, axis: int | None) -> list[NDArray[Any]]:
     """Return two operands as NumPy broadcasts them. Opset 6 can name where the second starts."""
     first, second = same_kind(a, b)
     if axis is not None:
@@ -56,9 +60,7 @@ def _binary(on_refs: Rule, on_integers: Callable[..., Any]) -> Callable[..., Val
     def operator(
         tape: Tape, a: Value, b: Value, *, axis: int | None = None, broadcast: int = 0
     ) -> Value:
-        operands = aligned(tape, a, b, axis)
-        if on_refs is plus and (a.product or b.product):
-            tape.pool.mark_trainable((b if a.product else a).refs)
+        operands = aligned(a, b, axis)
         return a.like(on_refs(tape, *operands) if a.real else _mapped(on_integers, operands))
 
     return operator

@@ -12,40 +12,34 @@ from lyapcert.core.errors import InputError
 _FLOAT32_EPSILON = float(np.float32(1e-5))
 
 
-def weighted_sums(tape: Tape, operand: Ints, columns: Ints, weights: Ints) -> Value:
-    """Return a layer's `Tape.sums`. Weights that meet the input are trainable."""
-    live = bool(tape.varies(operand).any())
-    if live:
+def layer(tape: Tape, operand: Ints, columns: Ints, weights: Ints) -> Ints:
+    """Return `Tape.sums` for a layer. Its weights are trainable if they meet the input."""
+    result = tape.sums(operand, columns, folded(tape, weights))
+    if tape.varies(result).any():
         tape.pool.mark_trainable(weights)
-    return Value(tape.sums(operand, columns, folded(tape, weights)), np.dtype(float), live)
+        tape.products.add(len(tape.stages) - 1)
+    return result
 
 
-def with_bias(tape: Tape, product: Value, bias: Ints | None, like: Value) -> Value:
-    """Return a layer's output, in the type of `like`."""
-    if bias is None:
-        return Value(product.refs, like.dtype, product.product)
-    if product.product:
-        tape.pool.mark_trainable(bias)
-    return like.like(plus(tape, product.refs, np.broadcast_to(bias, product.shape)))
-
-
-def _product(tape: Tape, a: Ints, b: Ints) -> Value:
+def _product(tape: Tape, a: Ints, b: Ints) -> Ints:
     """Return a @ b for stacks of matrices. The side that is more nearly constant is the weight."""
     if a.shape[-1] != b.shape[-2]:
         raise InputError(f"shapes {a.shape} and {b.shape} do not multiply; check the layers' sizes")
 
-    def rank(refs: Ints) -> tuple[bool, bool, int]:
-        return bool(tape.varies(refs).any()), bool((refs >= 0).any()), -refs.size
+    def rank(refs: Ints) -> tuple[int, int]:
+        if refs.max(initial=-1) < 0:
+            return 0, -refs.size
+        return 2 if tape.varies(refs).any() else 1, -refs.size
 
     if rank(a) >= rank(b):
-        return weighted_sums(tape, a, positions(a)[..., None, :], b.mT[..., None, :, :])
-    return weighted_sums(tape, b, positions(b).mT[..., None, :, :], a[..., None, :])
+        return layer(tape, a, positions(a)[..., None, :], b.mT[..., None, :, :])
+    return layer(tape, b, positions(b).mT[..., None, :, :], a[..., None, :])
 
 
 def matmul(tape: Tape, a: Value, b: Value) -> Value:
     row, column = a.data.ndim == 1, b.data.ndim == 1
     result = _product(tape, a.refs[None] if row else a.refs, b.refs[:, None] if column else b.refs)
-    return Value(result.refs.squeeze((-2,) * row + (-1,) * column), a.dtype, result.product)
+    return a.like(result.squeeze((-2,) * row + (-1,) * column))
 
 
 def gemm(
@@ -60,16 +54,17 @@ def gemm(
     transB: int = 0,
     broadcast: int = 0,
 ) -> Value:
-    # MATLAB passes an image, and counts on the flattening of Gemm's ancestors.
+    # MATLAB passes an image, and counts on the flattening that Gemm's ancestors did.
     left, right = (side.refs.reshape(side.shape[0], -1) for side in (a, b))
     result = _product(tape, left.T if transA else left, right.T if transB else right)
     if alpha != 1:
-        result = Value(times(tape, result.refs, tape.pool.add(alpha)), a.dtype, result.product)
-    if c is None or beta == 1:
-        return with_bias(tape, result, c and c.refs, a)
-    if result.product:
+        result = times(tape, result, tape.pool.add(alpha))
+    if c is None:
+        return a.like(result)
+    if tape.varies(result).any():
         tape.pool.mark_trainable(c.refs)
-    return with_bias(tape, result, times(tape, c.refs, tape.pool.add(beta)), a)
+    bias = c.refs if beta == 1 else times(tape, c.refs, tape.pool.add(beta))
+    return a.like(plus(tape, result, bias))
 
 
 def batch_normalization(

@@ -20,7 +20,7 @@ def _comparison(function: Callable[..., Any], sign: int = 0) -> Callable[..., Va
     def operator(
         tape: Tape, a: Value, b: Value, *, axis: int | None = None, broadcast: int = 0
     ) -> Value | SignTest:
-        operands = common(*aligned(tape, a, b, axis))
+        operands = common(*aligned(a, b, axis))
         if not a.real:
             return discrete(function(*operands))
         if not any(tape.varies(refs).any() for refs in operands):

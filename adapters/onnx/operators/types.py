@@ -90,7 +90,7 @@ def _converted(tape: Tape, x: Value, dtype: np.dtype[Any]) -> Value:
         fixed = ~tape.varies(refs)
         refs = refs.copy()
         refs[fixed] = tape.pool.add(tape.pool.floats(frozen(tape, refs[fixed])).astype(dtype))
-    return Value(refs, dtype, x.product)
+    return Value(refs, dtype)
 
 
 OPERATORS = {

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from lyapcert.adapters.onnx import limits
-from lyapcert.adapters.onnx.operators.arithmetic import over
-from lyapcert.adapters.onnx.operators.layers import weighted_sums, with_bias
+from lyapcert.adapters.onnx.operators.arithmetic import over, plus
+from lyapcert.adapters.onnx.operators.layers import layer
 from lyapcert.adapters.onnx.operators.reductions import tournament
 from lyapcert.adapters.onnx.pool import MINUS_INFINITY, ONE
 from lyapcert.adapters.onnx.tape import Tape
@@ -72,7 +72,9 @@ def _axes(
             total = max((size - 1) // stride * stride + (width - 1) * dilation + 1 - size, 0)
             before = total // 2 if auto == "SAME_UPPER" else total - total // 2
             after = total - before
-        elif auto not in ("NOTSET", "VALID", ""):
+        elif auto == "VALID":
+            before = after = 0
+        elif auto not in ("NOTSET", ""):
             raise ValueError(f"unknown auto_pad {auto!r}")
         axes.append(_Axis(size, width, stride, dilation, before, after))
     return axes
@@ -104,9 +106,10 @@ def _convolve(
     columns = windows.reshape(batch, group, -1, outputs, kernel).swapaxes(2, 3)
     columns = columns.reshape(batch, group, 1, outputs, -1)
     filters = weights.reshape(group, len(weights) // group, 1, columns.shape[-1])
-    sums = weighted_sums(tape, x.refs, columns, filters)
-    product = Value(_image(sums.refs, taps), x.dtype, sums.product)
-    return with_bias(tape, product, bias and bias.refs.reshape(-1, *[1] * len(taps)), x)
+    result = _image(layer(tape, x.refs, columns, filters), taps)
+    if bias is None:
+        return x.like(result)
+    return x.like(plus(tape, result, bias.refs.reshape(-1, *[1] * len(taps))))
 
 
 def conv(
