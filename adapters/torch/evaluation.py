@@ -62,7 +62,7 @@ class _StageModule(nn.Module):
         if self.smooth is not None:
             return z, getattr(torch, self.smooth)(z)
         side = z if self.gates is None else before[self.gates]
-        return z, z * torch.where(side < 0, left, right)
+        return z, torch.where(side < 0, left * z, right * z)
 
 
 class _Numbers(nn.Module):

@@ -1,0 +1,88 @@
+"""A recording as an ONNX model that stores each operand as a tensor of its own."""
+
+import io
+import warnings
+from collections.abc import Sequence
+
+import onnx
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from lyapcert.adapters.torch.recording import Recording
+from lyapcert.core.errors import InputError
+
+_OPSET = 17
+
+
+def export(recording: Recording, names: Sequence[str], name: str) -> onnx.ModelProto:
+    """Return the recorded calls as a model whose initializers, `names`, are the operands.
+
+    They are exported as inputs, so that the exporter neither folds them nor merges equal ones.
+    """
+    inputs = [f"input_{index}" for index in range(len(recording.inputs))]
+    arguments = tuple(t.detach().clone() for t in (*recording.inputs, *recording.operands))
+    file = io.BytesIO()
+    with warnings.catch_warnings(), torch.autocast(arguments[0].device.type, enabled=False):
+        # This exporter is deprecated, but takes milliseconds where its successor takes seconds.
+        warnings.simplefilter("ignore")
+        try:
+            torch.onnx.export(
+                _Replay(recording),
+                arguments,
+                file,  # type: ignore[arg-type]
+                input_names=[*inputs, *names],
+                opset_version=_OPSET,
+                do_constant_folding=False,
+                dynamo=False,
+            )
+        except RuntimeError as error:
+            raise InputError(
+                f"{name} uses an operation that torch cannot export. Build it from piecewise "
+                f"linear ones such as Linear, ReLU, abs, max and clamp. {str(error).splitlines()[0]}"
+            ) from error
+    model = onnx.load_from_string(file.getvalue())
+    operands = dict(zip(names, recording.operands, strict=True))
+    for info in [info for info in model.graph.input if info.name in operands]:
+        stored = onnx.numpy_helper.from_array(operands[info.name].numpy(force=True), info.name)
+        model.graph.initializer.append(stored)
+        model.graph.input.remove(info)
+    return model
+
+
+class _Replay(nn.Module):
+    def __init__(self, recording: Recording) -> None:
+        super().__init__()
+        self.recording = recording
+
+    def forward(self, *tensors: Tensor) -> Tensor:
+        count = len(self.recording.inputs)
+        substitutes = _WITHOUT_ATTRIBUTES if tensors[0].dtype == torch.float64 else {}
+        return self.recording.replay(tensors[:count], tensors[count:], substitutes)
+
+
+def _leaky_relu(x: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    return torch.prelu(x, torch.tensor([negative_slope], dtype=x.dtype, device=x.device))
+
+
+def _batch_norm(
+    x: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    **unused: object,
+) -> Tensor:
+    shape = (-1,) + (1,) * (x.ndim - 2)
+    y = (x - mean.reshape(shape)) / torch.sqrt(variance + eps).reshape(shape)
+    y = y if weight is None else y * weight.reshape(shape)
+    return y if bias is None else y + bias.reshape(shape)
+
+
+_WITHOUT_ATTRIBUTES: dict = {
+    functional.leaky_relu: _leaky_relu,
+    functional.leaky_relu_: _leaky_relu,
+    functional.batch_norm: _batch_norm,
+}
+"""ONNX holds these calls' numbers in float32 attributes, which would change a float64 module."""

@@ -1,0 +1,231 @@
+"""Recording what a module does to its input, apart from how it prepares its weights.
+
+One forward pass yields the torch calls that depend on the input, and their *operands*: the other
+floating-point tensors that those calls read. An operand is a parameter, a buffer, or anything
+computed from them (a normalised weight, `R.T @ R`), and it keeps its autograd history. So only the
+recorded calls need be piecewise linear, and a new recording shows at once what has changed.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from lyapcert.core.errors import InputError
+
+_LAYOUT_QUESTIONS = frozenset({
+    "__len__", "device", "dim", "dtype", "is_contiguous", "is_cuda", "is_floating_point",
+    "is_nested", "ndim", "ndimension", "numel", "requires_grad", "shape", "size",
+})  # fmt: skip
+_TRANSPOSES = frozenset({"T", "t", "transpose"})
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Stands for a tensor: one of the "input"s, the "operand"s or the calls' "result"s."""
+
+    kind: str
+    index: int
+
+
+@dataclass(frozen=True)
+class Call:
+    """One torch call, with slots in place of tensors. `writes` is the tensor changed in place."""
+
+    function: Callable[..., Any]
+    arguments: Any
+    keywords: Any
+    writes: Slot | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    """One forward pass. `output` is the module's own answer to `inputs`, held in slot `answer`."""
+
+    inputs: tuple[Tensor, ...]
+    operands: tuple[Tensor, ...]
+    calls: tuple[Call, ...]
+    answer: Slot
+    output: Tensor
+
+    @property
+    def structure(self) -> Any:
+        """A value that is equal for two recordings that differ in their operands' numbers alone."""
+        calls = [(c.function, _mapped(_listed, (c.arguments, c.keywords))) for c in self.calls]
+        return calls, self.answer, [(t.shape, t.dtype) for t in (*self.inputs, *self.operands)]
+
+    def replay(
+        self,
+        inputs: Sequence[Tensor],
+        operands: Sequence[Tensor],
+        substitutes: dict[Callable[..., Any], Callable[..., Any]],
+    ) -> Tensor:
+        """Repeat the calls on other tensors, with some functions replaced."""
+        results: list[Tensor] = []
+        held = {"input": inputs, "operand": operands, "result": results}
+
+        def fetch(item: Any) -> Any:
+            return held[item.kind][item.index] if isinstance(item, Slot) else item
+
+        for call in self.calls:
+            function = substitutes.get(call.function, call.function)
+            result = function(*_mapped(fetch, call.arguments), **_mapped(fetch, call.keywords))
+            results.extend(_tensors(fetch(call.writes) if result is None else result))
+        return fetch(self.answer)
+
+
+def record(module: nn.Module, inputs: Sequence[Tensor], name: str) -> Recording:
+    """Run `module` in evaluation mode and record it. Its modes are put back afterwards."""
+    with _evaluating(module), torch.autocast(inputs[0].device.type, enabled=False):
+        copies = [x.clone() for x in inputs]
+        recorder = _Recorder(copies, name)
+        try:
+            with recorder:
+                output = module(*copies)
+        except InputError:
+            raise
+        except Exception as error:
+            shapes = " and ".join(str(tuple(x.shape)) for x in inputs)
+            raise InputError(
+                f"{name} fails on a {inputs[0].dtype} batch of shape {shapes}: {error}"
+            ) from error
+    if not isinstance(output, Tensor):
+        raise InputError(f"{name} returns a {type(output).__name__}. Make it return one tensor.")
+    if id(output) not in recorder.bound:
+        raise InputError(
+            f"{name} does not compute its output from its input by torch calls. If it is "
+            "TorchScript, give the original module, or export it to ONNX."
+        )
+    answer = recorder.slot(output)
+    return Recording(tuple(inputs), tuple(recorder.operands), tuple(recorder.calls), answer, output)
+
+
+class _Recorder(TorchFunctionMode):
+    """Follows the input through every torch call.
+
+    Tensors are known by `id`, so each table also holds the tensor, which keeps its id unique.
+    """
+
+    def __init__(self, inputs: Sequence[Tensor], name: str) -> None:
+        super().__init__()
+        self.name = name
+        self.calls: list[Call] = []
+        self.operands: list[Tensor] = []
+        self.bound = {id(x): (x, Slot("input", index), 0) for index, x in enumerate(inputs)}
+        self._constants: dict[tuple[int, int], tuple[Tensor, Slot]] = {}
+        self._transposes: dict[int, tuple[Tensor, Call]] = {}
+        self._writes: Counter[int] = Counter()
+        self._results = 0
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, word = kwargs or {}, _name_of(func)
+        read = list(_tensors((args, kwargs)))
+        if word in _LAYOUT_QUESTIONS or not any(id(tensor) in self.bound for tensor in read):
+            result = func(*args, **kwargs)
+            if word in _TRANSPOSES and read and isinstance(read[0], nn.Parameter):
+                self._transposes[id(result)] = result, Call(func, args, kwargs)
+            return result
+        arguments, keywords = _mapped(self.slot, (args, kwargs))
+        before = [(tensor, tensor._version, self.slot(tensor)) for tensor in read]
+        result = func(*args, **kwargs)
+        written = [(tensor, slot) for tensor, version, slot in before if tensor._version != version]
+        self._writes.update(_storage(tensor) for tensor, _ in written)
+        target, writes = written[0] if written else (None, None)
+        made = list(_tensors(target if result is None else result))
+        if not made:
+            raise InputError(
+                f"{self.name} takes a value that depends on its input out of torch, by `{word}`. "
+                "One pass cannot show every branch: use torch.where, max, min or clamp instead."
+            )
+        self.calls.append(Call(func, arguments, keywords, writes))
+        for tensor in made:
+            self.bound[id(tensor)] = tensor, self._new_result(), self._writes[_storage(tensor)]
+        return result
+
+    def slot(self, item: Any) -> Any:
+        """Return what stands for `item` in a recorded call."""
+        if not isinstance(item, Tensor):
+            return item
+        _, slot, writes = self.bound.get(id(item), (item, None, 0))
+        if self._writes[_storage(item)] != writes:
+            raise InputError(
+                f"{self.name} reads a tensor after changing it in place through a view or a slice. "
+                "Build a new tensor instead, with torch.cat or torch.stack."
+            )
+        if slot is not None:
+            return slot
+        return self._operand(item) if item.is_floating_point() else item.clone()
+
+    def _operand(self, tensor: Tensor) -> Slot:
+        key = id(tensor), tensor._version
+        if key not in self._constants:
+            if id(tensor) in self._transposes:
+                # Recording the transposition keeps a weight tied to its transpose.
+                _, call = self._transposes[id(tensor)]
+                self.calls.append(
+                    Call(call.function, _mapped(self.slot, call.arguments), call.keywords)
+                )
+                slot = self._new_result()
+            else:
+                slot = Slot("operand", len(self.operands))
+                # The module may go on to overwrite a tensor of its own making.
+                self.operands.append(tensor if isinstance(tensor, nn.Parameter) else tensor.clone())
+            self._constants[key] = tensor, slot
+        return self._constants[key][1]
+
+    def _new_result(self) -> Slot:
+        self._results += 1
+        return Slot("result", self._results - 1)
+
+
+@contextmanager
+def _evaluating(module: nn.Module) -> Iterator[None]:
+    training = [part for part in module.modules() if part.training]
+    try:
+        for part in training:
+            part.training = False
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        for part in training:
+            part.training = True
+
+
+def _name_of(function: Any) -> str:
+    """Return the name of a function, or of the property that it reads."""
+    name = getattr(function, "__name__", "")
+    return function.__self__.__name__ if name == "__get__" else name
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _listed(item: Any) -> Any:
+    return item.tolist() if isinstance(item, Tensor | np.ndarray) else item
+
+
+def _mapped(function: Callable[[Any], Any], item: Any) -> Any:
+    """Apply `function` to the leaves of nested lists, tuples and dictionaries."""
+    if isinstance(item, dict):
+        return {key: _mapped(function, value) for key, value in item.items()}
+    if isinstance(item, list | tuple):
+        mapped = [_mapped(function, value) for value in item]
+        return mapped if isinstance(item, list) else tuple(mapped)
+    return function(item)
+
+
+def _tensors(item: Any) -> Iterator[Tensor]:
+    if isinstance(item, Tensor):
+        yield item
+    elif isinstance(item, list | tuple | dict):
+        for value in item.values() if isinstance(item, dict) else item:
+            yield from _tensors(value)
