@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, is_dataclass
 from enum import StrEnum
 from fractions import Fraction
 from pathlib import PurePath
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -33,11 +33,13 @@ class Result:
     """A verdict. Each analysis adds its own findings in a subclass.
 
     Attributes:
+        judges: Whether a verdict was asked for. If not, the command exits with 0.
         summary: In plain words, what was proved, what failed, or why neither is known.
         advice: For an unknown verdict, what to try next.
         seconds: Wall time, the reading of files included.
     """
 
+    judges: ClassVar[bool] = True
     verdict: Verdict
     summary: str
     advice: str | None = None

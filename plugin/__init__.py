@@ -10,15 +10,23 @@ if TYPE_CHECKING:
     from lyapcert.core.errors import LyapcertError as LyapcertError
     from lyapcert.core.result import Result as Result
     from lyapcert.core.result import Verdict as Verdict
+    from lyapcert.milp import MILP as MILP
     from lyapcert.problem import Problem as Problem
+    from lyapcert.verbs.encode import encode as encode
+    from lyapcert.verbs.export import export as export
+    from lyapcert.verbs.verify import verify as verify
 
 # Each name is imported on first use, so that nobody waits for torch or a solver they do not call.
 _HOMES = {
     "InputError": "core.errors",
     "LyapcertError": "core.errors",
+    "MILP": "milp",
     "Problem": "problem",
     "Result": "core.result",
     "Verdict": "core.result",
+    "encode": "verbs.encode",
+    "export": "verbs.export",
+    "verify": "verbs.verify",
 }
 
 __all__ = list(_HOMES)

@@ -25,15 +25,15 @@ def positivity(
     problem: Problem,
     lyapunov: Graph,
     x: Ints,
-    kinks: KinkBounder = lambda _: None,
+    kinks: KinkBounder | None = None,
 ) -> dict[str, Ints]:
     """Add eps1 |x - x*|_1 - V(x), where V is `lyapunov` less its value at x*."""
-    output = network(builder, lyapunov, x, kinks(builder.box(x)))
+    output = network(builder, lyapunov, x, _known(kinks, builder.box(x)))
     value = builder.define((1.0, output), bias=-lyapunov(problem.equilibrium))
     terms = [(-1.0, value)]
     if problem.eps1:
         terms.append((problem.eps1, one_norm(builder, x, problem.equilibrium)))
-    return {"x": x, "V": value, "violation": builder.define(*terms)}
+    return {"x": x, **_scalars(V=value, violation=builder.define(*terms))}
 
 
 def decrease(
@@ -41,20 +41,20 @@ def decrease(
     problem: Problem,
     lyapunov: Graph,
     x: Ints,
-    kinks: KinkBounder = lambda _: None,
+    kinks: KinkBounder | None = None,
 ) -> dict[str, Ints]:
     """Add dV(x) + eps2 V(x) under any mode whose domain holds x."""
     named = dynamics(builder, problem, x)
-    successor, known = named["x_next"], kinks(builder.box(x))
+    successor, known = named["x_next"], _known(kinks, builder.box(x))
     if problem.discrete:
         output = network(builder, lyapunov, x, known)
-        later = network(builder, lyapunov, successor, kinks(builder.box(successor)))
+        later = network(builder, lyapunov, successor, _known(kinks, builder.box(successor)))
         change = builder.define((1.0, later), (-1.0, output))
     else:
         output, change = dv_chain(builder, lyapunov, x, successor, known)
     value = builder.define((1.0, output), bias=-lyapunov(problem.equilibrium))
     violation = builder.define((1.0, change), (problem.eps2 or 0.0, value))
-    return {"x": x, **named, "V": value, "dV": change, "violation": violation}
+    return {"x": x, **named, **_scalars(V=value, dV=change, violation=violation)}
 
 
 def dynamics(builder: ProgramBuilder, problem: Problem, x: Ints) -> dict[str, Ints]:
@@ -67,3 +67,11 @@ def dynamics(builder: ProgramBuilder, problem: Problem, x: Ints) -> dict[str, In
     else:
         named["x_next"], named["modes"] = mode_disjunction(builder, problem.modes, x, u)
     return named
+
+
+def _known(kinks: KinkBounder | None, box: Box) -> Box | None:
+    return None if kinks is None else kinks(box)
+
+
+def _scalars(**variables: Ints) -> dict[str, Ints]:
+    return {name: variable.reshape(()) for name, variable in variables.items()}

@@ -28,7 +28,7 @@ class Optimum:
     Attributes:
         solver, bounds: What solved the programs, and what found their big-M constants.
         status: OPTIMAL or INFEASIBLE only if every program was solved. `message` says why not.
-        value: The objective at `x` in query `index`; -inf if no feasible state was found.
+        value: The objective at `x`, in `box` of query `index`; -inf if no state was found.
         bound: The solver's upper bound on the objective, which is no proof.
         sides: For each signal of that query's graph, 1 for its right slope and -1 for its left.
         programs, binaries: How many programs were solved, and their binaries in all.
@@ -43,6 +43,7 @@ class Optimum:
     bound: float = -np.inf
     x: Floats | None = field(default=None, metadata=HIDDEN)
     index: int | None = field(default=None, metadata=HIDDEN)
+    box: Box | None = field(default=None, metadata=HIDDEN)
     sides: Floats | None = field(default=None, metadata=HIDDEN)
     programs: int = 0
     binaries: int = 0
@@ -121,7 +122,8 @@ def _solved(best: Optimum, part: Part, method: BigM, budget: Budget) -> Optimum:
     found = solve(program, best.solver, budget)
     if found.x is not None and found.value > best.value:
         x = found.x[encoded.values[: encoded.graph.inputs]]
-        best = replace(best, value=found.value, x=x, index=part.index, sides=encoded.sides(found.x))
+        sides = encoded.sides(found.x)
+        best = replace(best, value=found.value, x=x, index=part.index, box=part.box, sides=sides)
     if best.finished and found.status != Status.INFEASIBLE:
         message = None if found.status == Status.OPTIMAL else found.message
         best = replace(best, status=found.status, message=message)

@@ -1,0 +1,65 @@
+"""One Lyapunov condition as one MILP, over all modes at once."""
+
+from typing import Any
+
+from lyapcert.analyses.centring import centre
+from lyapcert.analyses.given_bounds import given_bounds
+from lyapcert.analyses.obligations import obligations
+from lyapcert.core.arrays import Ints
+from lyapcert.core.budget import Budget
+from lyapcert.core.errors import InputError
+from lyapcert.core.network import Network
+from lyapcert.core.problem import Problem
+from lyapcert.core.sets import Box
+from lyapcert.encoders.milp import conditions
+from lyapcert.encoders.milp.blocks import on_boundary
+from lyapcert.encoders.milp.builder import ProgramBuilder
+from lyapcert.encoders.milp.program import Program
+from lyapcert.engines.milp.big_m import big_m
+
+CONDITIONS = {"positivity": conditions.positivity, "decrease": conditions.decrease}
+DOMAINS = ("box", "boundary")
+
+
+def encode_condition(
+    problem: Problem,
+    network: Network,
+    condition: str,
+    budget: Budget,
+    *,
+    domain: str = "box",
+    box: Box | None = None,
+    bounds: Any = "auto",
+) -> tuple[Program, dict[str, Ints], str]:
+    """Return the program of the worst violation, its named variables, and what bounded it."""
+    if condition not in CONDITIONS:
+        raise InputError(f"condition must be positivity or decrease, not {condition!r}.")
+    states = _states(problem, network, domain, box)
+    if isinstance(bounds, str):
+        method = big_m(bounds, network.graph.kinks, budget)
+        builder, name, kinks = method.builder(), method.name, None
+    else:
+        builder, name, kinks = ProgramBuilder(), "given", given_bounds(bounds, network, states)
+    x = builder.variables(states)
+    named = CONDITIONS[condition](builder, problem, network.graph, x, kinks)
+    if domain == "boundary":
+        on_boundary(builder, x)
+    return builder.finish(named["violation"]), named, name
+
+
+def _states(problem: Problem, network: Network, domain: str, box: Box | None) -> Box:
+    """Return the box to encode, having checked that the program will mean what it should."""
+    if domain not in DOMAINS:
+        raise InputError(f"domain must be box or boundary, not {domain!r}.")
+    centred = centre(problem, network)
+    box = box or problem.region
+    if box is None:
+        # The unit box stands for all states only in a homogeneous problem; this refuses any other.
+        obligations(centred, problem.eps1, problem.eps2)
+        return Box(problem.equilibrium - 1.0, problem.equilibrium + 1.0)
+    if domain == "boundary":
+        raise InputError(
+            f"{problem.name}: the boundary of a box decides only a global claim, which has no "
+            "region. Use the domain box."
+        )
+    return box

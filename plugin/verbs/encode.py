@@ -1,0 +1,60 @@
+"""`lyapcert.encode`."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lyapcert.analyses.encoding import encode_condition
+from lyapcert.core.errors import InputError
+from lyapcert.core.sets import Box
+from lyapcert.inputs import NetworkLike, ProblemLike, load_network, load_problem
+from lyapcert.milp import MILP
+from lyapcert.session import session
+
+
+def encode(
+    problem: ProblemLike,
+    network: NetworkLike,
+    condition: str,
+    *,
+    domain: str = "box",
+    box: tuple[ArrayLike, ArrayLike] | None = None,
+    bounds: Any = "auto",
+    timeout: float | None = None,
+    threads: int | None = None,
+) -> MILP:
+    """Return the MILP whose optimum is the worst violation of "positivity" or of "decrease".
+
+    Its variables are named x, V and violation; for the decrease also x_next and dV, and u and
+    modes where the problem has them. An omitted eps counts as 0.
+
+    Args:
+        domain: "box", on which the optimum is the training loss and is never below 0; or its
+            "boundary", on which the sign of the optimum decides a global claim.
+        box: (lower, upper). By default the problem's region, or else the unit box about x*.
+        bounds: A method for the big-M constants; a list with (lower, upper) for the input of each
+            of V's layers over the box; a function from the ends of a box to such a list; or an
+            auto_LiRPA `BoundedModule` of V.
+        timeout: Seconds after which the constants are tightened no further.
+    """
+    with session(timeout, threads) as budget:
+        system = load_problem(problem)
+        lyapunov = load_network(network, system.states)
+        states = None if box is None else _box(box, system.states)
+        return MILP(
+            *encode_condition(
+                system, lyapunov, condition, budget, domain=domain, box=states, bounds=bounds
+            )
+        )
+
+
+def _box(ends: Any, size: int) -> Box:
+    refusal = f"box must be (lower, upper), each {size} finite numbers, with lower <= upper."
+    try:
+        lower, upper = (np.full(size, end, float) for end in ends)
+    except (TypeError, ValueError) as error:
+        raise InputError(refusal) from error
+    if not (np.isfinite([lower, upper]).all() and (lower <= upper).all()):
+        raise InputError(refusal)
+    return Box(lower, upper)

@@ -1,0 +1,102 @@
+"""`lyapcert.export`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import ClassVar
+
+from lyapcert.adapters.files import write_atomically
+from lyapcert.analyses.encoding import CONDITIONS, encode_condition
+from lyapcert.core.budget import Budget
+from lyapcert.core.errors import InputError
+from lyapcert.core.network import Network
+from lyapcert.core.problem import Problem
+from lyapcert.core.result import Result, Verdict
+from lyapcert.inputs import (
+    NetworkLike,
+    PathLike,
+    ProblemLike,
+    check_outputs,
+    load_network,
+    load_problem,
+)
+from lyapcert.milp import MILP
+from lyapcert.session import Progress, session, verb
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Export(Result):
+    """The files written. Writing decides nothing, so the verdict is always unknown."""
+
+    judges: ClassVar[bool] = False
+    files: tuple[Path, ...]
+
+    def __str__(self) -> str:
+        return "\n".join([*(f"wrote {path}" for path in self.files), self.summary])
+
+
+@verb
+def export(
+    problem: ProblemLike,
+    network: NetworkLike,
+    output: PathLike,
+    *,
+    format: str = "mps",
+    domain: str | None = None,
+    bounds: str = "auto",
+    timeout: float | None = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Export:
+    """Write both conditions into the folder `output`, which is made if it is missing.
+
+    Args:
+        format: "mps" or "lp", for one MILP of each condition's worst violation.
+        domain: As in `encode`. By default the "boundary" for a global claim, and else the "box".
+        bounds: The method for the big-M constants.
+    """
+    if format not in _WRITERS:
+        raise InputError(f"format must be one of {', '.join(_WRITERS)}, not {format!r}.")
+    with session(timeout, threads, progress) as budget:
+        system = load_problem(problem)
+        lyapunov = load_network(network, system.states)
+        contents, summary = _WRITERS[format](system, lyapunov, budget, domain, bounds)
+        files = {Path(output) / name: content for name, content in contents.items()}
+        try:
+            Path(output).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"{output}: cannot be made a folder ({error.strerror}).") from error
+        check_outputs(*files, inputs=(system, lyapunov))
+        for path, content in files.items():
+            write_atomically(path, content)
+    return Export(verdict=Verdict.UNKNOWN, summary=summary, files=tuple(files))
+
+
+def _programs(
+    format: str, problem: Problem, network: Network, budget: Budget, domain: str | None, bounds: str
+) -> tuple[dict[str, bytes], str]:
+    domain = domain or ("boundary" if problem.region is None else "box")
+    contents = {}
+    for condition in CONDITIONS:
+        milp = MILP(
+            *encode_condition(problem, network, condition, budget, domain=domain, bounds=bounds)
+        )
+        contents[f"{condition}.{format}"] = milp.render(format)
+    meaning = {
+        "boundary": "on the boundary of the unit box about the equilibrium: an optimum below 0 "
+        "means that it holds",
+        "box": "on a box that holds the equilibrium, so its optimum is never below 0: an optimum "
+        "above 0 points to a counterexample",
+    }[domain]
+    return contents, (
+        f"Each file maximises the violation of one condition {meaning}, within the solver's "
+        f"tolerances. Big-M constants: {milp.bounds}."
+    )
+
+
+_WRITERS: dict[str, Callable[..., tuple[dict[str, bytes], str]]] = {
+    "mps": partial(_programs, "mps"),
+    "lp": partial(_programs, "lp"),
+}
+"""For each format, what returns the contents of each file by name, and what they mean."""
