@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -9,6 +10,7 @@ from scipy.sparse import csr_array
 from lyapcert.core.arrays import Bools, Floats, Matrix
 from lyapcert.core.folding import compact
 from lyapcert.core.graph import Graph, Stage
+from lyapcert.core.intervals import extent
 from lyapcert.core.sets import Box
 
 
@@ -64,6 +66,20 @@ class Layer:
         """The value of that line at z = 0."""
         return np.where(self.unstable, -self.share * self.bend * self.z.lower, 0.0)
 
+    @cached_property
+    def ends(self) -> list[tuple[Floats, Floats]]:
+        """Each end of the range of z, with the slope there."""
+        return [(z, np.where(z < 0, self.left, self.right)) for z in (self.z.lower, self.z.upper)]
+
+    @cached_property
+    def largest(self) -> float:
+        """The largest magnitude of any z or value."""
+        return float(max(extent(box).max(initial=0.0) for box in (self.z, self.values)))
+
+    def activation(self, z: Floats) -> Floats:
+        """Return the true values at `z`."""
+        return z * np.where(z < 0, self.left, self.right)
+
     def inputs(self, values: list[Floats]) -> Floats:
         """Return z for the (rows, units) `values` of the earlier layers."""
         start = np.tile(self.bias, (len(values[0]), 1))
@@ -85,6 +101,12 @@ class Relaxation:
     @property
     def unstable(self) -> int:
         return sum(int(layer.unstable.sum()) for layer in self.layers)
+
+
+def hidden_spans(layers: Layers) -> dict[int, slice]:
+    """Return where each hidden layer, by its number, lies in a vector of all hidden units."""
+    starts = [0, *accumulate(layer.size for layer in layers[1:-1])]
+    return {index: slice(*ends) for index, ends in enumerate(pairwise(starts), 1)}
 
 
 def input_layer(box: Box) -> Layer:

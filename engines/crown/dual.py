@@ -11,10 +11,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from lyapcert.core.arrays import Floats, Matrix, with_entries
 from lyapcert.core.folding import compact
-from lyapcert.core.intervals import extent
 from lyapcert.core.rounding import FLOOR, upward
 from lyapcert.encoders.relaxation import Layer, Layers
 
@@ -24,7 +24,7 @@ Rule = Callable[[int, Matrix], Matrix]
 
 @dataclass(frozen=True, eq=False)
 class Dual:
-    """Proved bounds (rows,), and the coefficients (rows, units) on each layer that was reached."""
+    """Proved bounds (rows,), and the coefficients (rows, units) on each layer's values."""
 
     upper: Floats
     coefficients: dict[int, Matrix]
@@ -41,19 +41,23 @@ def dual_bound(layers: Layers, objective: Matrix, rule: Rule) -> Dual:
     coefficients = {last: objective}
     total = np.zeros(objective.shape[0])
     for index in range(last, -1, -1):
+        layer = layers[index]
         if index not in coefficients:
-            continue
-        layer, a = layers[index], coefficients[index]
+            zeros = np.zeros if isinstance(objective, np.ndarray) else csr_array
+            coefficients[index] = zeros((len(total), layer.size))
+        a = coefficients[index]
         if index == 0:
             ends = layer.z
             total += _row_sums(a, np.maximum(_times(a, ends.lower), _times(a, ends.upper)))
         else:
             multipliers = a if index == last else rule(index, a)
-            total += multipliers @ layer.bias + abs(multipliers) @ layer.slack
+            # Not abs(multipliers): SciPy would sort, in place, the indices that `a` shares.
+            sizes = with_entries(a, np.abs(stored(multipliers)))
+            total += multipliers @ layer.bias + sizes @ layer.slack
             if index < last:
                 total += _row_sums(a, _brackets(layer, a, stored(multipliers)))
             _pass_back(layer, multipliers, coefficients)
-        total += FLOOR * (1 + extent(layer.z).max(initial=0) + extent(layer.values).max(initial=0))
+        total += FLOOR * (1 + layer.largest)
     return Dual(upward(total), coefficients)
 
 
@@ -74,14 +78,13 @@ def _times(a: Matrix, by_unit: Floats) -> Floats:
 def _brackets(layer: Layer, a: Matrix, multipliers: Floats) -> Floats:
     """Return the maximum of a * value - m z over each unit's range."""
     largest = beside(a, np.where(layer.unstable, 0.0, -np.inf))
-    for end in (layer.z.lower, layer.z.upper):
-        slope = np.where(end < 0, layer.left, layer.right)
+    for end, slope in layer.ends:
         largest = np.maximum(largest, (_times(a, slope) - multipliers) * beside(a, end))
     return largest
 
 
 def _row_sums(a: Matrix, terms: Floats) -> Floats:
-    return with_entries(a, terms).sum(axis=1)
+    return with_entries(a, terms) @ np.ones(a.shape[1])
 
 
 def _pass_back(layer: Layer, multipliers: Matrix, coefficients: dict[int, Matrix]) -> None:
