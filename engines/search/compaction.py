@@ -1,0 +1,148 @@
+"""Dropping the units that a box has fixed, so that the nodes inside it cost less."""
+
+from lyapcert.engines.search.bounding import (
+    add_rounding,
+    limit_size,
+    set_line,
+    side_of,
+    sign_of,
+    sweep,
+)
+from lyapcert.engines.search.lanes import Pointer, any_nonzero, at, kernel, load, splat, store
+from lyapcert.engines.search.layout import (
+    ALWAYS_LEFT,
+    ALWAYS_RIGHT,
+    BLOCK_FIELDS,
+    ERROR,
+    FIRST,
+    FIRST_READ,
+    LAST,
+    LAST_READ,
+    LEFT,
+    OFFSET,
+    RIGHT,
+    STRIDE,
+    UNGATED,
+    UNIT_FIELDS,
+    Shape,
+    System,
+    Workspace,
+)
+
+
+@kernel
+def room_needed(system: System, width: int, unsettled: int, outputs: int) -> int:
+    """Return a bound on the weights that `compact` writes."""
+    return (unsettled + outputs + 7 * system.block_count) * (width + unsettled + 4)
+
+
+@kernel
+def compact(work: Workspace, old: System, shape: Shape, bounds: Pointer) -> System:
+    """Stack on `old` a system of its unsettled units and outputs, and renumber `bounds` to match.
+
+    A new row is a sweep that passes through the settled units and stops at the others.
+    """
+    new = System(
+        at(old.weights, old.weight_count),
+        at(old.blocks, BLOCK_FIELDS * old.block_count),
+        at(old.units, UNIT_FIELDS * old.unit_count),
+        at(old.gates, 2 * old.unit_count),
+        0,
+        0,
+        0,
+    )
+    kept = _keep_units(work, old, new, shape, bounds)
+    for unit in range(kept):
+        source = work.renumber[old.unit_count + unit]
+        bounds[2 * unit], bounds[2 * unit + 1] = bounds[2 * source], bounds[2 * source + 1]
+    for lane in range(8):
+        work.signs[lane] = 1.0
+    blocks = first = offset = 0
+    for index in range(old.block_count):
+        last = first
+        while (
+            last < kept
+            and work.renumber[old.unit_count + last] < old.blocks[BLOCK_FIELDS * index + LAST]
+        ):
+            last += 1
+        if last > first:
+            block = at(new.blocks, BLOCK_FIELDS * blocks)
+            block[FIRST], block[LAST], block[OFFSET] = first, last, offset
+            block[STRIDE] = (last - first + 7) & -8
+            _fill_block(work, old, new, shape.width, index, block)
+            offset += _trim_block(new, shape.width, block)
+            add_rounding(work, new, shape, blocks)
+            for unit in range(first, last):
+                limit_size(work, new, shape.width, bounds, unit)
+            blocks, first = blocks + 1, last
+    return System(new.weights, new.blocks, new.units, new.gates, blocks, kept, offset)
+
+
+@kernel
+def _keep_units(work: Workspace, old: System, new: System, shape: Shape, bounds: Pointer) -> int:
+    """Copy the units that stay. `renumber` maps old numbers to new, and after that new to old."""
+    kept = 0
+    for unit in range(old.unit_count):
+        if side_of(old, bounds, unit) and unit < old.unit_count - shape.outputs:
+            continue
+        work.renumber[unit], work.renumber[old.unit_count + kept] = kept, unit
+        set_line(work, unit, 0.0, 0.0)
+        for field in (LEFT, RIGHT, ERROR):
+            new.units[UNIT_FIELDS * kept + field] = old.units[UNIT_FIELDS * unit + field]
+        for which in range(2):
+            gate = old.gates[2 * unit + which]
+            if gate != UNGATED:
+                sign = sign_of(bounds, gate)
+                gate = ALWAYS_LEFT if sign < 0 else ALWAYS_RIGHT if sign else work.renumber[gate]
+            new.gates[2 * kept + which] = gate
+        kept += 1
+    return kept
+
+
+@kernel
+def _fill_block(
+    work: Workspace, old: System, new: System, width: int, index: int, block: Pointer
+) -> None:
+    """Write the rows of a new block, with a column for every earlier unit."""
+    sources, stride = at(work.renumber, old.unit_count), block[STRIDE]
+    for start in range(block[FIRST], block[LAST], 8):
+        if work.abort[0]:
+            return
+        for lane in range(8):
+            work.targets[lane] = sources[min(start + lane, block[LAST] - 1)]
+        low = sweep(work, old, width, index)
+        rows = at(new.weights, block[OFFSET] + start - block[FIRST])
+        for column in range(width):
+            store(rows, column * stride, load(work.coefficients, 8 * column))
+        for unit in range(block[FIRST]):
+            lanes = splat(0.0)
+            if sources[unit] >= low:
+                lanes = load(work.coefficients, 8 * (width + sources[unit]))
+            store(rows, (width + unit) * stride, lanes)
+        for unit in range(start, min(start + 8, block[LAST])):
+            new.units[UNIT_FIELDS * unit + ERROR] += work.totals[unit - start]
+
+
+@kernel
+def _trim_block(system: System, width: int, block: Pointer) -> int:
+    """Drop the leading and trailing columns of zeros, and return the block's weight count."""
+    stride = block[STRIDE]
+    columns = at(system.weights, block[OFFSET] + width * stride)
+    low, high = 0, block[FIRST]
+    while low < high and _is_zero(at(columns, low * stride), stride):
+        low += 1
+    while low < high and _is_zero(at(columns, (high - 1) * stride), stride):
+        high -= 1
+    block[FIRST_READ], block[LAST_READ] = low, high
+    used, padded = (high - low) * stride, ((high - low + 3) & -4) * stride
+    for entry in range(0, padded, 8):
+        store(columns, entry, load(columns, low * stride + entry) if entry < used else splat(0.0))
+    return width * stride + padded
+
+
+@kernel
+def _is_zero(column: Pointer, length: int) -> bool:
+    row = 0
+    while row < length and not any_nonzero(load(column, row)):
+        row += 8
+    return row >= length

@@ -1,0 +1,88 @@
+"""The open boxes of a search, and the record of those that are closed."""
+
+import heapq
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lyapcert.core.sets import Box
+from lyapcert.engines.search.tree import OPEN, STALLED
+
+_MAX_BEST_FIRST = 100_000
+"""Past this many open boxes the order is depth first, which bounds their number."""
+
+
+@dataclass(eq=False)
+class Subtree:
+    """The log of one walk, and the subtrees that took the place of its OPEN leaves."""
+
+    log: NDArray[np.int32] = field(default_factory=lambda: np.array([STALLED], np.int32))
+    children: list["Subtree"] = field(default_factory=list)
+
+    def joined(self) -> NDArray[np.int32]:
+        """Return the log of the whole tree."""
+        parts: list[NDArray[np.int32]] = []
+        waiting: list[Subtree | NDArray[np.int32]] = [self]
+        while waiting:
+            item = waiting.pop()
+            if not isinstance(item, Subtree):
+                parts.append(item)
+                continue
+            first, *others = np.split(item.log, np.flatnonzero(item.log == OPEN))
+            parts.append(first)
+            for child, rest in zip(item.children[::-1], others[::-1], strict=True):
+                waiting += [rest[1:], child]
+        return np.concatenate(parts)
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """An open box of query `index`, on which the objective is at most `bound`.
+
+    Attributes:
+        generation: How many walks led to it.
+        blind: A point found here did not replay, so only bounds and exact arithmetic are used.
+        subtree: Where its log goes, if a proof is being recorded.
+    """
+
+    index: int
+    box: Box
+    bound: float = np.inf
+    generation: int = 0
+    blind: bool = False
+    subtree: Subtree | None = None
+
+
+class Frontier:
+    """A queue of tasks: untouched ones first, then the highest bound or the latest generation."""
+
+    def __init__(self, best_first: bool) -> None:
+        self._best_first = best_first
+        self._heap: list[tuple[int, float, int, Task]] = []
+        self._order = itertools.count()
+
+    def __len__(self) -> int:
+        return len(self._heap)
+
+    def __iter__(self) -> Iterator[Task]:
+        return (entry[-1] for entry in self._heap)
+
+    def push(self, task: Task) -> None:
+        if task.generation == 0:
+            rank = 0, 0.0
+        elif self._best_first and len(self) < _MAX_BEST_FIRST:
+            rank = 2, -task.bound
+        else:
+            rank = 1, -task.generation
+        heapq.heappush(self._heap, (*rank, next(self._order), task))
+
+    def take(self, count: int) -> list[Task]:
+        return [heapq.heappop(self._heap)[-1] for _ in range(min(count, len(self)))]
+
+    def drop(self, index: int) -> None:
+        """Forget the tasks of one query."""
+        self._heap = [entry for entry in self._heap if entry[-1].index != index]
+        heapq.heapify(self._heap)

@@ -1,0 +1,280 @@
+"""Depth-first branch and bound on one box, for a limited number of nodes.
+
+The walk writes a log of its tree in preorder. Each entry is
+`kind | upper << 3 | sixteenths << 4 | axis << 8`, where `axis` counts the free coordinates from 1.
+A SPLIT halves the axis and is followed by two subtrees, the upper half first if `upper` is set. A
+CLIP cuts at `sixteenths` of the axis and goes on with the upper or lower part; the node's own
+bounds closed the other. The other kinds are leaves.
+"""
+
+import math
+from typing import NamedTuple
+
+from lyapcert.engines.search.bounding import bound_outputs, bound_units
+from lyapcert.engines.search.compaction import compact, room_needed
+from lyapcert.engines.search.lanes import Pointer, at, kernel
+from lyapcert.engines.search.layout import (
+    BLOCK_FIELDS,
+    ERROR,
+    MAX_DEPTH,
+    MAX_NODES,
+    UNGATED,
+    UNIT_FIELDS,
+    Shape,
+    System,
+    Workspace,
+)
+from lyapcert.engines.search.planes import (
+    SIXTEENTHS,
+    choose_axis,
+    clearance,
+    cut_point,
+    mix,
+    peak,
+)
+from lyapcert.engines.search.probing import probe
+
+CLOSED, STALLED, OPEN, SPLIT, CLIP = range(5)
+"""A STALLED leaf is for exact arithmetic; an OPEN one was not reached."""
+
+MAXIMISE, REFUTE, PROVE = range(3)
+
+_WEIGHTS, _BLOCKS, _UNITS, _BLOCK_COUNT, _UNIT_COUNT, _WEIGHT_COUNT = range(6)
+_AXIS, _PENDING, _LOGGED, _LEFT_OVER, _COST, _PATIENCE = range(6, 12)
+_LEVEL = 16
+_MAX_STALLED = MAX_DEPTH // 2
+
+
+class Goal(NamedTuple):
+    """When a node closes, and when the walk stops.
+
+    A node closes below `threshold`. To MAXIMISE, the threshold follows the best objective, above it
+    by the tolerance. To REFUTE, the walk stops at an objective above it. To PROVE, no points are
+    tried.
+    """
+
+    threshold: float
+    best: float
+    absolute: float
+    relative: float
+    aim: int
+    nodes: int
+    exact_overhead: int
+
+
+@kernel
+def exact_cost(kinks: int, free: int, overhead: int) -> int:
+    """Estimate the time of the exact path, in nodes, from the pieces that `kinks` can make."""
+    pieces = term = 1.0
+    for count in range(min(kinks, free)):
+        term *= (kinks - count) / (count + 1)
+        pieces += term
+    return int(min(overhead + pieces * 64 * 2.0 ** (0.5 * min(free, 60)), 2.0**60))
+
+
+@kernel
+def _system(work: Workspace, level: Pointer) -> System:
+    return System(
+        at(work.weights, level[_WEIGHTS]),
+        at(work.blocks, BLOCK_FIELDS * level[_BLOCKS]),
+        at(work.units, UNIT_FIELDS * level[_UNITS]),
+        at(work.gates, 2 * level[_UNITS]),
+        level[_BLOCK_COUNT],
+        level[_UNIT_COUNT],
+        level[_WEIGHT_COUNT],
+    )
+
+
+@kernel
+def _shrink_system(
+    work: Workspace, shape: Shape, level: Pointer, bounds: Pointer, unsettled: int
+) -> None:
+    """Compact the level's system, if enough of it has settled and there is room."""
+    system = _system(work, level)
+    if (
+        unsettled <= work.knobs[1] * (system.unit_count - shape.outputs) - 1
+        and level[_WEIGHTS]
+        + system.weight_count
+        + room_needed(system, shape.width, unsettled, shape.outputs)
+        <= work.capacity
+        and level[_UNITS] + 2 * system.unit_count <= work.unit_capacity
+        and level[_BLOCKS] + 2 * system.block_count <= work.block_capacity
+    ):
+        level[_WEIGHTS] += system.weight_count
+        level[_BLOCKS] += system.block_count
+        level[_UNITS] += system.unit_count
+        system = compact(work, system, shape, bounds)
+        level[_BLOCK_COUNT], level[_UNIT_COUNT] = system.block_count, system.unit_count
+        level[_WEIGHT_COUNT] = system.weight_count
+
+
+@kernel
+def _count_kinks(system: System, bounds: Pointer) -> int:
+    """Count the units whose kinks cross the box by more than rounding."""
+    kinks = 0
+    for unit in range(system.unit_count):
+        row = at(system.units, UNIT_FIELDS * unit)
+        if row[0] != row[1] and system.gates[2 * unit] == UNGATED:
+            kinks += not min(-bounds[2 * unit], bounds[2 * unit + 1]) <= 4 * row[ERROR]
+    return kinks
+
+
+@kernel
+def _enter(work: Workspace, shape: Shape, box: Pointer) -> None:
+    """Set the centre, radius and size of each coordinate."""
+    work.sizes[0] = 1.0
+    for axis in range(1, shape.free + 1):
+        lower, upper = box[axis], box[shape.width + axis]
+        work.centre[axis], work.radius[axis] = 0.5 * (lower + upper), 0.5 * (upper - lower)
+        work.sizes[axis] = max(abs(lower), abs(upper)) + 2.0**-600
+
+
+@kernel
+def _clip(
+    work: Workspace, shape: Shape, box: Pointer, bound: float, threshold: float, logged: int
+) -> int:
+    """Cut from `box` the slabs that a plane closes. Return the new length of the log."""
+    for row in range(shape.outputs):
+        plane = at(work.planes, shape.width * row) if row else work.mixture
+        excess = peak(work, shape.free, plane) if row else bound - threshold
+        for axis in range(1, shape.free + 1):
+            sixteenths = clearance(work, shape, plane, excess, box, axis)
+            if sixteenths and logged < 3 * MAX_NODES:
+                upper = plane[axis] > 0
+                sixteenths = sixteenths if upper else SIXTEENTHS - sixteenths
+                cut = cut_point(box[axis], box[shape.width + axis], sixteenths)
+                box[axis if upper else shape.width + axis] = cut
+                work.log[logged] = CLIP | upper << 3 | sixteenths << 4 | axis << 8
+                logged += 1
+    return logged
+
+
+@kernel
+def _descend(work: Workspace, shape: Shape, depth: int, stride: int, upper: bool) -> None:
+    """Make level `depth` + 1 one half of level `depth`."""
+    level, box = at(work.levels, _LEVEL * depth), at(work.boxes, 4 * shape.width * depth)
+    bounds, width = at(work.bounds, stride * depth), shape.width
+    for field in range(_WEIGHT_COUNT + 1):
+        level[_LEVEL + field] = level[field]
+    for entry in range(2 * level[_UNIT_COUNT]):
+        bounds[stride + entry] = bounds[entry]
+    for entry in range(2 * width):
+        box[4 * width + entry] = box[entry]
+    axis = level[_AXIS]
+    cut = cut_point(box[axis], box[width + axis], SIXTEENTHS // 2)
+    box[4 * width + (axis if upper else width + axis)] = cut
+
+
+@kernel
+def _leave(work: Workspace, width: int, count: int, kind: int, bound: float, box: Pointer) -> None:
+    entry = at(work.leftovers, (2 + 2 * width) * count)
+    entry[0], entry[1] = kind, bound
+    for index in range(2 * width):
+        entry[2 + index] = box[index]
+
+
+@kernel
+def walk(
+    work: Workspace, shape: Shape, goal: Goal, blocks: int, units: int, weights: int
+) -> tuple[int, int, int, float, float, bool]:
+    """Search the box at level 0 on the system at the bottom of the stacks.
+
+    Returns the counts of nodes, log entries and leftover boxes, the best objective, a bound on the
+    objective outside the leftovers, and whether it stopped to refute.
+
+    A subtree is given up for exact arithmetic when splitting cannot go on, or once it has cost as
+    much as that would.
+    """
+    width, stride = shape.width, 2 * units
+    level = work.levels
+    level[_WEIGHTS] = level[_BLOCKS] = level[_UNITS] = 0
+    level[_BLOCK_COUNT], level[_UNIT_COUNT], level[_WEIGHT_COUNT] = blocks, units, weights
+    for unit in range(units):
+        work.bounds[2 * unit], work.bounds[2 * unit + 1] = -math.inf, math.inf
+    best, threshold, ceiling = goal.best, goal.threshold, -math.inf
+    nodes = logged = left_over = depth = 0
+    while depth >= 0:
+        level, box = at(work.levels, _LEVEL * depth), at(work.boxes, 4 * width * depth)
+        bounds, inherited = at(work.bounds, stride * depth), work.ceilings[depth]
+        if nodes >= goal.nodes or left_over >= _MAX_STALLED:
+            _leave(work, width, left_over, OPEN, inherited, box)
+            work.log[logged] = OPEN
+            left_over += 1
+        else:
+            nodes += 1
+            system = _system(work, level)
+            _enter(work, shape, box)
+            unsettled = bound_units(work, system, shape, bounds, depth == 0)
+            if work.abort[0]:
+                break
+            bound_outputs(work, system, shape)
+            bound = mix(work, shape)
+            error = system.units[UNIT_FIELDS * (system.unit_count - shape.outputs) + ERROR]
+            if goal.aim != PROVE and not (bound < threshold or bound == -math.inf):
+                best = probe(work, system, shape, box, nodes, best)
+                if goal.aim == REFUTE and best > threshold + error:
+                    return nodes, logged, left_over, best, ceiling, True
+                if goal.aim == MAXIMISE and best > -math.inf:
+                    slack = max(goal.absolute, goal.relative * abs(best), 16 * error)
+                    threshold = max(threshold, best + slack)
+            if bound < threshold or bound == -math.inf:
+                ceiling = max(ceiling, bound)
+                work.log[logged] = CLOSED
+            else:
+                level[_LOGGED], level[_LEFT_OVER] = logged, left_over
+                for entry in range(2 * width):
+                    box[2 * width + entry] = box[entry]
+                level[_COST] = exact_cost(
+                    _count_kinks(system, bounds), shape.free, goal.exact_overhead
+                )
+                level[_PATIENCE] = nodes + level[_COST]
+                if depth:
+                    level[_PATIENCE] = min(level[_PATIENCE], level[_PATIENCE - _LEVEL])
+                if work.knobs[2]:
+                    logged = _clip(work, shape, box, bound, threshold, logged)
+                if logged > level[_LOGGED]:
+                    ceiling = max(ceiling, threshold)
+                axis = choose_axis(work, shape, box, threshold)
+                tired = nodes > level[_PATIENCE]
+                if axis and depth < MAX_DEPTH and bound < math.inf and not tired:
+                    upper = work.mixture[axis] > 0
+                    work.log[logged] = SPLIT | upper << 3 | axis << 8
+                    level[_AXIS], level[_PENDING] = axis, -1 if upper else 1
+                    work.ceilings[depth + 1] = min(bound, inherited)
+                    _shrink_system(work, shape, level, bounds, unsettled)
+                    _descend(work, shape, depth, stride, upper)
+                    logged, depth = logged + 1, depth + 1
+                    continue
+                depth = _give_up_at(work, depth, nodes)
+                level = at(work.levels, _LEVEL * depth)
+                logged, left_over = level[_LOGGED], level[_LEFT_OVER]
+                whole = at(work.boxes, (4 * depth + 2) * width)
+                _leave(work, width, left_over, STALLED, work.ceilings[depth], whole)
+                work.log[logged] = STALLED
+                left_over += 1
+        logged += 1
+        depth = _backtrack(work, shape, depth, stride)
+    return nodes, logged, left_over, best, ceiling, False
+
+
+@kernel
+def _give_up_at(work: Workspace, depth: int, nodes: int) -> int:
+    """Return the highest level that has outlasted its patience or costs little more to decide."""
+    cost = work.levels[_LEVEL * depth + _COST]
+    for higher in range(depth):
+        level = at(work.levels, _LEVEL * higher)
+        if nodes > level[_PATIENCE] or level[_COST] <= 2 * cost:
+            return higher
+    return depth
+
+
+@kernel
+def _backtrack(work: Workspace, shape: Shape, depth: int, stride: int) -> int:
+    """Move to the next half that waits, and return its depth; -1 if there is none."""
+    for higher in range(depth - 1, -1, -1):
+        level = at(work.levels, _LEVEL * higher)
+        if level[_PENDING]:
+            _descend(work, shape, higher, stride, level[_PENDING] > 0)
+            level[_PENDING] = 0
+            return higher + 1
+    return -1

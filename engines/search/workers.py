@@ -1,0 +1,55 @@
+"""Running a round of walks on threads.
+
+A round's tasks and goals are fixed before it starts, and its outcomes are read in order, so the
+answer does not depend on the number of threads or on their timing.
+"""
+
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from types import TracebackType
+
+import numpy as np
+
+from lyapcert.core.budget import Budget
+from lyapcert.engines.search.entry import Outcome, search_box
+from lyapcert.engines.search.layout import Program, allocate
+from lyapcert.engines.search.tasks import Task
+from lyapcert.engines.search.tree import Goal
+
+_POLL_SECONDS = 0.05
+_MEMORY = 600e6
+"""Bytes that the threads' workspaces may take together."""
+
+
+class Workers:
+    """A context in which walks run. Leaving it stops those that are under way."""
+
+    def __init__(self, programs: list[Program], budget: Budget) -> None:
+        self._programs, self._budget = programs, budget
+        self._abort = np.zeros(1, np.int64)
+        self._local = threading.local()
+        largest = max(program.weights.nbytes for program in programs)
+        self._pool = ThreadPoolExecutor(max(1, min(budget.threads, int(_MEMORY / (4 * largest)))))
+
+    def __enter__(self) -> "Workers":
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._abort[0] = 1
+        self._pool.shutdown(cancel_futures=True)
+
+    def run_here(self, task: Task, goal: Goal) -> Outcome | None:
+        """Walk on the calling thread, which cannot then watch the budget."""
+        if not hasattr(self._local, "work"):
+            self._local.work = allocate(self._programs, self._abort)
+        return search_box(self._local.work, self._programs[task.index], task.box, task.bound, goal)
+
+    def run(self, jobs: list[tuple[Task, Goal]]) -> Iterator[Outcome | None]:
+        """Yield each job's outcome, or None for those that the end of the budget cut short."""
+        for future in [self._pool.submit(self.run_here, *job) for job in jobs]:
+            while not (future.done() or self._budget.expired):
+                wait([future], _POLL_SECONDS)
+            yield future.result() if future.done() else None

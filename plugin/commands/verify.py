@@ -1,0 +1,18 @@
+"""`lyapcert verify`."""
+
+from typing import Any
+
+import click
+
+import lyapcert
+from lyapcert.console import command
+
+
+@command
+@click.argument("problem")
+@click.argument("network")
+@click.option("--best-rate", is_flag=True, help="Also bracket the largest eps2, to 0.1%.")
+@click.option("--plot", metavar="FILE", help="Draw V, trajectories and any counterexample.")
+def verify(**arguments: Any) -> "lyapcert.Result":
+    """Prove or refute that NETWORK is a Lyapunov function of PROBLEM."""
+    return lyapcert.verify(**arguments)
