@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from lyapcert.problem import Problem as Problem
     from lyapcert.verbs.encode import encode as encode
     from lyapcert.verbs.export import export as export
+    from lyapcert.verbs.finetune import finetune as finetune
     from lyapcert.verbs.verify import verify as verify
 
 # Each name is imported on first use, so that nobody waits for torch or a solver they do not call.
@@ -26,6 +27,7 @@ _HOMES = {
     "Verdict": "core.result",
     "encode": "verbs.encode",
     "export": "verbs.export",
+    "finetune": "verbs.finetune",
     "verify": "verbs.verify",
 }
 

@@ -65,6 +65,13 @@ def session(
         yield budget
 
 
+def checked_seed(seed: int) -> int:
+    """Return `seed`, if NumPy's generators accept it."""
+    if isinstance(seed, bool) or not isinstance(seed, Integral) or seed < 0:
+        raise InputError(f"seed must be a whole number of at least 0, not {seed!r}.")
+    return int(seed)
+
+
 def _seconds(timeout: float | None) -> float:
     if timeout is None:
         return math.inf
