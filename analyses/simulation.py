@@ -71,7 +71,7 @@ def simulate(
                 added[step] = disturbance.sample(rng, len(x))
             elif disturbance is not None:
                 added[step] = disturbance[step]
-            alive = usable.any(0)
+            alive = usable[choice, batch]
             chosen = successors[choice, batch] + added[step]
             states[step + 1] = np.where(alive[:, None], chosen, np.nan)
             modes[step] = np.where(alive, labels[choice], -1)

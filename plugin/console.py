@@ -82,7 +82,11 @@ def command(function: Callable[..., "Result"]) -> click.Command:
     def run(as_json: bool, **arguments: Any) -> None:
         start = time.perf_counter()
         try:
-            with diverted_stdout(), _progress_display() as progress:
+            with (
+                diverted_stdout(),
+                _pool_sizes(arguments["threads"]),
+                _progress_display() as progress,
+            ):
                 result = function(progress=progress, **arguments)
         except KeyboardInterrupt:
             result = _interrupted(time.perf_counter() - start)
@@ -119,6 +123,18 @@ def diverted_stdout() -> Iterator[None]:
         ctypes.CDLL("ucrtbase" if os.name == "nt" else None).fflush(None)
         os.dup2(original, 1)
         os.close(original)
+
+
+@contextmanager
+def _pool_sizes(threads: int | None) -> Iterator[None]:
+    """Limit the libraries that load during the run, which a session cannot yet see."""
+    limited = threads is not None and 0 < threads < (os.cpu_count() or 1)
+    with ExitStack() as cleanup:
+        for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
+            if limited and name not in os.environ:
+                os.environ[name] = str(threads)
+                cleanup.callback(os.environ.pop, name)
+        yield
 
 
 @contextmanager

@@ -6,6 +6,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TypeAlias
 
+# Imported here, and not on first use, to keep the import out of the `seconds` of a verb.
+import lyapcert.adapters.onnx  # noqa: F401
 from lyapcert.adapters.files import PathLike
 from lyapcert.adapters.networks import NetworkLike, load_network
 from lyapcert.adapters.problem_file import read_problem

@@ -41,6 +41,8 @@ def _assemble(keys: schema.ProblemKeys, folder: Path) -> Problem:
         states = len(dynamics.graph.outputs)
     if not states:
         raise InputError("modes[0].A is empty. It needs a row and a column for each state.")
+    if states > schema.MAX_STATES:
+        raise InputError(f"the system has {states} states, and the limit is {schema.MAX_STATES}.")
     return Problem(
         time=keys.time,
         equilibrium=_vector("equilibrium", keys.equilibrium, states),

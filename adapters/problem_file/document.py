@@ -1,8 +1,9 @@
 """Reading YAML or JSON into plain data, within limits on size and nesting."""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import yaml
 
@@ -13,29 +14,29 @@ MAX_VALUES = 500_000
 MAX_DEPTH = 16
 
 _TAG = "tag:yaml.org,2002:"
-_PLAIN_SCALARS = {
-    "null": r"~|null|Null|NULL|",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?[0-9]{1,18}",
-    "float": r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?|[-+]?\.(?i:inf|nan)",
-    "merge": r"<<",
-}
+_PLAIN_SCALAR = re.compile(
+    r"(?P<int>[-+]?[0-9]{1,18})"
+    r"|(?P<decimal>[-+]?(?:\.[0-9]+|[0-9]++(?:\.[0-9]*+)?)(?:[eE][-+]?[0-9]+)?)"
+    r"|(?P<float>[-+]?\.(?i:inf|nan))"
+    r"|(?P<bool>true|True|TRUE|false|False|FALSE)"
+    r"|(?P<merge><<)"
+    r"|(?P<null>~|null|Null|NULL|)"
+)
 
 
 class _Loader(yaml.CSafeLoader):
     """libyaml with the scalars of YAML 1.2, in which 1e-3 is a number and 010 is ten."""
 
-    yaml_implicit_resolvers: ClassVar = {
-        None: [(_TAG + tag, re.compile(f"({form})$")) for tag, form in _PLAIN_SCALARS.items()]
-    }
-
-    def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        """Resolve `<<`, keeping only the value that wins, so that merges cannot pile up."""
-        super().flatten_mapping(node)
-        node.value = list({key.value: (key, value) for key, value in node.value}.values())
+    def resolve(self, kind: type[yaml.Node], value: str, implicit: tuple[bool, bool]) -> str:
+        if kind is not yaml.ScalarNode:
+            return _TAG + ("seq" if kind is yaml.SequenceNode else "map")
+        unquoted = implicit[0]
+        match = _PLAIN_SCALAR.fullmatch(value) if unquoted else None
+        return f"{_TAG}{match.lastgroup if match else 'str'}"
 
 
 _Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value))
+_Loader.add_constructor(_TAG + "decimal", lambda _, node: float(node.value))
 
 
 def read_document(path: Path) -> Any:
@@ -60,61 +61,75 @@ def read_document(path: Path) -> Any:
 
 
 def _explanation(error: yaml.MarkedYAMLError, content: bytes) -> str:
-    mark, opening = error.problem_mark, error.context_mark
-    text = f"line {mark.line + 1}, column {mark.column + 1}: {error.problem}" if mark else ""
+    """Say where the fault is. The lines quoted show tabs and invisible characters as escapes."""
+    mark, opening = error.problem_mark or error.context_mark, error.context_mark
+    row, column = (mark.line, mark.column) if mark else (0, 0)
+    text = f"line {row + 1}, column {column + 1}: {error.problem}"
     if error.context and opening:
         text += f" ({error.context} at line {opening.line + 1})"
-    if mark and b"\t" in b"".join(content.splitlines()[mark.line : mark.line + 1]):
-        text += ". Indent with spaces, not tabs"
-    return text + "."
+    lines = content.decode(errors="replace").replace("\0", "").splitlines()
+    quoted = [
+        f"\n{number + 1:>5} | {lines[number][max(column - 60, 0) : column + 60]!r}"
+        for number in range(max(row - 1, 0), min(row + 1, len(lines)))
+    ]
+    hint = " Indent with spaces, not tabs." if quoted and "\\t" in quoted[-1] else ""
+    return f"{text}.{hint}{''.join(quoted)}"
 
 
-class _Collection:
-    """A list or mapping that is being read."""
+@dataclass
+class _Extent:
+    """How many values a node holds and how deep they nest, with every alias expanded."""
 
-    def __init__(self, start: yaml.CollectionStartEvent, values_before: int) -> None:
-        self.anchor = start.anchor
-        self.values_before = values_before
-        self.keys: set[str] | None = set() if isinstance(start, yaml.MappingStartEvent) else None
-        self.at_key = True
+    anchor: str | None = None
+    values: int = 1
+    depth: int = 0
+    keys: set[str] | None = None
+    at_key: bool = True
 
     def admit(self, event: yaml.NodeEvent) -> None:
-        """Take the next item of a mapping, in which keys and values alternate."""
+        """Look at the start of an item. In a mapping, keys and values alternate."""
+        if getattr(event, "tag", None):
+            raise _refusal(event, "tags are not read. Write plain lists, such as array.tolist()")
         if self.keys is not None and self.at_key:
             if not isinstance(event, yaml.ScalarEvent):
                 raise _refusal(event, "a key must be a plain name")
             if event.value in self.keys:
-                raise _refusal(event, f"the key {event.value!r} appears twice. Keep one")
+                raise _refusal(event, f"the key {event.value!r:.60} appears twice. Keep one")
             self.keys.add(event.value)
         self.at_key = not self.at_key
 
 
+_SCALAR, _NOTHING = _Extent(), _Extent(values=0)
+
+
 def _check_structure(content: bytes) -> None:
-    """Refuse repeated keys, tags, and data past the limits, without expanding any alias."""
-    values, sizes, stack = 0, dict[str | None, int](), list[_Collection]()
+    """Refuse repeated keys, tags, and data past the limits, before anything is built."""
+    anchored: dict[str | None, _Extent] = {}
+    stack = [_Extent()]
     for event in yaml.parse(content, _Loader):
-        if isinstance(event, yaml.CollectionEndEvent):
-            closed = stack.pop()
-            sizes[closed.anchor] = values - closed.values_before
-        if not isinstance(event, yaml.NodeEvent):
-            continue
-        if stack:
+        if isinstance(event, yaml.NodeEvent):
             stack[-1].admit(event)
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in sizes:
-                raise _refusal(event, f"*{event.anchor} must come after the value that it repeats")
-            values += sizes[event.anchor]
-        elif getattr(event, "tag", None):
-            raise _refusal(event, "tags are not read. Write plain lists, such as array.tolist()")
+        if isinstance(event, yaml.ScalarEvent):
+            item = anchored[event.anchor] = _SCALAR
+        elif isinstance(event, yaml.CollectionStartEvent):
+            keys = set[str]() if isinstance(event, yaml.MappingStartEvent) else None
+            stack.append(_Extent(event.anchor, keys=keys))
+            item = _NOTHING
+        elif isinstance(event, yaml.CollectionEndEvent):
+            item = stack.pop()
+            anchored[item.anchor] = item
+        elif isinstance(event, yaml.AliasEvent):
+            if event.anchor not in anchored:
+                raise _refusal(event, "an alias must come after the whole value that it repeats")
+            item = anchored[event.anchor]
         else:
-            if isinstance(event, yaml.CollectionStartEvent):
-                stack.append(_Collection(event, values))
-            else:
-                sizes[event.anchor] = 1
-            values += 1
-        if len(stack) > MAX_DEPTH:
+            continue
+        parent = stack[-1]
+        parent.values += item.values
+        parent.depth = max(parent.depth, item.depth + 1)
+        if len(stack) - 1 + item.depth > MAX_DEPTH:
             raise _refusal(event, f"lists and mappings may nest {MAX_DEPTH} deep at most")
-        if values > MAX_VALUES:
+        if parent.values > MAX_VALUES:
             raise _refusal(event, f"a file may hold {MAX_VALUES:,} values, counting each alias")
 
 

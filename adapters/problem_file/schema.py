@@ -19,6 +19,8 @@ from pydantic import (
 
 from lyapcert.core.errors import InputError
 
+MAX_STATES = 200
+MAX_SETS = 1_000
 MAX_STEPS = 100_000
 
 
@@ -126,7 +128,7 @@ class ProblemKeys(_Keys):
     eps2: _Positive | None = None
     initial: BoxKeys | None = None
     steps: _Steps | None = None
-    avoid: Annotated[list[SetKeys], Field(fail_fast=True)] | None = None
+    avoid: Annotated[list[SetKeys], Field(fail_fast=True, max_length=MAX_SETS)] | None = None
     goal: SetKeys | None = None
     disturbance: BoxKeys | None = None
 
@@ -142,6 +144,7 @@ _EXPECTED = {
     "int_from_float": "a whole number",
     "literal_error": "'discrete' or 'continuous'",
     "list_type": "a list",
+    "too_long": f"at most {MAX_SETS:,} sets",
 }
 
 

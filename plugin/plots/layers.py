@@ -76,6 +76,6 @@ def draw_outlines(axes: Axes, plane: Plane, sets: Sequence[Polytope], **style: A
 
 def draw_paths(axes: Axes, paths: Floats, discrete: bool, **style: Any) -> None:
     """Draw trajectories (steps, batch, 2): a dot for each discrete step, a ring at each start."""
-    style = {"color": BLUE, "linewidth": 0.3 if discrete else 0.8, "label": "trajectories"} | style
+    style = {"color": BLUE, "linewidth": 0.3 if discrete else 0.8, "label": "trajectories", **style}
     axes.plot(paths[..., 0], paths[..., 1], marker="." if discrete else "", markersize=3, **style)
     axes.plot(*paths[0].T, "o", color=style["color"], markersize=4, fillstyle="none")

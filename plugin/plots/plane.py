@@ -52,7 +52,8 @@ class Plane:
 
     def contours(self, values: Floats, level: float) -> list[Floats]:
         """Return the curves, each (points, 2), on which sampled `values` cross `level`."""
-        lines = contour_generator(*self.ticks, values, line_type="Separate").lines(level)
+        across, up = self.ticks
+        lines = contour_generator(across, up, values, line_type="Separate").lines(level)
         return [np.asarray(line) for line in lines]
 
     def frame(self, axes: Axes) -> None:

@@ -105,7 +105,7 @@ def _trajectories(
     states[distance > 2] = np.nan
     moving = np.flatnonzero(((distance > 5e-3) & (distance <= 2)).any(1))
     states = states[: moving.max(initial=0) + 2]
-    return np.arange(len(states)) * (dt or 1.0), states
+    return np.arange(len(states), dtype=np.float64) * (dt or 1.0), states
 
 
 def _draw_history(

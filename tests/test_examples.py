@@ -1,0 +1,23 @@
+import runpy
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import lyapcert
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def evaluate(path, x):
+    return onnxruntime.InferenceSession(path).run(None, {"x": x.astype("float32")})[0]
+
+
+@pytest.mark.parametrize(("name", "verdict"), [("V.onnx", "proved"), ("V_flawed.onnx", "refuted")])
+def test_the_script_makes_the_bundled_networks(tmp_path, monkeypatch, name, verdict):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(EXAMPLES / "make_networks.py", run_name="__main__")
+    x = np.random.default_rng(0).normal(size=(100, 2))
+    assert evaluate(name, x) == pytest.approx(evaluate(EXAMPLES / name, x), rel=1e-4)
+    assert lyapcert.verify(EXAMPLES / "system.yaml", EXAMPLES / name).verdict == verdict
