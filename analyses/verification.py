@@ -31,6 +31,7 @@ from lyapcert.engines import search
 from lyapcert.engines.exact import OutOfReach
 
 Engine: TypeAlias = Callable[[Sequence[Query], Budget], Decision]
+Observer: TypeAlias = Callable[[Condition, float | None, Decision], None]
 
 RATE_TOLERANCE = 1e-3
 _SAMPLES = 2048
@@ -89,14 +90,16 @@ class _Evidence:
 class _Trials:
     """Decides one condition at a time, and counts the nodes."""
 
-    def __init__(self, centred: Centred, budget: Budget, engine: Engine) -> None:
+    def __init__(self, centred: Centred, budget: Budget, engine: Engine, observe: Observer) -> None:
         self.centred, self.budget, self.engine, self.nodes = centred, budget, engine, 0
+        self.observe = observe
 
     def attempt(self, condition: Condition, eps: float | None) -> Trial[_Evidence]:
         build = positivity_obligations if condition == "positivity" else decrease_obligations
         obligations = build(self.centred, eps)
         decision = self.engine([obligation.query for obligation in obligations], self.budget)
         self.nodes += decision.nodes
+        self.observe(condition, eps, decision)
         if decision.witness is None or decision.index is None:
             return Trial(eps, decision.verdict, _Evidence(obligations, decision, None))
         obligation = obligations[decision.index]
@@ -131,8 +134,12 @@ def verify(
     *,
     best_rate: bool = False,
     engine: Engine = search.decide,
+    observe: Observer = lambda *_: None,
 ) -> Verification:
-    """Prove or refute both conditions. `best_rate` also brackets the largest eps2."""
+    """Prove or refute both conditions. `best_rate` also brackets the largest eps2.
+
+    `observe` is told of each decision, with its condition and its eps.
+    """
     centred = centre(problem, network)
     try:
         require_coverage(problem, centred.flows, budget)
@@ -141,7 +148,7 @@ def verify(
         return Verification(
             verdict=Verdict.UNKNOWN, summary=summary, reason=str(limit), advice=_ADVICE
         )
-    trials = _Trials(centred, budget, engine)
+    trials = _Trials(centred, budget, engine, observe)
     # Positivity comes first: the ratios of the decrease condition divide by V.
     last = positive = trials.settle("positivity", problem.eps1)
     rate = None

@@ -24,6 +24,12 @@ _PADDING = 2.0**-42
 """Covers auto_LiRPA's rounding in float64, relative to a unit's interval bound."""
 _MOST_UNITS = 10_000
 """The module's weights are dense, so its memory grows with the square of this."""
+_OPTIONS = {
+    "conv_mode": "matrix",
+    "sparse_intermediate_bounds": False,
+    "sparse_features_alpha": False,
+}
+"""Version 0.3 otherwise takes a sum of layers for a convolution, and fails in alpha-CROWN."""
 _ACTIVATIONS = ("BoundRelu", "BoundLeakyRelu", "BoundAbs")
 
 
@@ -49,9 +55,8 @@ def graph_bounds(graph: Graph, boxes: Sequence[Box], method: str, threads: int =
         module = UnitInputs(hidden)
         gates = folded.signals[module.gates]
         example = torch.zeros(len(boxes), graph.inputs + len(gates))
-        options = {"sparse_intermediate_bounds": False, "sparse_features_alpha": False}
         for _ in range(1 + graph.gated):
-            bounded = library.BoundedModule(module, example, bound_opts=options, device="cpu")
+            bounded = library.BoundedModule(module, example, dict(_OPTIONS), device="cpu")
             x = _perturbed(library, *_with_switches(boxes, known, gates), example)
             lower, upper = map(_array, bounded.compute_bounds(x=(x,), method=METHODS[method]))
             for bounds, low, high in zip(known, lower - padding, upper + padding, strict=True):

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 import lyapcert
+from lyapcert.commands._milp import bounds_option
 from lyapcert.console import command
 
 
@@ -12,6 +13,13 @@ from lyapcert.console import command
 @click.argument("problem")
 @click.argument("network")
 @click.option("--best-rate", is_flag=True, help="Also bracket the largest eps2, to 0.1%.")
+@click.option(
+    "--engine", type=click.Choice(["search", "milp"]), default="search", show_default=True
+)
+@click.option(
+    "--solver", type=click.Choice(["highs", "gurobi"]), default="highs", show_default=True
+)
+@bounds_option
 @click.option("--plot", metavar="FILE", help="Draw V, trajectories and any counterexample.")
 def verify(**arguments: Any) -> "lyapcert.Result":
     """Prove or refute that NETWORK is a Lyapunov function of PROBLEM."""

@@ -2,6 +2,7 @@
 
 from lyapcert.analyses import verification
 from lyapcert.analyses.verification import Verification
+from lyapcert.core.errors import InputError
 from lyapcert.inputs import (
     NetworkLike,
     PathLike,
@@ -19,6 +20,9 @@ def verify(
     network: NetworkLike,
     *,
     best_rate: bool = False,
+    engine: str = "search",
+    solver: str = "highs",
+    bounds: str = "auto",
     plot: PathLike | None = None,
     timeout: float | None = None,
     threads: int | None = None,
@@ -28,8 +32,14 @@ def verify(
 
     Args:
         best_rate: Also bracket the largest eps2 that holds, to 0.1%.
+        engine: "search", or "milp" for a solver's second opinion, which the search confirms.
+        solver, bounds: For "milp": "highs" or "gurobi", and the method for big-M constants.
         plot: A picture to write: V's level sets and pieces, trajectories and any counterexample.
     """
+    if engine not in ("search", "milp"):
+        raise InputError(f"engine must be search or milp, not {engine!r}.")
+    if engine == "search" and (solver, bounds) != ("highs", "auto"):
+        raise InputError("solver and bounds belong to the MILP engine. Add --engine milp.")
     with session(timeout, threads, progress) as budget:
         system = load_problem(problem)
         lyapunov = load_network(network, system.states)
@@ -39,7 +49,14 @@ def verify(
             from lyapcert.plots.verification import plot_verification
 
             plot_format(plot)
-        result = verification.verify(system, lyapunov, budget, best_rate=best_rate)
+        if engine == "search":
+            result = verification.verify(system, lyapunov, budget, best_rate=best_rate)
+        else:
+            from lyapcert.analyses.second_opinion import verify_by_milp
+
+            result = verify_by_milp(
+                system, lyapunov, budget, solver=solver, bounds=bounds, best_rate=best_rate
+            )
         if plot is not None:
             found = result.counterexample
             plot_verification(plot, system, lyapunov, None if found is None else found.x)

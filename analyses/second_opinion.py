@@ -1,0 +1,62 @@
+"""Verification in which a MILP solver answers first, and the search only confirms."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from lyapcert.analyses.obligations import Condition
+from lyapcert.analyses.verification import Verification, verify
+from lyapcert.core.budget import Budget
+from lyapcert.core.network import Network
+from lyapcert.core.problem import Problem
+from lyapcert.core.query import Decision
+from lyapcert.core.result import Verdict
+from lyapcert.engines.milp.decision import Opinion, decide
+from lyapcert.engines.milp.optimum import Optimum
+
+_ADVICE = "Use --engine search, which is faster and has no tolerances."
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SolverRun(Optimum):
+    """The worst violation of one condition at one eps, on the solver's word."""
+
+    condition: Condition
+    eps: float | None
+
+    def __str__(self) -> str:
+        return (
+            f"{self.solver} on {self.condition}: {self.status}, worst violation {self.value:.6g}, "
+            f"bound {self.bound:.6g}, {self.seconds:.3g} s ({self.bounds} bounds)."
+        )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MilpVerification(Verification):
+    """A verification, with each run of the solver in order."""
+
+    milp: tuple[SolverRun, ...]
+
+
+def verify_by_milp(
+    problem: Problem,
+    network: Network,
+    budget: Budget,
+    *,
+    solver: str = "highs",
+    bounds: str = "auto",
+    best_rate: bool = False,
+) -> MilpVerification:
+    """Verify with the MILP engine. The summary gives the solver's last run on each condition."""
+    runs = []
+
+    def record(condition: Condition, eps: float | None, decision: Decision) -> None:
+        if isinstance(decision, Opinion):
+            runs.append(SolverRun(**vars(decision.optimum), condition=condition, eps=eps))
+
+    engine = partial(decide, solver=solver, bounds=bounds)
+    result = verify(problem, network, budget, best_rate=best_rate, engine=engine, observe=record)
+    last = {run.condition: str(run) for run in runs}
+    changes = {"summary": "\n".join([result.summary, *last.values()]), "milp": tuple(runs)}
+    if result.verdict == Verdict.UNKNOWN and runs:
+        changes["advice"] = _ADVICE
+    return MilpVerification(**vars(result) | changes)

@@ -1,0 +1,48 @@
+"""Deciding queries with a MILP solver, whose word alone neither proves nor refutes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lyapcert.core.budget import Budget
+from lyapcert.core.query import Decision, Query
+from lyapcert.core.result import Verdict
+from lyapcert.engines import search
+from lyapcert.engines.milp.optimum import Optimum, maximize
+from lyapcert.engines.milp.polish import witness_near
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Opinion(Decision):
+    """A decision, and what the solver said."""
+
+    optimum: Optimum
+
+
+def decide(
+    queries: Sequence[Query], budget: Budget, solver: str = "highs", bounds: str = "auto"
+) -> Opinion:
+    """Refute with the solver's maximiser, replayed exactly, or prove once the search confirms it.
+
+    The verdict is unknown if the solver does not finish, or misses what the search then finds.
+    """
+    optimum = maximize(queries, budget, solver, bounds)
+    index, box, x, sides = optimum.index, optimum.box, optimum.x, optimum.sides
+    if index is not None and box is not None and x is not None and sides is not None:
+        witness = witness_near(queries[index], box, x, sides)
+        if witness is not None:
+            return Opinion(Verdict.REFUTED, index, witness, optimum=optimum)
+    if not optimum.finished:
+        cause = budget.reason if budget.expired else f"it reported {optimum.message!r}"
+        reason = f"{solver} did not finish, as {cause}"
+        return Opinion(Verdict.UNKNOWN, index, reason=reason, optimum=optimum)
+    checked = search.decide(queries, budget)
+    if checked.witness is None:
+        return Opinion(**vars(checked), optimum=optimum)
+    return Opinion(
+        Verdict.UNKNOWN,
+        checked.index,
+        reason=f"{solver} found no state that fails when replayed, but the search did",
+        lower=float(checked.witness.value),
+        nodes=checked.nodes,
+        optimum=optimum,
+    )

@@ -1,0 +1,91 @@
+import highspy
+import numpy as np
+import pytest
+
+import lyapcert
+from tests.support.programs import SOLVERS, halves, needs_gurobi, norm_network
+
+V = norm_network([[1, 0.3], [-0.2, 1], [1, 1]])
+PROBLEM = halves(np.random.default_rng(0), "continuous")
+STATE = np.array([0.6, -0.3])
+FIELD = PROBLEM.modes[1].A @ STATE
+SLOPE = (V.graph(STATE + 1e-6 * FIELD) - V.graph(STATE))[0] / 1e-6
+
+
+@pytest.fixture(scope="module")
+def milp():
+    return lyapcert.encode(PROBLEM, V, "decrease")
+
+
+def quiet_highs():
+    model = highspy.Highs()
+    model.silent()
+    return model
+
+
+def test_a_highs_model_gets_handles_on_its_own_state(milp):
+    model = quiet_highs()
+    x = model.addVariables(2, lb=STATE.tolist(), ub=STATE.tolist())
+    handles = milp.add_to(model, x)
+    model.maximize(handles.dV)
+    assert model.vals(handles.x_next) == pytest.approx(FIELD)
+    assert model.vals([handles.V, handles.dV]) == pytest.approx([V.graph(STATE)[0], SLOPE])
+
+
+@needs_gurobi
+@pytest.mark.parametrize("kind", ["matrix", "dictionary", "expressions", "numbers"])
+def test_a_gurobi_model_keeps_its_objective_and_gets_handles(milp, kind):
+    import gurobipy
+
+    with gurobipy.Env(params={"OutputFlag": 0}) as env, gurobipy.Model(env=env) as model:
+        own = model.addVar(ub=7)
+        model.setObjective(own, gurobipy.GRB.MAXIMIZE)
+        x = {
+            "matrix": model.addMVar(2, lb=STATE, ub=STATE),
+            "dictionary": model.addVars(2, lb=STATE, ub=STATE),
+            "expressions": [own * value / 7 for value in STATE],
+            "numbers": STATE,
+        }[kind]
+        handles = milp.add_to(model, x)
+        model.optimize()
+        assert model.ObjVal == pytest.approx(7)
+        assert [variable.X for variable in handles.x_next] == pytest.approx(FIELD)
+        assert [handles.V.X, handles.dV.X] == pytest.approx([V.graph(STATE)[0], SLOPE])
+
+
+def test_a_wrong_model_or_state_is_refused_before_anything_is_added(milp):
+    model = quiet_highs()
+    with pytest.raises(lyapcert.InputError, match="3 entries"):
+        milp.add_to(model, [0, 0, 0])
+    with pytest.raises(lyapcert.InputError, match=r"highspy\.Highs, not str"):
+        milp.add_to("model")
+    assert model.getNumCol() == 0
+
+
+@pytest.mark.parametrize("reader", SOLVERS)
+@pytest.mark.parametrize("suffix", ["mps", "lp"])
+def test_a_written_file_has_the_same_optimum_in_either_solver(reader, suffix, tmp_path):
+    milp, path = (
+        lyapcert.encode(PROBLEM, V, "decrease", domain="boundary"),
+        tmp_path / f"a.{suffix}",
+    )
+    milp.write(path)
+    if reader == "highs":
+        model = quiet_highs()
+        model.readModel(str(path))
+        model.run()
+        value = model.getObjectiveValue()
+    else:
+        import gurobipy
+
+        with gurobipy.Env(params={"OutputFlag": 0}) as env, gurobipy.read(str(path), env) as model:
+            model.optimize()
+            value = model.getVarByName("violation").X
+    solved = milp.solve(reader)
+    assert value == pytest.approx(solved.value, rel=1e-4)
+    assert np.abs(solved.at.x).max() == pytest.approx(1)
+
+
+def test_another_suffix_is_refused(milp, tmp_path):
+    with pytest.raises(lyapcert.InputError, match=r"\.mps or \.lp"):
+        milp.write(tmp_path / "a.txt")

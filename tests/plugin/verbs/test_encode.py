@@ -1,0 +1,132 @@
+import numpy as np
+import pytest
+import torch
+
+import lyapcert
+from lyapcert.adapters.lirpa import auto_lirpa
+from lyapcert.core.builder import affine_graph, compose
+from lyapcert.core.network import Network
+from tests.support.programs import closed_loop, halves, needs_lirpa, norm_network
+from tests.support.tangles import perceptron
+
+ROWS = np.array([[1, 0.3], [-0.2, 1], [1, 1]])
+V = norm_network(ROWS)
+PROBLEM = halves(np.random.default_rng(0), "discrete")
+
+
+def step(problem, x):
+    controller = problem.controller
+    u = controller.network.graph(x).clip(controller.lower, controller.upper)
+    if problem.dynamics is not None:
+        return problem.dynamics.graph(np.append(x, u))
+    mode = next(mode for mode in problem.modes if mode.domain.contains(x))
+    return mode.A @ x + mode.B @ u + mode.c
+
+
+@pytest.mark.parametrize("learned", [False, True])
+@pytest.mark.parametrize("time", ["discrete", "continuous"])
+def test_at_a_fixed_state_the_variables_equal_a_simulation(time, learned):
+    rng = np.random.default_rng(1)
+    problem, graph = closed_loop(rng, time, learned), perceptron(rng, 2, 5, 4, 1)
+    milps = [lyapcert.encode(problem, Network(graph), name) for name in ("positivity", "decrease")]
+    for x in problem.region.sample(rng, 3):
+        for milp in milps:
+            milp.program.lower[milp.variables["x"]] = milp.program.upper[milp.variables["x"]] = x
+        positivity, decrease = (milp.solve().at for milp in milps)
+        value, successor = (graph(x) - graph(np.zeros(2)))[0], step(problem, x)
+        change = graph(successor) - graph(x)
+        if time == "continuous":
+            change = (graph(x + 1e-7 * successor) - graph(x)) / 1e-7
+        assert decrease.x_next == pytest.approx(successor, abs=1e-7)
+        assert [decrease.V, decrease.dV] == pytest.approx([value, change[0]], abs=1e-6)
+        assert decrease.violation == pytest.approx(change[0] + 0.05 * value, abs=1e-6)
+        assert positivity.violation == pytest.approx(0.01 * np.abs(x).sum() - value, abs=1e-7)
+
+
+def test_a_valid_network_has_optimum_zero_on_the_box_and_a_margin_on_its_boundary():
+    problem = lyapcert.Problem(time="discrete", modes=[{"A": 0.5 * np.eye(2)}], eps2=0.25)
+    optima = [
+        lyapcert.encode(problem, norm_network(np.eye(2)), "decrease", domain=domain).solve().value
+        for domain in ("box", "boundary")
+    ]
+    assert optima == pytest.approx([0, -0.25], abs=1e-7)
+
+
+def test_the_callers_bounds_set_the_constants():
+    norm = norm_network(np.eye(2)).graph
+    # The unit inputs are x1 - x1 + x2 and x2, which interval arithmetic cannot see.
+    doubled, undone = (
+        affine_graph(np.eye(2)[[0, 0, 1]]),
+        affine_graph(np.array([[1.0, -1, 1], [0, 0, 1]])),
+    )
+    network, box = Network(compose(doubled, undone, norm)), ([-1, 0.5], [1, 1])
+    exact = [([0.5, 0.5], [1, 1])]
+    sources = "interval", exact, lambda lower, upper: [(lower[[1, 1]], upper[[1, 1]])]
+    problem = PROBLEM.replace(eps1=None)
+    milps = [lyapcert.encode(problem, network, "positivity", box=box, bounds=b) for b in sources]
+    assert [(m.program.binaries, m.bounds) for m in milps] == [(1, "interval"), *[(0, "given")] * 2]
+    assert [milp.solve().value for milp in milps] == pytest.approx([-1] * 3)
+
+
+def test_bounds_for_the_box_are_not_applied_to_a_successor_outside_it():
+    problem = lyapcert.Problem(time="discrete", modes=[{"A": 3 * np.eye(2)}])
+    given = [(-np.ones(2), np.ones(2))]
+    milp = lyapcert.encode(problem, norm_network(np.eye(2)), "decrease", bounds=given)
+    assert milp.solve().value == pytest.approx(4)
+
+
+def module_and_bounded(slope):
+    torch.manual_seed(0)
+    layers = [torch.nn.Linear(2, 6), torch.nn.ReLU(), torch.nn.Linear(6, 6)]
+    module = torch.nn.Sequential(*layers, torch.nn.LeakyReLU(slope), torch.nn.Linear(6, 1))
+    with auto_lirpa() as library:
+        return module, library.BoundedModule(module, torch.zeros(1, 2))
+
+
+@needs_lirpa
+@pytest.mark.parametrize("time", ["discrete", "continuous"])
+def test_a_bounded_module_or_a_method_tightens_the_constants_and_keeps_the_optimum(time):
+    module, bounded = module_and_bounded(0.1)
+    problem, box = halves(np.random.default_rng(0), time), ([0.1, -0.5], [1, 0.5])
+    plain, *tight = (
+        lyapcert.encode(problem, module, "decrease", box=box, bounds=bounds)
+        for bounds in ("interval", bounded, "crown")
+    )
+    for milp in tight:
+        assert milp.solve().value == pytest.approx(plain.solve().value, abs=1e-6)
+        assert np.ptp([milp.program.lower, milp.program.upper], 0).sum() < (
+            np.ptp([plain.program.lower, plain.program.upper], 0).sum()
+        )
+
+
+@needs_lirpa
+def test_a_bounded_module_with_an_unsound_slope_is_refused():
+    module, bounded = module_and_bounded(-1.0)
+    with pytest.raises(lyapcert.InputError, match="unsound"):
+        lyapcert.encode(
+            halves(np.random.default_rng(0), "discrete"),
+            module,
+            "decrease",
+            box=(-1, 1),
+            bounds=bounded,
+        )
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"condition": "descent"}, "positivity or decrease"),
+        ({"domain": "face"}, "box or boundary"),
+        ({"domain": "boundary", "box": (-1, 1)}, "global claim"),
+        ({"box": (1, -1)}, "lower <= upper"),
+        ({"box": ([0, 0, 0], 1)}, "2 finite numbers"),
+        ({"bounds": "crwon"}, "alpha-crown"),
+        ({"bounds": 3}, "pair of arrays"),
+        ({"bounds": [([-9], [9])]}, "3 units"),
+        ({"bounds": [(-np.ones(3), np.ones(3))]}, "must hold on the whole box"),
+        ({"network": norm_network(np.eye(2), centre=np.ones(2))}, "region"),
+    ],
+)
+def test_bad_arguments_are_named(keywords, message):
+    with pytest.raises(lyapcert.InputError, match=message):
+        lyapcert.encode(PROBLEM, **{"network": V, "condition": "decrease", **keywords})
