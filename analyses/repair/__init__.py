@@ -1,0 +1,1 @@
+"""Changing weights until the Lyapunov conditions are proved."""

@@ -1,0 +1,129 @@
+"""The parameters of V and of the controller as one vector, and the conditions over it."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from lyapcert.analyses.repair.pins import Pins, pin
+from lyapcert.core.arrays import Floats
+from lyapcert.core.builder import Builder
+from lyapcert.core.graph import Graph
+from lyapcert.core.network import Network
+from lyapcert.core.problem import Problem
+from lyapcert.encoders.dynamics import Flow, closed_loop
+
+_CONTROLLER_SHARE = 0.5
+"""The controller drives the real system, so moving it costs more than moving V."""
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    """What training may change: V, and then the controller if it is tuned.
+
+    A *step* is measured in `scales`, so that its length is a change relative to each tensor.
+    """
+
+    problem: Problem
+    parts: tuple[Pins, ...]
+
+    @cached_property
+    def start(self) -> Floats:
+        return np.concatenate([part.network.parameters for part in self.parts])
+
+    @cached_property
+    def scales(self) -> Floats:
+        return np.concatenate([part.scales for part in self.parts])
+
+    @cached_property
+    def lyapunov(self) -> Graph:
+        """V, less the value at x* that its pin holds it to."""
+        graph, offset = self.parts[0].network.graph, self.parts[0].targets[0]
+        if offset == 0:
+            return graph
+        builder = Builder(graph.inputs)
+        value = builder.call(graph, builder.input)
+        return builder.finish(builder.combine((1.0, value), bias=-offset))
+
+    @cached_property
+    def flows(self) -> tuple[Flow, ...]:
+        problem = self.problem
+        if problem.dynamics is not None:
+            problem = replace(problem, dynamics=_renumbered(problem.dynamics, None))
+        if problem.controller is not None:
+            first = len(self.parts[0].scales) if len(self.parts) > 1 else None
+            problem = with_controller(problem, _renumbered(problem.controller.network, first))
+        return closed_loop(problem)
+
+    def project(self, gradients: Floats, parameters: Floats) -> Floats:
+        """Turn rows of gradients into gradients along the steps that keep the pins."""
+        pieces = zip(self._split(gradients * self.scales), self._split(parameters), strict=True)
+        return np.hstack([p.project(*piece) for p, piece in zip(self.parts, pieces, strict=True)])
+
+    def restore(self, parameters: Floats) -> Floats:
+        """Return the nearest parameters that keep the pins."""
+        pieces = zip(self.parts, self._split(parameters), strict=True)
+        return np.concatenate([part.restore(piece) for part, piece in pieces])
+
+    def stored(self, parameters: Floats) -> tuple[Network, Network | None]:
+        """Return V and the tuned controller, rounded as their files would hold them."""
+        pieces = zip(self.parts, self._split(parameters), strict=True)
+        network, *controller = (part.stored(piece) for part, piece in pieces)
+        return network, controller[0] if controller else None
+
+    @cached_property
+    def size(self) -> float:
+        """The length of a step that changes every tensor by about as much as it holds."""
+        return float(np.linalg.norm(self._in_scales(self.start))) or 1.0
+
+    def displacement(self, parameters: Floats) -> Floats:
+        """Return the step from the start to `parameters`."""
+        return self._in_scales(parameters - self.start)
+
+    def distance(self, parameters: Floats) -> float:
+        """Return the length of the displacement, as a share of `size`."""
+        return float(np.linalg.norm(self.displacement(parameters))) / self.size
+
+    def _in_scales(self, change: Floats) -> Floats:
+        return np.divide(change, self.scales, out=np.zeros_like(change), where=self.scales > 0)
+
+    def _split(self, array: Floats) -> list[Floats]:
+        return np.split(array, [len(part.scales) for part in self.parts[:-1]], axis=-1)
+
+
+def design(problem: Problem, network: Network, tune_controller: bool) -> Design:
+    """Return the design of `network`, and of the problem's controller if that is to be tuned."""
+    parts = [pin(network, problem.equilibrium, tensor_scales(network))]
+    if tune_controller and problem.controller is not None:
+        policy = problem.controller.network
+        parts.append(pin(policy, problem.equilibrium, _CONTROLLER_SHARE * tensor_scales(policy)))
+    return Design(problem, tuple(parts))
+
+
+def with_controller(problem: Problem, network: Network | None) -> Problem:
+    """Return `problem` with `network`, if there is one, inside its controller's limits."""
+    if network is None or problem.controller is None:
+        return problem
+    return replace(problem, controller=replace(problem.controller, network=network))
+
+
+def tensor_scales(network: Network) -> Floats:
+    """Return the root mean square of each parameter's tensor, or of all where that is zero.
+
+    A tensor that is no layer's weight or bias gets a scale of zero, which freezes it.
+    """
+    values = network.parameters
+    scales = np.full(len(values), np.sqrt(np.mean(values**2)) if values.any() else 1.0)
+    for tensor in network.tensors:
+        if not tensor.trainable:
+            scales[tensor.span] = 0.0
+        elif values[tensor.span].any():
+            scales[tensor.span] = np.sqrt(np.mean(values[tensor.span] ** 2))
+    return scales
+
+
+def _renumbered(network: Network, first: int | None) -> Network:
+    """Move the parameters of `network` to start at `first`, or freeze them."""
+    count = len(network.parameters)
+    positions = np.full(count, -1) if first is None else first + np.arange(count)
+    return replace(network, graph=network.graph.with_origins(positions))

@@ -1,0 +1,156 @@
+"""Training to a proof: descend until the attack finds nothing, then ask the verifier."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lyapcert.analyses.centring import centre
+from lyapcert.analyses.repair.descent import Descent, Iterate
+from lyapcert.analyses.repair.design import design, with_controller
+from lyapcert.analyses.verification import Verification, verify
+from lyapcert.core.budget import Budget
+from lyapcert.core.errors import InputError
+from lyapcert.core.network import Network
+from lyapcert.core.problem import Problem
+from lyapcert.core.result import Verdict
+
+MOST_PARAMETERS = 100_000
+
+_PROOF_ATTEMPTS = 40
+_MOST_EFFORT = 6
+_RETREATS = 10
+_RATE_ROUNDS = 12
+
+
+@dataclass(frozen=True, eq=False)
+class Trained:
+    """The best networks of a run, rounded to their dtypes.
+
+    Attributes:
+        controller: The tuned controller, if one was.
+        verification: The proof for exactly these networks, or None.
+        violation: The worst of eps1 - V / |x - x*|_1 and dV / V + eps2 that was found on them.
+    """
+
+    network: Network
+    controller: Network | None
+    verification: Verification | None
+    violation: float
+
+    @property
+    def proved(self) -> bool:
+        return self.verification is not None
+
+
+def better(first: Trained, second: Trained) -> Trained:
+    """Return the one that is proved, or else the one that violates the conditions less."""
+    return min(first, second, key=lambda trained: (not trained.proved, trained.violation))
+
+
+def train(
+    problem: Problem,
+    network: Network,
+    budget: Budget,
+    *,
+    seed: int = 0,
+    tune_controller: bool = False,
+    best_rate: bool = False,
+    least_change: bool = False,
+) -> Trained:
+    """Train `network` until it is proved, progress stalls, or the budget ends.
+
+    Args:
+        best_rate: Go on from the first proof, to as large an eps2 as can be reached.
+        least_change: Go on from the first proof, back towards the original weights.
+    """
+    centre(problem, network)
+    trainer = _Trainer(problem, network, budget, seed, tune_controller)
+    trained, iterate = trainer.prove(trainer.descent.run(trainer.design.start))
+    if trained.proved and least_change and trainer.descent.steps:
+        closer, _ = trainer.prove(trainer.retreat(iterate))
+        trained = closer if closer.proved else trained
+    if trained.proved and best_rate:
+        return trainer.quickened(trained, iterate)
+    return trained
+
+
+class _Trainer:
+    def __init__(
+        self, problem: Problem, network: Network, budget: Budget, seed: int, tune_controller: bool
+    ) -> None:
+        self.design = design(problem, network, tune_controller)
+        if len(self.design.start) > MOST_PARAMETERS:
+            raise InputError(
+                f"{network.name} has {len(self.design.start):,} parameters to train, and the "
+                f"limit is {MOST_PARAMETERS:,}. Use a smaller network."
+            )
+        self.descent = Descent(self.design, np.random.default_rng(seed), budget)
+        self._problem, self._budget = problem, budget
+
+    def prove(self, iterate: Iterate, eps2: float | None = None) -> tuple[Trained, Iterate]:
+        """Verify `iterate` as stored, and descend again from each counterexample.
+
+        An `eps2` replaces the problem's.
+        """
+        descent, problem = self.descent, replace(self._problem, eps2=eps2 or self._problem.eps2)
+        for _ in range(_PROOF_ATTEMPTS):
+            if descent.excess(iterate) >= 0 or self._budget.expired:
+                break
+            network, controller = self.design.stored(iterate.parameters)
+            answer = verify(with_controller(problem, controller), network, self._budget)
+            if answer.verdict == Verdict.PROVED:
+                return Trained(network, controller, answer, descent.violation(iterate)), iterate
+            if answer.counterexample is not None:
+                descent.attack.remember(answer.counterexample.x, answer.counterexample.mode)
+            iterate = descent.assess(iterate.parameters)
+            descent.effort = min(descent.effort + 1, _MOST_EFFORT)
+            if descent.clears(iterate):
+                # Only rounding, or a margin too thin to decide, can have stopped the proof.
+                descent.margin = -4 * descent.excess(iterate)
+            iterate = descent.run(iterate.parameters)
+        stored = self.design.stored(iterate.parameters)
+        return Trained(*stored, None, descent.violation(iterate)), iterate
+
+    def retreat(self, iterate: Iterate) -> Iterate:
+        """Return an iterate that also clears the aims, as near the start as can be found."""
+        share = 1.0
+        for _ in range(_RETREATS):
+            if share < 0.05 or self._budget.expired:
+                break
+            trial = self.descent.run(self.descent.drawn_back(iterate, share), steps=8)
+            now, before = (self.design.distance(i.parameters) for i in (trial, iterate))
+            improved = self.descent.clears(trial) and now < before
+            iterate = trial if improved else iterate
+            if not improved or now > 0.98 * before:
+                share /= 3
+        return iterate
+
+    def quickened(self, trained: Trained, iterate: Iterate) -> Trained:
+        """Return networks with a higher rate than `trained` if there are any, and its bracket."""
+        descent, first = self.descent, iterate.rate
+        trained = self._with_rate(trained)
+        for _ in range(_RATE_ROUNDS):
+            before = iterate.rate
+            descent.aim_at(min(2 * before, 0.999) if self._problem.discrete else 2 * before)
+            iterate = descent.run(iterate.parameters)
+            if iterate.rate < 1.01 * before:
+                break
+        if 0.97 * iterate.rate <= first:
+            return trained
+        descent.aim_at(0.97 * iterate.rate)
+        quicker, _ = self.prove(iterate, descent.rate)
+        quicker = self._with_rate(quicker) if quicker.proved else trained
+        return max(trained, quicker, key=_proved_rate)
+
+    def _with_rate(self, trained: Trained) -> Trained:
+        problem = with_controller(self._problem, trained.controller)
+        answer = verify(problem, trained.network, self._budget, best_rate=True)
+        proved = answer.verdict == Verdict.PROVED
+        return replace(trained, verification=answer) if proved else trained
+
+
+def _proved_rate(trained: Trained) -> float:
+    answer = trained.verification
+    if answer is None:
+        return 0.0
+    return answer.rate.lower if answer.rate else answer.eps2 or 0.0

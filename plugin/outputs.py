@@ -1,0 +1,88 @@
+"""Writing trained networks. One that is not proved never gets the name that was asked for."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+import onnx
+
+from lyapcert.adapters.onnx import model_from_graph, updated_model, write_model
+from lyapcert.core.errors import InputError
+from lyapcert.core.network import Network
+from lyapcert.core.problem import Problem
+from lyapcert.inputs import PathLike, check_outputs
+
+Paths: TypeAlias = tuple[Path | None, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Written:
+    """The models of V and of a tuned controller, and the files that now hold them."""
+
+    model: onnx.ModelProto
+    controller_model: onnx.ModelProto | None
+    output: Path | None
+    controller_output: Path | None
+
+    @property
+    def remarks(self) -> list[str]:
+        """Sentences that say where the files are."""
+        files = {"V": self.output, "The controller": self.controller_output}
+        return [f"{subject} is in {path}." for subject, path in files.items() if path]
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where V and a tuned controller go. A path of None writes nothing."""
+
+    proved: Paths
+    unproved: Paths
+
+    @classmethod
+    def checked(
+        cls,
+        output: PathLike | None,
+        controller_out: PathLike | None,
+        *,
+        problem: Problem,
+        inputs: tuple[Network | PathLike, ...] = (),
+    ) -> "Destination":
+        """Refuse, before any work, what `write` could not write or must not overwrite."""
+        if controller_out is not None and problem.controller is None:
+            raise InputError(
+                f"{problem.name} has no `controller`, so there is none to write to "
+                f"{controller_out}. Add one, or leave out --controller-out."
+            )
+        check_outputs(output, controller_out, inputs=(problem, *inputs))
+        paths = tuple(None if path is None else Path(path) for path in (output, controller_out))
+        spare = tuple(_marked(path, "unproved") for path in paths)
+        try:
+            check_outputs(*paths, *spare, inputs=(problem, *inputs))
+        except InputError:
+            # This run goes on from the files that an earlier one left.
+            spare = tuple(_marked(path, "unproved-2") for path in paths)
+            check_outputs(*paths, *spare, inputs=(problem, *inputs))
+        return cls(paths, spare)
+
+    def write(self, network: Network, controller: Network | None, proved: bool) -> Written:
+        """Write the networks, as NAME.unproved.onnx unless they are `proved`."""
+        output, controller_output = self.proved if proved else self.unproved
+        paths = output, None if controller is None else controller_output
+        models = _model(network), None if controller is None else _model(controller)
+        # The controller goes first: a V under its final name means that the pair is complete.
+        for model, path in reversed(list(zip(models, paths, strict=True))):
+            if model is not None and path is not None:
+                write_model(model, path)
+        return Written(*models, *paths)
+
+
+def _marked(path: Path | None, mark: str) -> Path | None:
+    """Return V.mark.onnx for V.onnx. A device or a pipe has no such neighbour."""
+    if path is None or (path.exists() and not path.is_file()):
+        return None
+    suffix = "".join(path.suffixes[-2:]) if path.suffix == ".gz" else path.suffix
+    return path.with_name(f"{path.name.removesuffix(suffix)}.{mark}{suffix}")
+
+
+def _model(network: Network) -> onnx.ModelProto:
+    return model_from_graph(network.graph) if network.model is None else updated_model(network)

@@ -1,0 +1,144 @@
+"""`lyapcert.finetune`."""
+
+import copy
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnx
+
+from lyapcert.analyses.repair.movement import Movement, movement
+from lyapcert.analyses.repair.training import Trained
+from lyapcert.analyses.repair.tuning import repair
+from lyapcert.analyses.verification import Verification
+from lyapcert.core.budget import Budget
+from lyapcert.core.network import Network
+from lyapcert.core.problem import Problem
+from lyapcert.core.result import HIDDEN, Result, Verdict
+from lyapcert.inputs import NetworkLike, PathLike, ProblemLike, load_network, load_problem
+from lyapcert.outputs import Destination
+from lyapcert.session import Progress, checked_seed, session, verb
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Repair(Result):
+    """The answer of `finetune`: proved or unknown, never refuted.
+
+    Attributes:
+        moved, controller_moved: How far V and the controller are from the originals.
+        eps1, eps2, residual, radius: As in `verification`, the proof of the networks as stored.
+        violation: If unknown, the worst violation found, relative to V or to |x - x*|_1.
+        output, controller_output: The files that were written.
+        model, controller_model: The tuned networks.
+        module: For a torch module, a tuned copy, unless it derives its weights from other tensors.
+    """
+
+    moved: Movement
+    controller_moved: Movement | None = None
+    eps1: float | None = None
+    eps2: float | None = None
+    residual: float | None = None
+    radius: float | None = None
+    violation: float | None = None
+    output: Path | None = None
+    controller_output: Path | None = None
+    verification: Verification | None = field(default=None, metadata=HIDDEN, repr=False)
+    model: onnx.ModelProto = field(metadata=HIDDEN, repr=False)
+    controller_model: onnx.ModelProto | None = field(default=None, metadata=HIDDEN, repr=False)
+    module: "torch.nn.Module | None" = field(default=None, metadata=HIDDEN, repr=False)
+
+
+@verb
+def finetune(
+    problem: ProblemLike,
+    network: NetworkLike,
+    *,
+    output: PathLike | None = None,
+    controller_out: PathLike | None = None,
+    seed: int = 0,
+    timeout: float | None = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Repair:
+    """Change the weights of `network`, as little as can be, until it is proved for `problem`.
+
+    Args:
+        output: The ONNX file to write. Without a proof, NAME.unproved.onnx is written instead.
+        controller_out: Tune the problem's controller too, and write it here.
+        seed: The same seed gives the same networks.
+    """
+    with session(timeout, threads, progress) as budget:
+        system = load_problem(problem)
+        original = load_network(network, system.states)
+        destination = Destination.checked(
+            output, controller_out, problem=system, inputs=(original,)
+        )
+        tuned = controller_out is not None
+        trained = repair(system, original, budget, seed=checked_seed(seed), tune_controller=tuned)
+        written = destination.write(trained.network, trained.controller, trained.proved)
+        moves = _moves(system, original, trained)
+        findings, headline = _findings(system, trained, budget)
+        remarks = [move.describe(name) for name, move in moves.items()]
+        return Repair(
+            summary="\n".join([headline, *remarks, *written.remarks]),
+            moved=moves["V"],
+            controller_moved=moves.get("The controller"),
+            module=_tuned_module(network, trained.network),
+            **findings,
+            **vars(written),
+        )
+
+
+def _moves(problem: Problem, original: Network, trained: Trained) -> dict[str, Movement]:
+    moves = {"V": movement(problem, original, trained.network)}
+    if problem.controller is not None and trained.controller is not None:
+        moves["The controller"] = movement(problem, problem.controller.network, trained.controller)
+    return moves
+
+
+def _findings(problem: Problem, trained: Trained, budget: Budget) -> tuple[dict[str, Any], str]:
+    """Return the fields that depend on the verdict, and the first lines of the summary."""
+    if (proof := trained.verification) is not None:
+        facts = {name: getattr(proof, name) for name in ("eps1", "eps2", "residual", "radius")}
+        return {"verdict": Verdict.PROVED, "verification": proof, **facts}, proof.summary
+    if budget.expired:
+        reason, advice = budget.reason, "Allow more time, or go on from the unproved network."
+    else:
+        reason, advice = "training stalled from every start", _when_stalled(problem, trained)
+    headline = f"No network was proved: {reason}."
+    if trained.violation <= 0:
+        headline += " The best one has no known violation."
+    elif np.isfinite(trained.violation):
+        headline += f" The best one has a relative violation of {trained.violation:.3g}."
+    return {"verdict": Verdict.UNKNOWN, "advice": advice, "violation": trained.violation}, headline
+
+
+def _when_stalled(problem: Problem, trained: Trained) -> str:
+    options = ["another --seed", "a smaller eps1 or eps2"]
+    if problem.region is not None:
+        options.append("a smaller region")
+    if problem.controller is not None and trained.controller is None:
+        options.append("--controller-out")
+    return (
+        f"Try {', '.join(options)}, or `lyapcert synthesize`, which chooses its own network and "
+        "looks for evidence that the system is unstable."
+    )
+
+
+def _tuned_module(source: NetworkLike, network: Network) -> "torch.nn.Module | None":
+    if "torch" not in sys.modules or not isinstance(source, sys.modules["torch"].nn.Module):
+        return None
+    from lyapcert.adapters.torch.reader import Mirror
+
+    attributes = (value for part in source.modules() for value in vars(part).values())
+    if any(getattr(value, "grad_fn", None) for value in attributes):
+        return None  # torch cannot copy such a module.
+    module = copy.deepcopy(source)
+    mirror = Mirror(module, network.graph.inputs)
+    mirror.read().write(network.parameters)
+    return module if np.array_equal(mirror.read().parameters, network.parameters) else None
