@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from lyapcert.verbs.encode import encode as encode
     from lyapcert.verbs.export import export as export
     from lyapcert.verbs.finetune import finetune as finetune
+    from lyapcert.verbs.lipschitz import incremental_constraint as incremental_constraint
+    from lyapcert.verbs.lipschitz import lipschitz as lipschitz
+    from lyapcert.verbs.reach import reach as reach
+    from lyapcert.verbs.reach import reach_black_box as reach_black_box
     from lyapcert.verbs.verify import verify as verify
 
 # Each name is imported on first use, so that nobody waits for torch or a solver they do not call.
@@ -28,6 +32,10 @@ _HOMES = {
     "encode": "verbs.encode",
     "export": "verbs.export",
     "finetune": "verbs.finetune",
+    "incremental_constraint": "verbs.lipschitz",
+    "lipschitz": "verbs.lipschitz",
+    "reach": "verbs.reach",
+    "reach_black_box": "verbs.reach",
     "verify": "verbs.verify",
 }
 

@@ -1,0 +1,1 @@
+"""Lipschitz constants of networks: proved upper bounds, and slopes that are attained."""

@@ -1,0 +1,138 @@
+"""Looking for the input at which a network is steepest. Nothing here is trusted."""
+
+import numpy as np
+
+from lyapcert.analyses.lipschitz.pairs import length
+from lyapcert.core.arrays import Floats, entries
+from lyapcert.core.budget import Budget
+from lyapcert.core.graph import Graph
+from lyapcert.core.sets import Box
+
+_WORK = 4e8
+"""Products of a weight and a sample that one pass of every round may take together."""
+
+
+class Linearisation:
+    """The Jacobians of a graph at the rows of `x`. Vectors are columns, one for each row."""
+
+    def __init__(self, graph: Graph, x: Floats) -> None:
+        self.graph = graph
+        self.before, values = graph.trace(x)
+        self.slopes = np.ones_like(values)
+        for stage, span in zip(graph.stages, graph.spans, strict=True):
+            value, negative = values[span], self.before[span] < 0
+            if stage.smooth is None:
+                self.slopes[span] = np.where(negative, stage.left[:, None], stage.right[:, None])
+            else:
+                self.slopes[span] = 1 - value**2 if stage.smooth == "tanh" else value * (1 - value)
+
+    def forward(self, dx: Floats) -> tuple[Floats, Floats]:
+        """Return the changes of every unit's input, and of the outputs."""
+        graph = self.graph
+        dz, change = np.zeros((2, graph.signals, dx.shape[1]))
+        change[: graph.inputs] = dx
+        for stage, span in zip(graph.stages, graph.spans, strict=True):
+            dz[span] = stage.weight @ change[stage.reads]
+            change[span] = self.slopes[span] * dz[span]
+        return dz, change[graph.outputs]
+
+    def backward(self, on_outputs: Floats, on_inputs: Floats | None = None) -> Floats:
+        """Return the gradient in each signal of a weighted sum of outputs and units' inputs."""
+        graph = self.graph
+        gradient = np.zeros_like(self.slopes)
+        np.add.at(gradient, graph.outputs, on_outputs)
+        for stage, span in zip(graph.stages[::-1], graph.spans[::-1], strict=True):
+            on_z = self.slopes[span] * gradient[span]
+            on_z += 0.0 if on_inputs is None else on_inputs[span]
+            np.add.at(gradient, stage.reads, stage.weight.T @ on_z)
+        return gradient
+
+    def curvature(self, softness: Floats) -> Floats:
+        """Return each slope's derivative in z, with a kink spread over a share of the stage's z."""
+        bend = np.zeros_like(self.slopes)
+        for stage, span in zip(self.graph.stages, self.graph.spans, strict=True):
+            z = self.before[span]
+            if stage.smooth is None:
+                width = softness * np.abs(z).mean(0) + 1e-300
+                bend[span] = (stage.right - stage.left)[:, None] / (width + z**2 / width)
+            else:
+                rate = 1.0 if stage.smooth == "tanh" else 0.5
+                bend[span] = -2 * rate * np.tanh(rate * z) * self.slopes[span]
+        return bend
+
+
+def starting_points(inputs: int, box: Box | None, rng: np.random.Generator, count: int) -> Floats:
+    """Return points of `box` or, without one, at distances from 0.001 to 1000."""
+    if box is not None:
+        return box.sample(rng, count)
+    return rng.normal(size=(count, inputs)) * 10 ** rng.uniform(-3, 3, (count, 1))
+
+
+def steepest(
+    graph: Graph, norm: float, box: Box | None, budget: Budget, seeds: Floats | None = None
+) -> tuple[Floats, Floats]:
+    """Return an input and a direction along which the network is steep.
+
+    A population climbs a smoothed version of the slope, and its better half survives each round.
+    `seeds` are inputs near which to start.
+    """
+    rng = np.random.default_rng(0)
+    size = sum(len(entries(stage.weight)) for stage in graph.stages) + 30 * graph.signals
+    count = int(np.clip(np.sqrt(_WORK / size), 4, 128))
+    x = starting_points(graph.inputs, box, rng, 4 * count)
+    if seeds is not None:
+        near = seeds[np.arange(len(x)) % len(seeds)]
+        x = near + (x - near) * 10 ** rng.uniform(-12, -2, (len(x), 1))
+    free = np.ones((graph.inputs, 1)) if box is None else (box.lower < box.upper)[:, None]
+    kept = np.empty((0, 1 + 3 * graph.inputs))
+    directions = rng.normal(size=x.shape)
+    for _ in range(int(np.clip(_WORK / size / count, 8, 60))):
+        kept = np.vstack([kept, _measured(graph, x, directions, norm, free, rng)])
+        kept = kept[np.argsort(-kept[:, 0], kind="stable")[: count // 2]]
+        x, directions, ascent = np.split(np.tile(kept[:, 1:], (2, 1)), 3, axis=1)
+        if budget.expired:
+            break
+        x = _moved(x, ascent, box, rng)
+    x, direction, _ = np.split(kept[:1, 1:], 3, axis=1)
+    for _ in range(0 if budget.expired else int(np.clip(_WORK / size / 64, 1, 8))):
+        _, direction, _ = np.split(_measured(graph, x, direction, norm, free, rng)[:, 1:], 3, 1)
+    return x[0], direction[0]
+
+
+def _measured(
+    graph: Graph, x: Floats, directions: Floats, norm: float, free: Floats, rng: np.random.Generator
+) -> Floats:
+    """Return rows of: the slope at x, x, a steeper direction, and a way to raise the slope."""
+    linear = Linearisation(graph, x)
+    dx, dual = free * directions.T, {1: np.inf, 2: 2, np.inf: 1}[norm]
+    for _ in range(2):
+        dz, dy = linear.forward(dx)
+        gradient = linear.backward(_aligned(dy, dual))
+        dx = free * _aligned(free * gradient[: graph.inputs], norm)
+    slope = np.nan_to_num(length((free * gradient[: graph.inputs]).T, dual), posinf=0.0)
+    bend = linear.curvature(10 ** rng.uniform(-1.5, 0, len(x)))
+    ascent = linear.backward(np.zeros_like(dy), gradient * dz * bend)[: graph.inputs]
+    return np.column_stack([slope, x, dx.T, _aligned(ascent, 2).T])
+
+
+def _aligned(vectors: Floats, norm: float) -> Floats:
+    """Return, for each column, the vector of unit `norm` with the largest product with it."""
+    if norm == 2:
+        return np.nan_to_num(vectors / length(vectors.T, 2))
+    signs = np.where(vectors < 0, -1.0, 1.0)
+    largest = np.arange(len(vectors))[:, None] == np.abs(vectors).argmax(0)
+    return signs * largest if norm == 1 else signs
+
+
+def _moved(x: Floats, ascent: Floats, box: Box | None, rng: np.random.Generator) -> Floats:
+    """Step by a random length along the ascent or, for some rows, in a random direction."""
+    noise = rng.normal(size=x.shape) / np.sqrt(x.shape[1])
+    step = np.where(rng.random((len(x), 1)) < 0.3, noise, ascent)
+    step *= 10 ** rng.uniform(-2.5, 0, (len(x), 1))
+    if box is None:
+        return x + step * length(x, 2)[:, None]
+    # A margin leaves room for the second point of a pair.
+    margin = 1e-6 * (box.upper - box.lower)
+    return (x + step * length(box.upper - box.lower, 2)).clip(
+        box.lower + margin, box.upper - margin
+    )

@@ -1,0 +1,1 @@
+"""Reachable sets of discrete-time closed loops, and whether they avoid and reach given sets."""

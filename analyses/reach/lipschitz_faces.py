@@ -1,0 +1,95 @@
+"""ReachLipBnB: faces bounded by branch and bound, from values at points and Lipschitz constants."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+
+from lyapcert.analyses.lipschitz.slopes import Slopes
+from lyapcert.analyses.lipschitz.upper import best_bound
+from lyapcert.analyses.reach.stepwise import FaceBounds, Frame
+from lyapcert.analyses.reach.system import System
+from lyapcert.analyses.reach.templates import widths
+from lyapcert.core.arrays import Floats
+from lyapcert.core.budget import Budget
+from lyapcert.core.builder import affine_graph, compose
+from lyapcert.core.graph import Graph
+from lyapcert.core.intervals import extent
+from lyapcert.core.rounding import FLOOR, growth, upward
+from lyapcert.core.sets import Box, Polytope
+from lyapcert.engines.zonotopes import Zonotopes, propagate
+
+Values: TypeAlias = Callable[[Floats], Zonotopes]
+"""Encloses a function at the columns of an (n, batch) array."""
+
+_MOST_BOXES = 8192
+_MOST_HALVINGS = 200
+
+
+def network_faces(system: System, tolerance: float, budget: Budget) -> FaceBounds:
+    """Bound faces with a constant from LipSDP for each direction, local to the frame."""
+
+    def bound(frame: Frame, directions: Floats) -> Floats:
+        supports = np.full(2 * len(directions), -np.inf)
+        for flow, domain in zip(system.flows, system.domains, strict=True):
+            graph = compose(affine_graph(frame.axes.T), flow.field)
+            slopes = Slopes.on_box(graph, frame.box, budget)
+            constants = [best_bound(slopes.along(row), budget).value for row in directions]
+            cut = frame.pulled_back(domain)
+            found = branch_and_bound(
+                _values_of(graph),
+                np.array(constants),
+                directions,
+                frame.box,
+                cut,
+                tolerance,
+                budget,
+            )
+            supports = np.maximum(supports, found)
+        return supports
+
+    return bound
+
+
+def _values_of(graph: Graph) -> Values:
+    return lambda y: propagate(graph, Zonotopes.of_points(y), watched=0)[0]
+
+
+def branch_and_bound(
+    values: Values,
+    constants: Floats,
+    directions: Floats,
+    box: Box,
+    cut: Polytope,
+    tolerance: float,
+    budget: Budget,
+) -> Floats:
+    """Bound a function on the part of `box` in `cut`, along `directions` and then against them.
+
+    `constants` are its Lipschitz constants along them. All open boxes have one shape, and one
+    evaluation at a centre serves every face.
+    """
+    size = len(box.lower)
+    centres, radius = box.centre[:, None], 0.5 * box.upper - 0.5 * box.lower
+    drift = growth(_MOST_HALVINGS) * extent(box) + FLOOR
+    settled = seen = np.full(2 * len(directions), -np.inf)
+    best = -settled
+    for _ in range(_MOST_HALVINGS):
+        boxes = Zonotopes(centres[:, None], np.tile((radius + drift)[:, None], centres.shape[1]))
+        centres = centres[:, (boxes.mapped(cut.P, -cut.q).range[0] <= 0).all(0)]
+        if not centres.size:
+            return np.minimum(best, settled)
+        least, most = values(centres).mapped(directions).range
+        at_centres = np.vstack([most, -least])
+        reach = np.tile(constants, 2) * np.linalg.norm(radius + drift) * (1 + growth(size)) + FLOOR
+        supports = upward(at_centres + reach[:, None])
+        best = np.minimum(best, np.maximum(settled, supports.max(1)))
+        seen = np.maximum(seen, at_centres.max(1))
+        loose = (supports > (seen + tolerance * widths(seen, size))[:, None]).any(0)
+        if not 0 < 2 * loose.sum() <= _MOST_BOXES or (radius <= drift).all() or budget.expired:
+            break
+        settled = np.maximum(settled, supports[:, ~loose].max(1, initial=-np.inf))
+        step = 0.5 * radius * (np.arange(size) == radius.argmax())
+        centres, radius = centres[:, loose], radius - step
+        centres = np.hstack([centres - step[:, None], centres + step[:, None]])
+    return best

@@ -1,0 +1,122 @@
+"""The default method: one branch and bound over cells serves every face of every step.
+
+A face's proved position is the furthest that any cell's enclosure reaches. A cell is split while it
+reaches beyond what real trajectories are known to attain.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from lyapcert.analyses.reach.cells import ROUND_COST, Cells, batches, cell_cost, travel
+from lyapcert.analyses.reach.system import System
+from lyapcert.analyses.reach.templates import attained, slabs, template, widths
+from lyapcert.analyses.simulation import Trajectories
+from lyapcert.core.arrays import Bools, Floats, Ints
+from lyapcert.core.budget import Budget
+from lyapcert.core.sets import Polytope
+
+DEFAULT_TOLERANCE = 0.005
+_DEFAULT_WORK = 4e8
+_STORED_NUMBERS = 20_000_000
+_SMALLEST_ROUND = 64
+
+
+@dataclass(frozen=True, eq=False)
+class _Frontier:
+    """Cells, with their (cells, steps, faces) supports and (cells, steps) advice on splitting."""
+
+    cells: Cells
+    supports: Floats
+    axis: Ints
+    fork: Ints
+
+    def __getitem__(self, index: Bools | Ints) -> "_Frontier":
+        return _Frontier(
+            self.cells[index], self.supports[index], self.axis[index], self.fork[index]
+        )
+
+    def __add__(self, other: "_Frontier") -> "_Frontier":
+        return _Frontier(
+            self.cells + other.cells,
+            np.concatenate([self.supports, other.supports]),
+            np.concatenate([self.axis, other.axis]),
+            np.concatenate([self.fork, other.fork]),
+        )
+
+    def worst(self, reached: Floats, states: int) -> tuple[Floats, Ints]:
+        """Return each cell's largest overshoot that a split could lessen, and its step."""
+        excess = ((self.supports - reached) / widths(reached, states)).max(2)
+        helps = (self.supports[:, :, 0] > -np.inf) & self.cells.splittable(self.axis, self.fork)
+        excess = np.where(helps, np.nan_to_num(excess, nan=np.inf), 0.0)
+        return excess.max(1), excess.argmax(1)
+
+
+class _Faces:
+    """The directions of each step, and the (steps, faces) supports known to be `attained`."""
+
+    def __init__(self, runs: Trajectories, budget: Budget) -> None:
+        starts, *clouds = runs.states
+        first = template(starts, clouds[0])
+        self.directions = np.tile(first, (len(clouds), 1, 1))
+        self.attained = np.full((len(clouds), 2 * len(first)), -np.inf)
+        for step, cloud in enumerate(clouds):
+            self.directions[step] = template(starts, cloud)
+            self.attained[step] = attained(self.directions[step], cloud)
+            if budget.expired:
+                break
+
+    def bound(self, system: System, cells: Cells, known: Floats, budget: Budget) -> _Frontier:
+        """Tighten the `known` supports of `cells`, as far as the budget allows."""
+        axis, fork = np.full((2, len(cells), system.steps), -1)
+        for batch in batches(system, len(cells)):
+            strides = travel(system, cells[batch])
+            next(strides)
+            for step, stride in enumerate(strides):
+                image = stride.states.mapped(self.directions[step])
+                least, most = image.range
+                supports = np.where(stride.alive, np.vstack([most, -least]), -np.inf)
+                known[batch, step] = np.minimum(known[batch, step], supports.T)
+                axis[batch, step], fork[batch, step] = stride.axis, stride.fork
+                # At the best corner of a cell, only the other generators can pull a state back.
+                spanned = np.abs(image.terms[:, 1 : 1 + stride.watched]).sum(1)
+                sure = supports - np.tile(2 * (image.radius - spanned), (2, 1))
+                best = np.fmax.reduce(sure[:, stride.certain], axis=1, initial=-np.inf)
+                self.attained[step] = np.fmax(self.attained[step], best)
+                if budget.expired:
+                    return _Frontier(cells, known, axis, fork)
+        return _Frontier(cells, known, axis, fork)
+
+
+def enclose(
+    system: System, runs: Trajectories, budget: Budget, tolerance: float | None
+) -> list[Polytope]:
+    """Return a polytope for each step, with faces within `tolerance` of the set's width if it can.
+
+    Without a tolerance it aims at the default one, and stops after a fixed amount of work. Steps
+    that the budget does not reach, or that overflow, have infinite faces.
+    """
+    allowance = _DEFAULT_WORK / cell_cost(system) if tolerance is None else math.inf
+    faces = _Faces(runs, budget)
+    settled = np.full(faces.attained.shape, -np.inf)
+    frontier = faces.bound(system, Cells.root(system), -settled[None], budget)
+    while allowance > 0 and frontier.supports.size < _STORED_NUMBERS and not budget.expired:
+        worst, steps = frontier.worst(faces.attained, system.states)
+        loose = worst > (tolerance or DEFAULT_TOLERANCE)
+        if not loose.any():
+            break
+        settled = np.maximum(settled, frontier.supports[~loose].max(0, initial=-np.inf))
+        order = np.argsort(-worst)[: loose.sum()]
+        budget.progress(f"{len(order)} cells reach up to {worst.max():.2%} beyond known states")
+        count = int(min(max(_SMALLEST_ROUND, len(order) // 4), allowance // 2 + 1))
+        chosen = order[:count]
+        at = chosen, steps[chosen]
+        parts, parents = frontier.cells[chosen].split(
+            frontier.axis[at], frontier.fork[at], len(system.flows)
+        )
+        known = frontier.supports[chosen[parents]]
+        frontier = frontier[order[count:]] + faces.bound(system, parts, known, budget)
+        allowance -= len(parts) + ROUND_COST
+    supports = np.maximum(settled, frontier.supports.max(0, initial=-np.inf))
+    return [slabs(*pair) for pair in zip(faces.directions, supports, strict=True)]

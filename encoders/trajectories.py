@@ -1,0 +1,80 @@
+"""Whether a trajectory with given modes can end in a forbidden state, as a query."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from lyapcert.core.arrays import Floats, Ints
+from lyapcert.core.builder import Builder
+from lyapcert.core.query import Query
+from lyapcert.core.sets import Box, Polytope
+from lyapcert.encoders.dynamics import Flow
+
+
+@dataclass(frozen=True, eq=False)
+class Hazard:
+    """States that are forbidden at some steps.
+
+    For "avoid" they are those *in* its one set, the obstacle numbered `index`. For "goal" and
+    "gap" they are those in *none* of the sets: the goal, or the domains of the modes.
+    """
+
+    condition: Literal["avoid", "goal", "gap"]
+    sets: tuple[Polytope, ...]
+    steps: range
+    index: int | None = None
+
+    @property
+    def inside(self) -> bool:
+        return self.condition == "avoid"
+
+    def depth(self, x: Floats) -> Floats:
+        """Return how far the states (..., n) are into the hazard, in float64; negative outside."""
+        outside = np.min([(x @ s.P.T - s.q).max(-1, initial=-1e300) for s in self.sets], axis=0)
+        return -outside if self.inside else outside
+
+
+def trajectory_query(hazard: Hazard, flows: Sequence[Flow], inputs: Box, states: int) -> Query:
+    """Return the query that holds if no trajectory through `flows` ends in `hazard`.
+
+    `inputs` bounds the start and then, if it is longer, the disturbance of each step.
+    """
+    builder = Builder(len(inputs.lower))
+    x, *pushes = builder.input.reshape(-1, states)
+    guards = []
+    for step, flow in enumerate(flows):
+        guards.append(builder.call(flow.guard, x))
+        x = builder.call(flow.field, x)
+        if pushes:
+            x = builder.combine((1.0, x), (1.0, pushes[step]))
+    return Query(builder.finish(_violation(builder, hazard, x), *guards), inputs, hazard.inside)
+
+
+def enclosure_query(hazard: Hazard, enclosure: Polytope, extent: Box) -> Query:
+    """Return the query that holds if no state of `enclosure`, within `extent`, is in `hazard`."""
+    builder = Builder(len(extent.lower))
+    faces = builder.affine(builder.input, enclosure.P, -enclosure.q)
+    graph = builder.finish(_violation(builder, hazard, builder.input), faces)
+    return Query(graph, extent, hazard.inside)
+
+
+def _violation(builder: Builder, hazard: Hazard, x: Ints) -> Ints:
+    """Add an objective, and constraints after it, that fail on the states `x` of `hazard`."""
+    rows = [builder.affine(x, part.P, -part.q) for part in hazard.sets]
+    if not hazard.inside:
+        return _extreme(builder, np.concatenate([_extreme(builder, r, 1.0) for r in rows]), -1.0)
+    if not len(rows[0]):
+        return builder.constant(np.ones(1))
+    return np.concatenate([builder.combine((-1.0, rows[0][:1])), rows[0][1:]])
+
+
+def _extreme(builder: Builder, signals: Ints, sign: float) -> Ints:
+    """Add the largest of `signals` or, with a sign of -1, the smallest."""
+    while len(signals) > 1:
+        half = len(signals) // 2
+        first, second, odd = np.split(signals, [half, 2 * half])
+        gain = builder.combine((sign, second), (-sign, first), left=0.0)
+        signals = np.concatenate([builder.combine((1.0, first), (sign, gain)), odd])
+    return signals

@@ -1,0 +1,97 @@
+"""Lipschitz constants, and other incremental quadratic constraints."""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lyapcert.analyses.lipschitz import analysis
+from lyapcert.analyses.lipschitz.analysis import Lipschitz
+from lyapcert.analyses.lipschitz.quadratic import IncrementalConstraint, certify
+from lyapcert.core.arrays import Floats
+from lyapcert.core.errors import InputError
+from lyapcert.core.graph import Graph
+from lyapcert.core.sets import Box
+from lyapcert.inputs import NetworkLike, load_network
+from lyapcert.session import Progress, session, verb
+
+_NORMS = {1: 1, 2: 2, math.inf: math.inf, "1": 1, "2": 2, "inf": math.inf}
+
+
+@verb
+def lipschitz(
+    network: NetworkLike,
+    *,
+    norm: float | str = 2,
+    lower: ArrayLike | None = None,
+    upper: ArrayLike | None = None,
+    method: str = "auto",
+    inputs: int | None = None,
+    timeout: float | None = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Lipschitz:
+    """Bracket the Lipschitz constant of a piecewise linear, tanh or sigmoid network.
+
+    Args:
+        norm: 1, 2 or "inf", for both the inputs and the outputs.
+        lower, upper: A box of inputs, for a local constant. One number stands for every entry.
+        method: "neuron" or "layer" (LipSDP), "closed-form", "norms" or "search" (exact, on a box
+            with few inputs). "auto" takes the tightest that fits the timeout.
+        inputs: The number of inputs, for a network that does not declare it.
+    """
+    if not isinstance(norm, str | int | float) or norm not in _NORMS:
+        raise InputError(f"norm must be 1, 2 or 'inf', not {norm!r}.")
+    with session(timeout, threads, progress) as budget:
+        graph = load_network(network, inputs, smooth=True).graph
+        return analysis.lipschitz(graph, budget, _NORMS[norm], _box(graph, lower, upper), method)
+
+
+@verb
+def incremental_constraint(
+    network: NetworkLike,
+    matrix: ArrayLike,
+    *,
+    lower: ArrayLike | None = None,
+    upper: ArrayLike | None = None,
+    inputs: int | None = None,
+    timeout: float | None = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> IncrementalConstraint:
+    """Prove or refute that v @ matrix @ v >= 0 for every v = (x - y, f(x) - f(y)).
+
+    With `lower` and `upper`, x and y range over that box only.
+    """
+    with session(timeout, threads, progress) as budget:
+        graph = load_network(network, inputs, smooth=True).graph
+        form, size = _numbers("matrix", matrix), graph.inputs + len(graph.outputs)
+        if form.shape != (size, size):
+            raise InputError(
+                f"matrix has shape {form.shape}, but must be {size} x {size}: the network has "
+                f"{graph.inputs} inputs and {len(graph.outputs)} outputs."
+            )
+        return certify(graph, form, _box(graph, lower, upper), budget)
+
+
+def _box(graph: Graph, lower: ArrayLike | None, upper: ArrayLike | None) -> Box | None:
+    if lower is None and upper is None:
+        return None
+    if lower is None or upper is None:
+        raise InputError("a box needs both lower and upper.")
+    ends = []
+    for name, given in (("lower", lower), ("upper", upper)):
+        end = _numbers(name, given).ravel()
+        if len(end) not in (1, graph.inputs):
+            raise InputError(f"{name} has {len(end)} entries, for {graph.inputs} inputs.")
+        ends.append(np.full(graph.inputs, end))
+    if (crossed := ends[0] > ends[1]).any():
+        raise InputError(f"lower[{crossed.argmax()}] is above upper[{crossed.argmax()}].")
+    return Box(*ends)
+
+
+def _numbers(name: str, values: ArrayLike) -> Floats:
+    try:
+        return np.asarray_chkfinite(values, float)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be an array of finite numbers: {error}.") from None

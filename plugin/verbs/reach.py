@@ -1,0 +1,107 @@
+"""Reachable sets, of a problem or of a function that can only be called."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lyapcert.analyses.reach import analysis
+from lyapcert.analyses.reach.report import Reachability
+from lyapcert.core import problem as core
+from lyapcert.core.arrays import Floats
+from lyapcert.core.errors import InputError
+from lyapcert.inputs import PathLike, ProblemLike, check_outputs, load_problem
+from lyapcert.problem import Problem
+from lyapcert.session import Progress, session, verb
+
+
+@verb
+def reach(
+    problem: ProblemLike,
+    *,
+    method: analysis.Method = "search",
+    tolerance: float | None = None,
+    plot: PathLike | None = None,
+    timeout: float | None = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Reachability:
+    """Enclose the states of each step in a polytope, and prove or refute `avoid` and `goal`.
+
+    Args:
+        method: "search", over all steps at once; "sdp", Reach-SDP; or "lipschitz", ReachLipBnB.
+        tolerance: Refine until each face is within this share of the set's width, however long
+            that takes. By default it is 0.005, and the work is limited to a few seconds.
+        plot: A file in which to draw the sets over simulations.
+    """
+    with session(timeout, threads, progress) as budget:
+        system = load_problem(problem)
+        _check(system, tolerance, plot)
+        return _drawn(analysis.reach(system, budget, method, tolerance), system, plot)
+
+
+@verb
+def reach_black_box(
+    function: Callable[[Floats], Floats],
+    constant: float,
+    *,
+    initial: Mapping[str, ArrayLike],
+    steps: int,
+    avoid: Sequence[Mapping[str, ArrayLike]] | None = None,
+    goal: Mapping[str, ArrayLike] | None = None,
+    disturbance: Mapping[str, ArrayLike] | None = None,
+    vectorized: bool = False,
+    tolerance: float | None = None,
+    plot: PathLike | None = None,
+    timeout: float | None = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Reachability:
+    """Run ReachLipBnB on x' = function(x). The other keys are those of a problem file.
+
+    Args:
+        constant: A global Lipschitz constant of `function` in the 2-norm. It is taken on trust.
+        vectorized: `function` takes and returns (batch, n) arrays, not one state.
+    """
+    from lyapcert.analyses.reach import black_box
+
+    if not callable(function):
+        raise InputError(f"function must be callable, not {type(function).__name__}.")
+    if not isinstance(constant, Real) or not 0 <= constant < math.inf:
+        raise InputError(f"constant must be a finite number of at least 0, not {constant!r}.")
+    if not isinstance(initial, Mapping):
+        raise InputError("initial must be a box such as {'lower': [0, 0], 'upper': [1, 1]}.")
+    size = max((np.size(corner) for corner in initial.values()), default=1)
+    with session(timeout, threads, progress) as budget:
+        question = Problem(
+            time="discrete",
+            modes=[{"A": np.eye(size)}],
+            initial=initial,
+            steps=steps,
+            avoid=avoid,
+            goal=goal,
+            disturbance=disturbance,
+        )
+        _check(question, tolerance, plot)
+        box = black_box.BlackBox(function, float(constant), bool(vectorized))
+        return _drawn(black_box.reach_black_box(box, question, budget, tolerance), question, plot)
+
+
+def _check(problem: core.Problem, tolerance: float | None, plot: PathLike | None) -> None:
+    if tolerance is not None and not (isinstance(tolerance, Real) and 0 < tolerance < math.inf):
+        raise InputError(f"tolerance must be a positive number such as 0.01, not {tolerance!r}.")
+    if plot is not None:
+        from lyapcert.plots.canvas import plot_format
+
+        plot_format(plot)
+        check_outputs(plot, inputs=(problem,))
+
+
+def _drawn(result: Reachability, problem: core.Problem, plot: PathLike | None) -> Reachability:
+    if plot is not None:
+        from lyapcert.plots.reach import plot_reach
+
+        plot_reach(plot, problem, result)
+    return result
