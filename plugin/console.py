@@ -8,8 +8,10 @@ import functools
 import json
 import os
 import sys
+import threading
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 STATUS = {"proved": 0, "refuted": 1, "bad input": 2, "unknown": 3, "crashed": 4}
 
 _QUIET_SECONDS = 1.0
+_SECONDS_BETWEEN_LOOKS = 0.2
 _SECONDS_BETWEEN_LOG_LINES = 5.0
 
 _COMMON_OPTIONS = (
@@ -91,7 +94,7 @@ def command(function: Callable[..., "Result"]) -> click.Command:
         except KeyboardInterrupt:
             result = _interrupted(time.perf_counter() - start)
         click.echo(json.dumps(result.to_json(), allow_nan=False) if as_json else _styled(result))
-        raise click.exceptions.Exit(STATUS[result.verdict])
+        raise click.exceptions.Exit(STATUS[result.verdict] if result.judges else 0)
 
     made = click.command()(run)
     made.params.extend(_COMMON_OPTIONS)
@@ -139,25 +142,41 @@ def _pool_sizes(threads: int | None) -> Iterator[None]:
 
 @contextmanager
 def _progress_display() -> Iterator[Callable[[str], None]]:
-    """Yield a function that shows status once a run is long: in place, or as lines of a log."""
+    """Yield a function that takes the status of the run.
+
+    A thread shows the latest one, so a status set just before a long step is seen during it.
+    """
+    latest: deque[str] = deque(maxlen=1)
+    done = threading.Event()
+    display = threading.Thread(target=_show_progress, args=(latest, done), daemon=True)
+    display.start()
+    try:
+        yield latest.append
+    finally:
+        done.set()
+        display.join()
+
+
+def _show_progress(latest: deque[str], done: threading.Event) -> None:
+    """Once the run is long, rewrite one line of a terminal, or add each change to a log."""
     start = time.monotonic()
-    due, bar = start + _QUIET_SECONDS, None
+    if done.wait(_QUIET_SECONDS):
+        return
 
-    def show(status: str) -> None:
-        nonlocal due, bar
-        if (now := time.monotonic()) < due:
-            return
-        line = f"[{now - start:.0f} s] {status}"
-        if not sys.stderr.isatty():
-            due = now + _SECONDS_BETWEEN_LOG_LINES
-            click.echo(line, err=True)
-            return
-        if bar is None:
-            from tqdm import tqdm
+    def line() -> str:
+        return f"[{time.monotonic() - start:.0f} s] {latest[-1] if latest else 'working'}"
 
-            bar = cleanup.enter_context(tqdm(bar_format="{desc}", leave=False, dynamic_ncols=True))
-        due = now + 0.1
-        bar.set_description_str(line)
+    if sys.stderr.isatty():
+        from tqdm import tqdm
 
-    with ExitStack() as cleanup:
-        yield show
+        with tqdm(desc=line(), bar_format="{desc}", leave=False, dynamic_ncols=True) as bar:
+            while not done.wait(_SECONDS_BETWEEN_LOOKS):
+                bar.set_description_str(line())
+        return
+    logged = None
+    while not done.is_set():
+        if latest and latest[-1] != logged:
+            logged = latest[-1]
+            click.echo(line(), err=True)
+            done.wait(_SECONDS_BETWEEN_LOG_LINES)
+        done.wait(_SECONDS_BETWEEN_LOOKS)

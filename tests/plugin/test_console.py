@@ -1,9 +1,10 @@
-import itertools
+import io
 import json
 import os
 import subprocess
 import sys
-from types import SimpleNamespace
+import threading
+from contextlib import redirect_stderr
 
 import click
 import pytest
@@ -105,19 +106,34 @@ def test_a_closed_pipe_is_never_taken_for_a_verdict():
     assert (done.returncode, "Traceback" in done.stderr) == (4, False)
 
 
-@pytest.mark.parametrize("terminal", [False, True])
-def test_progress_starts_after_a_second_and_is_sparse_in_a_log(monkeypatch, terminal):
-    clock = itertools.count(0, 0.5)
-    fake = SimpleNamespace(monotonic=lambda: next(clock), perf_counter=lambda: 0)
-    monkeypatch.setattr(console, "time", fake)
+def test_a_short_run_shows_no_progress(monkeypatch):
+    monkeypatch.setattr(console, "_QUIET_SECONDS", 1000)
+    outcome = run(lambda progress, **_: progress("searching") or PROVED)
+    assert (outcome.exit_code, outcome.stderr) == (0, "")
 
-    def body(progress, **_):
-        monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
-        for step in range(1, 14):
-            progress(f"step {step};")
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_a_status_set_before_a_long_step_is_shown_during_it(monkeypatch, terminal):
+    shown = threading.Event()
+
+    class Screen(io.StringIO):
+        def isatty(self):
+            return terminal
+
+        def write(self, text):
+            written = super().write(text)
+            if "compiling" in text:
+                shown.set()
+            return written
+
+    @console.command
+    def job(progress, **_):
+        progress("compiling")
+        shown.wait(60)
         return PROVED
 
-    outcome = run(body)
-    shown = [step for step in range(1, 14) if f"step {step};" in outcome.stderr]
-    assert shown == (list(range(2, 14)) if terminal else [2, 12])
-    assert outcome.stdout == "proved: it holds.\n"
+    monkeypatch.setattr(console, "_QUIET_SECONDS", 0)
+    with redirect_stderr(Screen()) as screen:
+        assert job.main([], standalone_mode=False) == 0
+    assert shown.is_set()
+    assert screen.getvalue().endswith("\r" if terminal else "compiling\n")

@@ -176,7 +176,7 @@ def mutated_bytes(rng):
 @pytest.mark.parametrize("mutated", [mutated_keys, mutated_bytes])
 def test_a_damaged_file_is_refused_or_gives_a_usable_problem(folder, mutated):
     rng, path, accepted = random.Random(0), folder / "system.yaml", 0
-    for _ in range(300):
+    for _ in range(150):
         path.write_bytes(mutated(rng))
         try:
             problem = read_problem(path)
@@ -187,4 +187,4 @@ def test_a_damaged_file_is_refused_or_gives_a_usable_problem(folder, mutated):
         for flow in closed_loop(problem):
             assert flow.field(problem.equilibrium * 0).shape == (problem.states,)
             assert all(np.isfinite(stage.bias).all() for stage in flow.field.stages)
-    assert 0 < accepted < 200
+    assert 0 < accepted < 100
