@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from lyapcert.verbs.lipschitz import lipschitz as lipschitz
     from lyapcert.verbs.reach import reach as reach
     from lyapcert.verbs.reach import reach_black_box as reach_black_box
+    from lyapcert.verbs.synthesize import synthesize as synthesize
     from lyapcert.verbs.verify import verify as verify
 
 # Each name is imported on first use, so that nobody waits for torch or a solver they do not call.
@@ -36,6 +37,7 @@ _HOMES = {
     "lipschitz": "verbs.lipschitz",
     "reach": "verbs.reach",
     "reach_black_box": "verbs.reach",
+    "synthesize": "verbs.synthesize",
     "verify": "verbs.verify",
 }
 

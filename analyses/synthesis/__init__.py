@@ -1,0 +1,1 @@
+"""From a system alone to a proved Lyapunov network, or to evidence that there is none."""

@@ -1,0 +1,182 @@
+"""1-norms with more rows than states, fitted by descent on their exact rate.
+
+For V = |rows @ y|_1 the ratio dV / V is worst at a vertex: a ray on n - 1 of the kinks and mode
+boundaries. So the rate needs no samples and no search, and its gradient follows each vertex as the
+rows move it.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import combinations
+
+import numpy as np
+from scipy.linalg import expm
+
+from lyapcert.analyses.synthesis.one_norm import one_norm, sides, slopes
+from lyapcert.analyses.synthesis.system import Candidate, Goal, System, square_root
+from lyapcert.core.arrays import Floats, Ints
+from lyapcert.core.budget import Budget
+
+_MOST_VERTICES = 60_000
+_MOST_ROWS = 128
+_WATCHED = 400
+_STEPS = 400
+_REGION_DIRECTIONS = 1000
+
+
+@dataclass(frozen=True, eq=False)
+class _Vertices:
+    """Pairs of a vertex and a cone that holds it.
+
+    Attributes:
+        planes: (k, n - 1) positions in the rows followed by the walls.
+        anchors: (k, n) where the vertices were when they were listed.
+        matrices: (k, n, n) the cones' matrices.
+    """
+
+    planes: Ints
+    anchors: Floats
+    matrices: Floats
+
+
+def fitted_norms(
+    system: System, goal: Goal, budget: Budget, rng: np.random.Generator
+) -> Iterator[Candidate]:
+    """Yield fitted norms of ever more rows, while their vertices are few enough to list."""
+    system = _contracting(system)
+    if math.comb(2 * system.states + len(_walls(system)), system.states - 1) > _MOST_VERTICES:
+        system = replace(system, cones=tuple(replace(c, guard=c.guard[:0]) for c in system.cones))
+    count = system.states
+    while count <= _MOST_ROWS and _vertex_count(system, count) <= _MOST_VERTICES:
+        rows, rate = _descend(system, _spread(rng, count, system.states), goal, budget, rng)
+        yield one_norm(rows, system.basis, rate)
+        lengths = np.linalg.norm(rows, axis=1, keepdims=True)
+        system = system.transformed(square_root(rows.T @ (rows / lengths)))
+        count += max(2, round(count * min(0.5, 2 / system.states)))
+
+
+def _contracting(system: System) -> System:
+    """Return `system` in coordinates where the 2-norm decays about as fast as any ellipsoid's."""
+    basis = np.eye(system.states)
+    for step in np.geomspace(0.2, 0.005, 150):
+        A = basis @ system.matrices @ np.linalg.inv(basis)
+        flipped = A.swapaxes(1, 2)
+        growths, v = np.linalg.eigh(flipped @ A if system.discrete else flipped + A)
+        weights = _emphasis(growths, step / 4)
+        focus = (v * weights[:, None]) @ v.swapaxes(1, 2)
+        if system.discrete:
+            slope = (A @ focus @ flipped - flipped @ A @ focus).sum(0)
+        else:
+            slope = (focus @ flipped - flipped @ focus).sum(0)
+        slope += slope.T
+        basis = expm(-step * slope / (np.linalg.norm(slope) + 1e-3 * system.pace)) @ basis
+    return system.transformed(basis)
+
+
+def _emphasis(growths: Floats, softness: float) -> Floats:
+    """Return the gradient of a soft maximum, whose softness is a share of the values' spread."""
+    weights = np.exp((growths - growths.max()) / (softness * np.ptp(growths) or 1.0))
+    return weights / weights.sum()
+
+
+def _spread(rng: np.random.Generator, count: int, states: int) -> Floats:
+    """Return unit rows that have repelled each other, so that their 1-norm is nearly round."""
+    rows = rng.normal(size=(count, states))
+    for _ in range(100):
+        rows /= np.linalg.norm(rows, axis=1, keepdims=True)
+        rows -= 0.5 * states / count * ((rows @ rows.T) ** 3 - np.eye(count)) @ rows
+    return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+
+
+def _walls(system: System) -> Floats:
+    """Return one normal for each hyperplane that bounds a cone."""
+    normals = np.vstack([cone.P for cone in system.cones])
+    repeated = np.triu(np.abs(normals @ normals.T) > 1 - 1e-14, 1).any(0)
+    return normals[~repeated]
+
+
+def _vertex_count(system: System, rows: int) -> int:
+    return math.comb(rows + len(_walls(system)), system.states - 1)
+
+
+def _descend(
+    system: System, rows: Floats, goal: Goal, budget: Budget, rng: np.random.Generator
+) -> tuple[Floats, float]:
+    """Run Adam on a soft maximum of dV / V, and return the best rows that it met."""
+    walls = _walls(system)
+    subsets = np.array([*combinations(range(len(rows) + len(walls)), system.states - 1)], int)
+    directions = np.vstack([rng.normal(size=(_REGION_DIRECTIONS, system.states)), system.corners()])
+    far = system.far(directions, np.linspace(0.25, 1, 4))
+    period = min(max(4, len(subsets) // _WATCHED), 20)
+    best, best_rate = rows, -math.inf
+    mean, square = np.zeros_like(rows), 0.0
+    for step in range(_STEPS + 1):
+        if step % period == 0 or step == _STEPS:
+            vertices, samples, rate = _worst(system, rows, walls, subsets, far)
+            if rate > best_rate:
+                best, best_rate = rows, rate
+            budget.progress(f"fitting a 1-norm of {len(rows)} rows: rate {best_rate:.4g}")
+            if best_rate >= goal.enough or budget.expired:
+                break
+        slope = _gradient(system.discrete, rows, walls, vertices, samples)
+        mean = 0.8 * mean + 0.2 * slope
+        square = 0.95 * square + 0.05 * np.mean(slope**2) if step else np.mean(slope**2)
+        pace = 0.02 * 0.05 ** (step / _STEPS) * np.sqrt(np.mean(rows**2))
+        rows = rows - pace * mean / (np.sqrt(square) or 1.0)
+    return best, best_rate
+
+
+def _growths(discrete: bool, rows: Floats, states: Floats, motions: Floats) -> Floats:
+    """Return V(y') / V(y), or dV / V in continuous time."""
+    z, u = states @ rows.T, motions @ rows.T
+    return (slopes(z, u, discrete) * u).sum(1) / np.abs(z).sum(1)
+
+
+def _worst(
+    system: System, rows: Floats, walls: Floats, subsets: Ints, far: tuple[Floats, Floats]
+) -> tuple[_Vertices, tuple[Floats, Floats], float]:
+    """Return the worst vertices, the worst of the `far` states and motions, and the rate."""
+    generic = np.broadcast_to(
+        np.cos(np.arange(1, system.states + 1)), (len(subsets), system.states)
+    )
+    frames = np.concatenate([np.vstack([rows, walls])[subsets], generic[:, None]], 1)
+    regular = np.linalg.det(frames) != 0
+    rays = np.linalg.solve(frames[regular], np.eye(system.states)[-1])
+    rays /= np.linalg.norm(rays, axis=1, keepdims=True)
+    # V is even, so a vertex stands for its opposite too.
+    members = [np.flatnonzero(c.holds(rays) | c.holds(-rays)) for c in system.cones]
+    growths = np.concatenate(
+        [
+            _growths(system.discrete, rows, rays[held], rays[held] @ cone.A.T)
+            for held, cone in zip(members, system.cones, strict=True)
+        ]
+    )
+    top = np.argsort(-growths)[:_WATCHED]
+    held = np.concatenate(members)[top]
+    owners = np.repeat(np.arange(len(members)), [len(held) for held in members])[top]
+    outer = _growths(system.discrete, rows, *far)
+    chosen = np.argsort(-outer)[: _WATCHED // 2]
+    rate = system.discrete - max(growths.max(), outer.max(initial=-np.inf))
+    vertices = _Vertices(subsets[regular][held], rays[held], system.matrices[owners])
+    return vertices, (far[0][chosen], far[1][chosen]), float(rate)
+
+
+def _gradient(
+    discrete: bool, rows: Floats, walls: Floats, vertices: _Vertices, samples: tuple[Floats, Floats]
+) -> Floats:
+    """Return the gradient in `rows` of a soft maximum of the growth at vertices and samples."""
+    planes = np.vstack([rows, walls])
+    inverses = np.linalg.inv(np.hstack([planes[vertices.planes], vertices.anchors[:, None]]))
+    rays, count = inverses[:, :, -1], len(inverses)
+    states = np.vstack([rays, samples[0]])
+    motions = np.vstack([np.matvec(vertices.matrices, rays), samples[1]])
+    z, u = states @ rows.T, motions @ rows.T
+    values, outer = np.abs(z).sum(1), slopes(z, u, discrete)
+    growths = (outer * u).sum(1) / values
+    weights = (_emphasis(growths, 0.1) / values)[:, None]
+    outer, inner = weights * outer, -weights * growths[:, None] * sides(z)
+    on_rays = np.vecmat(outer[:count] @ rows, vertices.matrices) + inner[:count] @ rows
+    multipliers = np.zeros((len(states), len(planes)))
+    np.put_along_axis(multipliers[:count], vertices.planes, np.vecmat(on_rays, inverses)[:, :-1], 1)
+    return outer.T @ motions + (inner - multipliers[:, : len(rows)]).T @ states

@@ -1,0 +1,129 @@
+"""Two states: V is linear between the rays of a fan, and a linear program sets its values there.
+
+On cones the program is exact. The conditions are linear between the rays, the boundaries of the
+modes and, in discrete time, the states that step onto a ray; so they are imposed just there.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from scipy.sparse import csr_array, vstack
+
+from lyapcert.analyses.synthesis.fan_network import fan_network, unit_vectors
+from lyapcert.analyses.synthesis.system import Candidate, Goal, System, square_root
+from lyapcert.analyses.synthesis.weights import best_weights
+from lyapcert.core.arrays import Floats
+from lyapcert.core.budget import Budget
+
+_TURN = 2 * np.pi
+_SAME_RAY = 1e-9
+_FINE = 512
+_REGION_ROWS = 4096
+
+
+def fans(system: System, goal: Goal, budget: Budget, sizes: Sequence[int]) -> Iterator[Candidate]:
+    """Yield a candidate for each size of fan, each in coordinates that make the last one round."""
+    for size in sizes:
+        angles = _rays(system, size)
+        values, rate = best_weights(*_conditions(system, angles), goal, budget)
+        yield Candidate(fan_network(angles, values), system.basis, rate)
+        system = system.transformed(_rounding(angles, values))
+
+
+def _rays(system: System, size: int) -> Floats:
+    """Return sorted angles: an even fan, the modes' boundaries and their real eigenvectors.
+
+    In continuous time both sectors at a boundary must suit both modes. That costs decay across
+    their whole width, so the boundary gets a thin sector on each side.
+    """
+    step = _TURN / size
+    even = step * (np.arange(size // 2) + 0.3)
+    walls = _distinct(_angles(np.vstack([cone.P for cone in system.cones])) + _TURN / 4)
+    special = [walls] if system.discrete else [walls, walls - step / 16, walls + step / 16]
+    if system.discrete and len(walls) and size >= _FINE:
+        special.append(_histories(system, walls, size))
+        even = even[_distances(even, special[-1]) > step]
+    for cone in system.cones:
+        values, vectors = np.linalg.eig(cone.A)
+        real = vectors.T[values.imag == 0].real
+        special.append(_angles(real[cone.holds(real) | cone.holds(-real)]))
+    angles = _distinct(np.concatenate([*special, even]))
+    return np.concatenate([angles, angles + np.pi])
+
+
+def _histories(system: System, angles: Floats, count: int) -> Floats:
+    """Return about `count` angles of the states that reach `angles`, the soonest first.
+
+    Rays that step onto rays lose nothing to interpolation, which otherwise blurs V at every step.
+    """
+    found = front = angles
+    while len(front) and len(found) < count:
+        sources, _ = _preimages(system, unit_vectors(np.append(front, front + np.pi)))
+        front = _distinct(_angles(sources))
+        front = front[_distances(front, found) > 0.01 / count]
+        found = np.append(found, front)
+    return found[:count]
+
+
+def _preimages(system: System, rays: Floats) -> tuple[Floats, Floats]:
+    """Return the unit states that some cone maps onto one of the `rays` or zero, and their images."""
+    sources, images = [], []
+    for cone in system.cones:
+        (a, b), (c, d) = cone.A
+        found = rays @ np.array([[d, -c], [-b, a]]) * (1 if a * d >= b * c else -1)
+        found = unit_vectors(_angles(found[found.any(1)]))
+        sources.append(found[cone.holds(found)])
+        images.append(sources[-1] @ cone.A.T)
+    return np.vstack(sources), np.vstack(images)
+
+
+def _conditions(system: System, angles: Floats) -> tuple[csr_array, csr_array]:
+    """Return dV and V at the deciding states, as matrices that act on V's values at the rays."""
+    rays = unit_vectors(angles)
+    pairs = [system.near(rays)]
+    if system.discrete:
+        pairs.append(_preimages(system, rays))
+    between = unit_vectors(np.linspace(0, _TURN, 96, endpoint=False))
+    directions = np.vstack([rays, between, system.corners()])
+    shares = np.linspace(0, 1, 1 + max(8, _REGION_ROWS // len(directions)))[1:] ** 2
+    pairs.append(system.far(directions, shares))
+    states, motions = (np.vstack(part) for part in zip(*pairs, strict=True))
+    at = _angles(states)
+    value = _slopes(angles, at, states)
+    if system.discrete:
+        return _slopes(angles, _angles(motions), motions) - value, value
+    sides = [_slopes(angles, at + nudge, motions) for nudge in (-_SAME_RAY / 2, _SAME_RAY / 2)]
+    return vstack(sides, "csr"), vstack([value, value], "csr")
+
+
+def _slopes(angles: Floats, at: Floats, vectors: Floats) -> csr_array:
+    """Return the rows that apply the gradient of V's sector around each of `at` to `vectors`."""
+    second = np.searchsorted(angles, at % _TURN) % len(angles)
+    columns = np.column_stack([(second - 1) % len(angles), second])
+    sectors = unit_vectors(angles)[columns].swapaxes(1, 2)
+    shares = np.linalg.solve(sectors, vectors[..., None])
+    starts = 2 * np.arange(len(at) + 1)
+    return csr_array((shares.ravel(), columns.ravel(), starts), shape=(len(at), len(angles)))
+
+
+def _rounding(angles: Floats, values: Floats) -> Floats:
+    """Return a change of coordinates that makes V's level set rounder, by a bounded stretch."""
+    points = unit_vectors(angles) / values[:, None]
+    areas = np.diff(angles, append=angles[0] + _TURN) / values**2
+    moments = (points.T * areas) @ points
+    return square_root(np.linalg.inv(moments + 0.05 * np.trace(moments) * np.eye(2)))
+
+
+def _angles(vectors: Floats) -> Floats:
+    return np.arctan2(vectors[:, 1], vectors[:, 0])
+
+
+def _distinct(angles: Floats) -> Floats:
+    """Return the sorted lines through the origin at `angles`, each once, as angles below pi."""
+    angles = np.sort(angles % np.pi)
+    return angles[np.diff(angles, append=angles[:1] + np.pi) > _SAME_RAY]
+
+
+def _distances(angles: Floats, others: Floats) -> Floats:
+    """Return the sine of the angle from each line to the nearest of the `others`."""
+    return np.abs(np.sin(angles[:, None] - others)).min(1)

@@ -1,0 +1,155 @@
+"""The system as the families of candidates see it, and what they return.
+
+Nothing here is trusted: a candidate's rate is a float64 estimate that only decides what to verify.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.linalg import matrix_balance, solve_continuous_lyapunov
+
+from lyapcert.analyses.cones import Cone
+from lyapcert.core.arrays import Floats
+from lyapcert.core.builder import Builder
+from lyapcert.core.graph import Graph
+from lyapcert.core.problem import Problem
+from lyapcert.encoders.dynamics import Flow
+
+
+@dataclass(frozen=True)
+class Goal:
+    """The rates that are sought.
+
+    Attributes:
+        needed: What a candidate must beat.
+        enough: What there is no use in going past.
+        precision: The relative gain that is not worth looking for.
+    """
+
+    needed: float
+    enough: float
+    precision: float
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A positively homogeneous V with V(y) >= |y|_inf, in the coordinates y = basis @ (x - x*)."""
+
+    graph: Graph
+    basis: Floats
+    rate: float
+
+    def lyapunov(self, problem: Problem) -> Graph:
+        """Return V as a function of x, scaled to at least twice eps1 |x - x*|_1 and |x - x*|_1."""
+        scale = max(1.0, 2 * (problem.eps1 or 0.0)) * np.abs(np.linalg.inv(self.basis)).sum()
+        states = problem.states
+        builder = Builder(states)
+        d = builder.input
+        if problem.equilibrium.any():
+            d = builder.combine((1.0, d), bias=-problem.equilibrium)
+        stages = []
+        for stage in self.graph.stages:
+            weight, direct = np.array(stage.weight), stage.reads < states
+            if direct.any():
+                weight[:, direct] = weight[:, direct] @ (scale * self.basis)
+            stages.append(replace(stage, weight=weight))
+        return builder.finish(builder.call(replace(self.graph, stages=tuple(stages)), d))
+
+
+@dataclass(frozen=True, eq=False)
+class System:
+    """A system in the coordinates y = basis @ (x - x*).
+
+    Attributes:
+        cones: The motion next to x*.
+        flows: The flows in x, where the cones do not describe the whole region; else empty.
+    """
+
+    problem: Problem
+    cones: tuple[Cone, ...]
+    flows: tuple[Flow, ...]
+    basis: Floats
+
+    @property
+    def states(self) -> int:
+        return self.problem.states
+
+    @property
+    def discrete(self) -> bool:
+        return self.problem.discrete
+
+    @property
+    def matrices(self) -> Floats:
+        return np.array([cone.A for cone in self.cones])
+
+    @property
+    def generators(self) -> Floats:
+        """The matrices that give the change of the state: A - I in discrete time, else A."""
+        return self.matrices - self.discrete * np.eye(self.states)
+
+    @property
+    def pace(self) -> float:
+        """The size of a typical rate."""
+        sizes = np.abs(np.linalg.eigvals(self.generators))
+        pace = float(np.median(sizes) or sizes.max() or 1.0)
+        return min(pace, 1.0) if self.discrete else pace
+
+    def transformed(self, basis: Floats) -> "System":
+        """Return the system in the coordinates basis @ y."""
+        cones = tuple(cone.transformed(basis) for cone in self.cones)
+        return replace(self, cones=cones, basis=basis @ self.basis)
+
+    def near(self, directions: Floats) -> tuple[Floats, Floats]:
+        """Return the states and motions of every cone at each of the `directions` that it holds."""
+        states = [directions[cone.holds(directions)] for cone in self.cones]
+        motions = [y @ cone.A.T for y, cone in zip(states, self.cones, strict=True)]
+        return np.vstack(states), np.vstack(motions)
+
+    def far(self, directions: Floats, shares: Floats) -> tuple[Floats, Floats]:
+        """Return states and motions along `directions`, at `shares` of the way to the region's edge.
+
+        Each pair is scaled to a unit state, which no homogeneous V can tell from the true one.
+        """
+        region, centre = self.problem.region, self.problem.equilibrium
+        if region is None or not self.flows:
+            return directions[:0], directions[:0]
+        d = np.linalg.solve(self.basis, directions.T).T
+        d /= np.maximum(d / (region.upper - centre), d / (region.lower - centre)).max(1)[:, None]
+        x = centre + np.multiply.outer(shares, d).reshape(-1, self.states)
+        inside = [x[(flow.guard(x) <= 0).all(1)] for flow in self.flows]
+        motions = np.vstack([f.field(x) for f, x in zip(self.flows, inside, strict=True)])
+        states = (np.vstack(inside) - centre) @ self.basis.T
+        sizes = np.linalg.norm(states, axis=1, keepdims=True)
+        return states / sizes, (motions - self.discrete * centre) @ self.basis.T / sizes
+
+    def corners(self) -> Floats:
+        """Return the directions of the corners of the region, where `far` has anything to say."""
+        region = self.problem.region
+        if region is None or not self.flows:
+            return np.empty((0, self.states))
+        grid = np.meshgrid(*np.column_stack([region.lower, region.upper]))
+        return (np.reshape(grid, (self.states, -1)).T - self.problem.equilibrium) @ self.basis.T
+
+
+def whitened(system: System) -> System:
+    """Return `system` in coordinates whose 2-norm averages the modes' quadratic Lyapunov norms."""
+    _, (scales, _) = matrix_balance(np.abs(system.generators).sum(0), permute=False, separate=True)
+    system = system.transformed(np.diag(1 / scales))
+    identity = np.eye(system.states)
+    total = np.zeros_like(identity)
+    for matrix in system.matrices:
+        if system.discrete:
+            # The Cayley transform has the same quadratic Lyapunov functions.
+            matrix = matrix / max(1.0, 1.001 * np.abs(np.linalg.eigvals(matrix)).max())
+            matrix = np.linalg.solve(matrix + identity, matrix - identity)
+        values = np.linalg.eigvals(matrix)
+        shift = max(0.0, values.real.max() + 1e-6 * (np.abs(values).max() or system.pace))
+        form = solve_continuous_lyapunov((matrix - 2 * shift * identity).T, -identity)
+        total += form / np.trace(form)
+    return system.transformed(square_root(total))
+
+
+def square_root(form: Floats) -> Floats:
+    """Return the symmetric root of a quadratic form, scaled to norm 1 and kept invertible."""
+    values, vectors = np.linalg.eigh(form)
+    return (vectors * np.sqrt(np.maximum(values / values[-1], 1e-12))) @ vectors.T

@@ -1,0 +1,177 @@
+"""`lyapcert.synthesize`."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from lyapcert.analyses.instability.orbit import Evidence
+from lyapcert.analyses.repair.movement import Movement, movement
+from lyapcert.analyses.synthesis import strategy
+from lyapcert.analyses.synthesis.strategy import Outcome
+from lyapcert.analyses.verification import Verification
+from lyapcert.core.budget import Budget
+from lyapcert.core.errors import InputError
+from lyapcert.core.problem import Problem
+from lyapcert.core.result import HIDDEN, Bracket, Result, Verdict
+from lyapcert.inputs import PathLike, ProblemLike, load_problem
+from lyapcert.outputs import Destination
+from lyapcert.session import Progress, checked_seed, session, verb
+
+_MOST_LAYERS = 16
+_MOST_UNITS = 1024
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Synthesis(Result):
+    """The answer of `synthesize`. It is refuted only if the system is proved to be unstable.
+
+    Attributes:
+        eps1, eps2, residual, radius: As in `verification`, the proof of the networks as stored.
+        rate: An eps2 that is proved for the network, and one that fails.
+        units: The number of V's hidden units.
+        evidence: Checked motion that grows or, if unknown, that decays more slowly than eps2.
+        trajectory: If unknown, a simulated trajectory that grew. It proves nothing.
+        violation: If unknown, the worst relative violation found on the best network.
+        controller_moved: How far the written controller is from the original.
+        output, controller_output: The files that were written.
+    """
+
+    eps1: float | None = None
+    eps2: float | None = None
+    residual: float | None = None
+    radius: float | None = None
+    rate: Bracket | None = None
+    units: int | None = None
+    evidence: Evidence | None = None
+    trajectory: Evidence | None = None
+    violation: float | None = None
+    controller_moved: Movement | None = None
+    output: Path | None = None
+    controller_output: Path | None = None
+    verification: Verification | None = field(default=None, metadata=HIDDEN, repr=False)
+    model: onnx.ModelProto | None = field(default=None, metadata=HIDDEN, repr=False)
+    controller_model: onnx.ModelProto | None = field(default=None, metadata=HIDDEN, repr=False)
+
+
+@verb
+def synthesize(
+    problem: ProblemLike,
+    *,
+    output: PathLike | None = None,
+    widths: Sequence[int] | None = None,
+    best_rate: bool = False,
+    method: str = "auto",
+    controller_out: PathLike | None = None,
+    seed: int = 0,
+    timeout: float | None = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Synthesis:
+    """Find a Lyapunov network for `problem` and prove it, or prove that the system is unstable.
+
+    Args:
+        output: The ONNX file to write. Without a proof, NAME.unproved.onnx is written instead.
+        widths: The hidden widths of a leaky-ReLU network. By default the shape is chosen.
+        best_rate: Go on from the first proof, to as large an eps2 as can be proved.
+        method: "auto", or "paper" for the two training algorithms of Dai et al. (2020).
+        controller_out: Tune the problem's controller if need be, and write it here.
+        seed: The same seed gives the same networks.
+    """
+    if method not in ("auto", "paper"):
+        raise InputError(f"method must be auto or paper, not {method!r}.")
+    if method == "paper" and (best_rate or controller_out is not None):
+        raise InputError("--method paper has no --best-rate or --controller-out. Leave one out.")
+    with session(timeout, threads, progress) as budget:
+        system = load_problem(problem)
+        destination = Destination.checked(output, controller_out, problem=system)
+        outcome = strategy.synthesize(
+            system,
+            budget,
+            widths=None if widths is None else _checked_widths(widths),
+            published=method == "paper",
+            best_rate=best_rate,
+            tune_controller=controller_out is not None,
+            seed=checked_seed(seed),
+        )
+        motion, best = outcome.hopeless, outcome.best
+        if motion is not None and motion.exponent > 0:
+            summary = (
+                f"The equilibrium is unstable: {motion.describe(system.discrete)}. This was "
+                f"checked in {motion.arithmetic} arithmetic, so no Lyapunov function exists."
+            )
+            return Synthesis(verdict=Verdict.REFUTED, summary=summary, evidence=motion)
+        written = destination.write(best.network, best.controller, best.proved)
+        findings, lines = _findings(system, outcome, budget)
+        moved = None
+        if system.controller is not None and best.controller is not None:
+            moved = movement(system, system.controller.network, best.controller)
+            lines.append(moved.describe("The controller"))
+        return Synthesis(
+            summary="\n".join(lines + written.remarks),
+            units=best.network.graph.kinks,
+            controller_moved=moved,
+            **findings,
+            **vars(written),
+        )
+
+
+def _checked_widths(widths: Sequence[int]) -> tuple[int, ...]:
+    shape = tuple(widths) if hasattr(widths, "__iter__") else ()
+    if not shape or not all(isinstance(width, Integral) and width > 0 for width in shape):
+        raise InputError(f"widths must be positive whole numbers such as (8, 4), not {widths!r}.")
+    if len(shape) > _MOST_LAYERS or sum(shape) > _MOST_UNITS:
+        raise InputError(
+            f"widths asks for {sum(shape):,} units in {len(shape)} layers, and the limit is "
+            f"{_MOST_UNITS:,} in {_MOST_LAYERS}. Choose a smaller network, or leave widths out."
+        )
+    return tuple(map(int, shape))
+
+
+def _findings(
+    problem: Problem, outcome: Outcome, budget: Budget
+) -> tuple[dict[str, Any], list[str]]:
+    """Return the fields that depend on the verdict, and the first lines of the summary."""
+    if (proof := outcome.best.verification) is not None:
+        names = ("eps1", "eps2", "residual", "radius", "rate")
+        facts = {name: getattr(proof, name) for name in names}
+        return {"verdict": Verdict.PROVED, "verification": proof, **facts}, [proof.summary]
+    run, violation = outcome.slowest.simulated, outcome.best.violation
+    grew = run if run is not None and run.exponent > 0 and outcome.reached is None else None
+    reason, advice = _obstacle(problem, outcome, budget)
+    lines = [f"No network was proved: {reason}."]
+    if outcome.reached is not None:
+        lines.append(f"The best one is proved for eps2 = {outcome.reached.lower:.6g}.")
+        advice = f"Lower eps2 to {0.999 * outcome.reached.lower:.4g} or less."
+    elif 0 < violation < math.inf:
+        lines.append(f"The best one has a relative violation of {violation:.3g}.")
+    if grew is not None:
+        lines.append(f"The system may be unstable: {grew.describe(problem.discrete)}.")
+    return {
+        "verdict": Verdict.UNKNOWN,
+        "advice": advice,
+        "rate": outcome.reached,
+        "evidence": outcome.hopeless,
+        "trajectory": grew,
+        "violation": violation,
+    }, lines
+
+
+def _obstacle(problem: Problem, outcome: Outcome, budget: Budget) -> tuple[str, str]:
+    """Return why there is no proof, and what to try."""
+    if outcome.hopeless is not None:
+        limit = outcome.hopeless.rate(problem.discrete) + 0.0
+        reason = f"some motion decays so slowly that none can have an eps2 above {limit:.6g}"
+        return reason, "Lower eps2, or change the system."
+    if budget.expired:
+        return budget.reason, "Allow more time, or `lyapcert finetune` the unproved network."
+    options = ["another --seed", "other --widths", "a smaller eps2"]
+    if problem.region is not None:
+        options.append("a smaller region")
+    if problem.controller is not None and outcome.best.controller is None:
+        options.append("--controller-out")
+    return "every method stalled", f"Try {', '.join(options[:-1])} or {options[-1]}."
