@@ -10,7 +10,10 @@ if TYPE_CHECKING:
     from lyapcert.core.errors import LyapcertError as LyapcertError
     from lyapcert.core.result import Result as Result
     from lyapcert.core.result import Verdict as Verdict
+    from lyapcert.hook import attach as attach
+    from lyapcert.loss import LyapunovLoss as LyapunovLoss
     from lyapcert.milp import MILP as MILP
+    from lyapcert.modules import to_module as to_module
     from lyapcert.problem import Problem as Problem
     from lyapcert.verbs.encode import encode as encode
     from lyapcert.verbs.export import export as export
@@ -26,10 +29,12 @@ if TYPE_CHECKING:
 _HOMES = {
     "InputError": "core.errors",
     "LyapcertError": "core.errors",
+    "LyapunovLoss": "loss",
     "MILP": "milp",
     "Problem": "problem",
     "Result": "core.result",
     "Verdict": "core.result",
+    "attach": "hook",
     "encode": "verbs.encode",
     "export": "verbs.export",
     "finetune": "verbs.finetune",
@@ -38,6 +43,7 @@ _HOMES = {
     "reach": "verbs.reach",
     "reach_black_box": "verbs.reach",
     "synthesize": "verbs.synthesize",
+    "to_module": "modules",
     "verify": "verbs.verify",
 }
 

@@ -39,7 +39,7 @@ def export(recording: Recording, names: Sequence[str], name: str) -> onnx.ModelP
         except RuntimeError as error:
             raise InputError(
                 f"{name} uses an operation that torch cannot export. Build it from piecewise "
-                f"linear ones such as Linear, ReLU, abs, max and clamp. {str(error).splitlines()[0]}"
+                f"linear ones such as Linear, ReLU, abs and max. {str(error).splitlines()[0]}"
             ) from error
     model = onnx.load_from_string(file.getvalue())
     operands = dict(zip(names, recording.operands, strict=True))

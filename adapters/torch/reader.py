@@ -57,12 +57,16 @@ class Snapshot:
             mask[span] = isinstance(tensor, nn.Parameter) and tensor.requires_grad
         return mask
 
-    def write(self, parameters: Floats) -> None:
-        """Copy into the module the tensors in which `parameters` differ from this snapshot's."""
+    def write(self, parameters: Floats) -> bool:
+        """Copy into the module the tensors that `parameters` change, and say if there were any."""
+        changed = False
         with torch.no_grad():
             for tensor, span in self.tensors:
-                if not np.array_equal(parameters[span], self.parameters[span]):
-                    tensor.copy_(torch.tensor(parameters[span]).reshape(tensor.shape))
+                rounded = torch.tensor(parameters[span]).to(tensor.dtype)
+                if not np.array_equal(rounded.double().numpy(), self.parameters[span]):
+                    tensor.copy_(rounded.reshape(tensor.shape))
+                    changed = True
+        return changed
 
 
 class Mirror:

@@ -1,0 +1,109 @@
+"""Both Lyapunov conditions as functions of one vector: V's parameters, then the controller's."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from lyapcert.analyses.obligations import Condition
+from lyapcert.core.arrays import Floats
+from lyapcert.core.builder import Builder
+from lyapcert.core.graph import Graph
+from lyapcert.core.problem import Problem
+from lyapcert.core.sets import Box, Directions
+from lyapcert.encoders.conditions import decrease, positivity, vanishing_at
+from lyapcert.encoders.dynamics import Flow
+
+_EPS1 = 0.01
+"""Stands in for an omitted eps1: with none at all, V = 0 would have no violation."""
+_NEAREST = 1e-3
+"""Samples come no closer to x* than this share of the region, and no state weighs as if it did."""
+
+
+@dataclass(frozen=True, eq=False)
+class Conditions:
+    """The conditions on a `network` under `flows`, whose origins point into the same vector."""
+
+    problem: Problem
+    network: Graph
+    flows: tuple[Flow, ...]
+
+    @property
+    def eps1(self) -> float:
+        return self.problem.eps1 or _EPS1
+
+    @cached_property
+    def graphs(self) -> tuple[Graph, ...]:
+        """The query graph of positivity, and then that of decrease in each mode."""
+        falls = (self._decrease(self._lyapunov, flow) for flow in self.flows)
+        return positivity(self._lyapunov, self.problem.equilibrium, self.eps1), *falls
+
+    @cached_property
+    def paired(self) -> Graph:
+        """The violation of decrease as a function of (x, x'), whichever mode gave x'."""
+        size = self.problem.states
+        builder = Builder(2 * size)
+        x, successor = builder.input[:size], builder.input[size:]
+        lyapunov = builder.finish(builder.call(self._lyapunov, x))
+        field, guard = builder.finish(successor, successor), builder.finish(x[:0])
+        return self._decrease(lyapunov, Flow(0, field, guard))
+
+    @cached_property
+    def tunes_flows(self) -> bool:
+        """Whether x' depends on the parameters."""
+        stages = (stage for flow in self.flows for stage in flow.field.stages)
+        return any((origin >= 0).any() for stage in stages for origin in stage.origin.values())
+
+    @cached_property
+    def domains(self) -> tuple[Box | Directions, ...]:
+        """The region or, without one, the boundary of the unit box about x*."""
+        if self.problem.region is not None:
+            return (self.problem.region,)
+        x = self.problem.equilibrium
+        if not any(_has_biases(graph) for graph in self.graphs):
+            return (Directions(len(x)),)
+        return tuple(Box(x + face.lower, x + face.upper) for face in Directions(len(x)).faces())
+
+    @property
+    def scale(self) -> float:
+        """The order of the least value that V may take on the edge of the domains."""
+        region = self.problem.region
+        return self.eps1 * (1.0 if region is None else float((region.upper - region.lower).min()))
+
+    def numbers(self, condition: Condition) -> range:
+        """Return the positions in `graphs` of one condition."""
+        return range(1) if condition == "positivity" else range(1, len(self.graphs))
+
+    def sample(self, rng: np.random.Generator, count: int) -> Floats:
+        """Return random states. In a region, half of them are spread over the scales about x*."""
+        x, region = self.problem.equilibrium, self.problem.region
+        if region is None:
+            return x + Directions(len(x)).sample(rng, count)
+        shrink = np.minimum(_NEAREST ** rng.uniform(-1, 1, (count, 1)), 1.0)
+        return x + shrink * (region.sample(rng, count) - x)
+
+    def emphasis(self, states: Floats) -> Floats:
+        """Return 1 for a state on the edge of the domains, and more for one closer to x*.
+
+        Violations shrink in step with the distance from x*, but matter as much there.
+        """
+        x, region = self.problem.equilibrium, self.problem.region
+        if region is None:
+            return np.ones(len(states))
+        shares = np.maximum((states - x) / (region.upper - x), (states - x) / (region.lower - x))
+        return 1 / np.maximum(shares.max(1), _NEAREST)
+
+    @cached_property
+    def _lyapunov(self) -> Graph:
+        x = self.problem.equilibrium
+        return (
+            vanishing_at(self.network, x) if x.any() or _has_biases(self.network) else self.network
+        )
+
+    def _decrease(self, lyapunov: Graph, flow: Flow) -> Graph:
+        return decrease(lyapunov, flow, self.problem.discrete, self.problem.eps2 or 0.0)
+
+
+def _has_biases(graph: Graph) -> bool:
+    """Whether the graph has a bias, or may get one from its parameters."""
+    return graph.biased or any("bias" in stage.origin for stage in graph.stages)

@@ -1,0 +1,189 @@
+"""The Lyapunov conditions as a PyTorch loss."""
+
+import math
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any, get_args
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lyapcert.analyses.descent.objective import CONDITIONS, Evaluation, Weights, evaluate
+from lyapcert.analyses.descent.pools import CAPACITY, Pools
+from lyapcert.analyses.descent.trainee import Reading, Trainee
+from lyapcert.analyses.descent.worst import Engine, Seeker
+from lyapcert.analyses.obligations import Condition
+from lyapcert.analyses.verification import Verification
+from lyapcert.core.budget import Budget
+from lyapcert.core.errors import InputError, LyapcertError
+from lyapcert.core.result import Verdict
+from lyapcert.inputs import ProblemLike, load_problem
+from lyapcert.session import checked_seed, session, verb
+
+
+class LyapunovLoss:
+    """The loss of eq. 21 of Dai et al. (2020) on a module V. Calling it returns a scalar tensor.
+
+    It sums the violations of both conditions over pools of states, and adds each condition's worst
+    violation, with the true gradient of that optimum. Each counterexample joins its pool.
+
+    From the first call on, the loss resets biases in place where they must keep V's kinks, and the
+    controller's output, at the equilibrium. It changes nothing else.
+
+    Args:
+        controller: A module to tune in place of the problem's controller, inside the same limits.
+        weights: w1 to w4, on the positivity pool, the decrease pool, and the two worst violations.
+        samples: How many random states the pools start with.
+        closeness: The weight on the square of `controller_change`.
+        engine: What finds the worst violations: "search" or "milp".
+        gap: The share by which a step's search may fall short of the worst violation.
+        timeout: The most seconds for one call or one proof.
+    """
+
+    def __init__(
+        self,
+        problem: ProblemLike,
+        module: nn.Module,
+        *,
+        controller: nn.Module | None = None,
+        weights: Sequence[float] = (0.01, 0.01, 1.0, 1.0),
+        samples: int = 500,
+        closeness: float = 0.01,
+        engine: Engine = "search",
+        gap: float = 0.01,
+        seed: int = 0,
+        timeout: float | None = None,
+        threads: int | None = None,
+    ) -> None:
+        _check_settings(weights, samples, closeness, engine, gap)
+        with session(timeout, threads) as budget:
+            self._threads, self._timeout = budget.threads, timeout or math.inf
+        self._weights, self._closeness = Weights(*weights), closeness
+        self._seeker = Seeker(engine, gap)
+        self._trainee = Trainee(load_problem(problem), module, controller)
+        conditions = self._trainee.read().tuning.conditions
+        self._pools = Pools(conditions)
+        rng = np.random.default_rng(checked_seed(seed))
+        self._pools.add_samples(conditions.sample(rng, samples))
+        self._last: tuple[Reading, Evaluation] | None = None
+        self._verified: tuple[Reading, Verification] | None = None
+
+    def __call__(self) -> Tensor:
+        """Return the loss at the current weights."""
+        self._trainee.holding = True
+        reading = self._read()
+        if self._last is None or not reading.equals(self._last[0]):
+            if self._last is not None:
+                self._last[1].teach(self._pools)
+            arguments = self._weights, reading.parameters, self._seeker, self._budget()
+            self._last = reading, evaluate(self._pools, *arguments)
+        evaluation = self._last[1]
+        change, slope = reading.tuning.change(reading.parameters)
+        gradient = evaluation.gradient + self._closeness * slope
+        gradient = reading.tuning.carry(gradient, reading.parameters)
+        return reading.differentiable(evaluation.value + self._closeness * change, gradient)
+
+    def worst_violation(self, condition: Condition = "decrease") -> Tensor:
+        """Return the largest violation of one condition, with the gradient of that optimum.
+
+        It is taken over the region or, without one, over the boundary of the unit box about x*,
+        where it is negative for a V with a margin. It is a float, and so no proof.
+        """
+        if condition not in CONDITIONS:
+            raise InputError(f"condition must be 'positivity' or 'decrease', not {condition!r}.")
+        reading, budget = self._read(), self._budget()
+        seeker = Seeker(self._seeker.engine)
+        worst = seeker.find(reading.tuning.conditions, condition, reading.parameters, budget)
+        if worst is None or budget.expired:
+            raise LyapcertError(f"The worst violation of {condition} was not found in time.")
+        gradient = worst.gradient
+        if self._trainee.holding:
+            gradient = reading.tuning.carry(gradient, reading.parameters)
+        return reading.differentiable(worst.value, gradient)
+
+    @property
+    def proved(self) -> bool:
+        """Whether `verify` proves the current weights. It is cheap while a pooled state fails."""
+        reading = self._read()
+        if self._pools.clearly_fail(reading.parameters, reading.roundoff):
+            return False
+        return self._verify(reading).verdict == Verdict.PROVED
+
+    @verb
+    def verify(self) -> Verification:
+        """Return what `lyapcert.verify` says of the current weights."""
+        return self._verify(self._read())
+
+    @property
+    def violations(self) -> dict[str, float]:
+        """Each condition's worst violation at the last call, or 0; empty before the first."""
+        if self._last is None:
+            return {}
+        found = self._last[1].worst
+        return {name: found[name].value if name in found else 0.0 for name in CONDITIONS}
+
+    @property
+    def controller_change(self) -> float:
+        """The root mean square change of the controller's output, relative to that of u - u*."""
+        reading = self._read()
+        return math.sqrt(reading.tuning.change(reading.parameters)[0])
+
+    def hold(self) -> None:
+        """Reset the biases now, as the next call would: before saving or running the modules."""
+        if self._trainee.holds_anything:
+            self._read()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the pools and what is held at x*, as tensors that `torch.load` accepts."""
+        pools = Pools(self._pools.conditions)
+        pools.states = list(self._pools.states)
+        if self._last is not None:
+            self._last[1].teach(pools)
+        return {
+            "pools": [torch.tensor(states) for states in pools.states],
+            "kinks": [torch.tensor(kinks) for kinks in self._trainee.kinks],
+            "holding": self._trainee.holding,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Resume from the `state_dict` of a loss on the same problem and architecture."""
+        widths = [states.shape[1] for states in self._pools.states]
+        if state.keys() != {"pools", "kinks", "holding"} or widths != [
+            pool.shape[1] for pool in state["pools"]
+        ]:
+            raise InputError("This is not the state_dict of a LyapunovLoss on the same problem.")
+        self._trainee.resume([k.numpy(force=True) for k in state["kinks"]], state["holding"])
+        self._pools.states = [pool.double().numpy(force=True) for pool in state["pools"]]
+        self._last = None
+
+    def _read(self) -> Reading:
+        reading = self._trainee.read()
+        self._pools.conditions = reading.tuning.conditions
+        return reading
+
+    def _budget(self) -> Budget:
+        return Budget(threads=self._threads).within(self._timeout)
+
+    def _verify(self, reading: Reading) -> Verification:
+        if self._verified is None or not reading.equals(self._verified[0]):
+            result = reading.verify(self._budget())
+            self._verified = reading, result
+            # A step's search has a gap, so it can miss a shallow violation that a proof finds.
+            if (found := result.counterexample) is not None:
+                self._pools.add(0 if found.mode is None else 1 + found.mode, found.x[None])
+        return self._verified[1]
+
+
+def _check_settings(
+    weights: Sequence[float], samples: int, closeness: float, engine: str, gap: float
+) -> None:
+    if np.shape(weights) != (4,):
+        raise InputError(f"weights must be four numbers, w1 to w4, not {weights!r}.")
+    for name, value in [("closeness", closeness), ("gap", gap), *(("weights", w) for w in weights)]:
+        if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+            raise InputError(f"{name} must be finite and not negative, but found {value!r}.")
+    if not isinstance(samples, Integral) or not 0 <= int(samples) <= CAPACITY:
+        raise InputError(f"samples must be a whole number up to {CAPACITY:,}, not {samples!r}.")
+    if engine not in get_args(Engine):
+        raise InputError(f"engine must be 'search' or 'milp', not {engine!r}.")
