@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from scipy.sparse import csr_array, diags_array, hstack, vstack
@@ -44,9 +45,18 @@ class _Forms:
         return _Forms(self.value[which], self.error[which])
 
 
-@np.errstate(over="ignore", invalid="ignore")
+_FOLDED: WeakKeyDictionary[Graph, Folded] = WeakKeyDictionary()
+
+
 def fold(graph: Graph) -> Folded:
     """Multiply out the linear units. Skip connections remain, and sparse weights stay sparse."""
+    if graph not in _FOLDED:
+        _FOLDED[graph] = _folded(graph)
+    return _FOLDED[graph]
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _folded(graph: Graph) -> Folded:
     kept = _kept(graph)
     numbers = np.cumsum(kept) - 1
     width = int(kept.sum()) + 1

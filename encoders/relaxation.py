@@ -1,6 +1,7 @@
 """The linear relaxation of a graph on a box: each unit becomes the convex hull of its bend."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 
@@ -9,8 +10,9 @@ from scipy.sparse import csr_array
 
 from lyapcert.core.arrays import Bools, Floats, Matrix
 from lyapcert.core.folding import compact
-from lyapcert.core.graph import Graph, Stage
+from lyapcert.core.graph import Stage
 from lyapcert.core.intervals import extent
+from lyapcert.core.rounding import growth, matrix_magnitude
 from lyapcert.core.sets import Box
 
 
@@ -58,8 +60,8 @@ class Layer:
 
     @cached_property
     def chord(self) -> Floats:
-        """The slope of the line through the two ends of each unit."""
-        return self.left + self.share * self.bend
+        """The slope of the line through the two ends of each unit. Exact if it is stable."""
+        return np.where(self.share == 1, self.right, self.left + self.share * self.bend)
 
     @cached_property
     def intercept(self) -> Floats:
@@ -91,22 +93,43 @@ Layers = tuple[Layer, ...]
 
 @dataclass(frozen=True, eq=False)
 class Relaxation:
-    """The layers of `graph` on `box`, and bounds `known` on the z of each of its signals."""
+    """The layers of a graph, and the bounds `known` on the z of each signal that bends."""
 
-    graph: Graph
-    box: Box
-    known: Box
     layers: Layers
+    known: Box
 
-    @property
-    def unstable(self) -> int:
-        return sum(int(layer.unstable.sum()) for layer in self.layers)
+
+def count_unstable(layers: Layers) -> int:
+    """Return how many units bend between their bounds."""
+    return sum(int(layer.unstable.sum()) for layer in layers)
+
+
+def count_weights(layers: Layers) -> int:
+    """Return the number of multiplications in one pass."""
+    return sum(weight.size for layer in layers for weight in layer.links.values())
+
+
+def with_rounding(layer: Layer, earlier: Layers, signals: int) -> Layer:
+    """Add to the slack of `layer` what a backward pass over `signals` units in all may round.
+
+    A multiplier m meets the bias, the unit's own z, and through the weights the values that it
+    reads, each in sums of at most `signals` terms.
+    """
+    terms = np.abs(layer.bias) + extent(layer.z) + layer.slack
+    for source, weight in layer.links.items():
+        terms += matrix_magnitude(weight) @ extent(earlier[source].values)
+    return replace(layer, slack=layer.slack + 4 * growth(signals) * terms)
 
 
 def hidden_spans(layers: Layers) -> dict[int, slice]:
     """Return where each hidden layer, by its number, lies in a vector of all hidden units."""
     starts = [0, *accumulate(layer.size for layer in layers[1:-1])]
     return {index: slice(*ends) for index, ends in enumerate(pairwise(starts), 1)}
+
+
+def hidden_vector(layers: Layers, trait: Callable[[Layer], Floats | Bools]) -> Floats:
+    """Return a `trait` of all hidden units, in the order of `hidden_spans`."""
+    return np.concatenate([np.empty(0), *map(trait, layers[1:-1])])
 
 
 def input_layer(box: Box) -> Layer:

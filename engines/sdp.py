@@ -9,7 +9,9 @@ from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph
 from lyapcert.core.sets import Box, Polytope
 from lyapcert.encoders.deepsdp import abstraction
-from lyapcert.engines.crown.propagation import condensed, crown, relax
+from lyapcert.encoders.relaxation import count_unstable
+from lyapcert.engines.crown.condensing import condensed
+from lyapcert.engines.crown.propagation import crown, relax
 
 LARGEST_ORDER = 128
 """An interior-point step on a matrix of order n stores about n**4 / 4 numbers."""
@@ -23,12 +25,13 @@ def sdp_bounds(
     Units that are stable on the box are multiplied out first. No bound is looser than CROWN's on
     the box, which is also what a direction gets if the solver fails or the budget ends.
     """
-    relaxation = relax(graph, box, budget)
-    upper = crown(relaxation.layers, directions, budget)
-    _refuse_large(1 + int((box.lower < box.upper).sum()) + relaxation.unstable)
-    if not np.isfinite(upper).all():
+    layers = relax(graph, box, budget).layers
+    upper = crown(layers, directions, budget)
+    _refuse_large(1 + int((box.lower < box.upper).sum()) + count_unstable(layers))
+    layers = condensed(layers, budget)
+    if budget.expired or not np.isfinite(upper).all():
         return upper
-    constraints = abstraction(condensed(relaxation, budget).layers, within)
+    constraints = abstraction(layers, within)
     for index, direction in enumerate(directions):
         budget.progress(f"semidefinite program {index + 1} of {len(directions)}")
         y = solve_lmi(constraints.lmi(direction), budget)
@@ -40,6 +43,6 @@ def sdp_bounds(
 def _refuse_large(order: int) -> None:
     if order > LARGEST_ORDER:
         raise InputError(
-            f"the inputs and unstable units make a semidefinite program of order {order}, and the"
-            f" limit is {LARGEST_ORDER}: use a smaller box, or another method"
+            f"The inputs and unstable units make a semidefinite program of order {order}, and the"
+            f" limit is {LARGEST_ORDER}. Use a smaller box, or another method."
         )

@@ -15,7 +15,7 @@ from scipy.sparse import csr_array
 
 from lyapcert.core.arrays import Floats, Matrix, with_entries
 from lyapcert.core.folding import compact
-from lyapcert.core.rounding import FLOOR, upward
+from lyapcert.core.rounding import FLOOR, matrix_magnitude, upward
 from lyapcert.encoders.relaxation import Layer, Layers
 
 Rule = Callable[[int, Matrix], Matrix]
@@ -24,41 +24,49 @@ Rule = Callable[[int, Matrix], Matrix]
 
 @dataclass(frozen=True, eq=False)
 class Dual:
-    """Proved bounds (rows,), and the coefficients (rows, units) on each layer's values."""
+    """Each objective is within `error` of `constant` plus its brackets, whose maxima sum to `peak`.
 
-    upper: Floats
+    Attributes:
+        constant, error, peak: (rows,).
+        coefficients: (rows, units), on the values of each layer, by its number.
+    """
+
+    constant: Floats
+    error: Floats
+    peak: Floats
     coefficients: dict[int, Matrix]
+
+    @property
+    @np.errstate(over="ignore", invalid="ignore")
+    def upper(self) -> Floats:
+        """The proved bounds. Overflow gives infinity."""
+        return upward(self.constant + self.peak + self.error)
 
 
 @np.errstate(over="ignore", invalid="ignore")
 def dual_bound(layers: Layers, objective: Matrix, rule: Rule) -> Dual:
     """Bound each row of `objective` times the z of the last layer, rounding included.
 
-    Rounding in the coefficients and in the sum is proportional to the multipliers, and is paid by
-    `Layer.slack`. Underflow is paid by a multiple of `FLOOR`. Overflow gives infinity.
+    Rounding in the coefficients and in the sums is proportional to the multipliers, and is paid by
+    `Layer.slack`. Underflow is paid by a multiple of `FLOOR`.
     """
-    last = len(layers) - 1
+    rows, last = objective.shape[0], len(layers) - 1
+    zeros = np.zeros if isinstance(objective, np.ndarray) else csr_array
     coefficients = {last: objective}
-    total = np.zeros(objective.shape[0])
-    for index in range(last, -1, -1):
+    constant, peak = np.zeros((2, rows))
+    error = np.full(rows, FLOOR * sum(1 + layer.largest for layer in layers))
+    for index in range(last, 0, -1):
         layer = layers[index]
-        if index not in coefficients:
-            zeros = np.zeros if isinstance(objective, np.ndarray) else csr_array
-            coefficients[index] = zeros((len(total), layer.size))
-        a = coefficients[index]
-        if index == 0:
-            ends = layer.z
-            total += _row_sums(a, np.maximum(_times(a, ends.lower), _times(a, ends.upper)))
-        else:
-            multipliers = a if index == last else rule(index, a)
-            # Not abs(multipliers): SciPy would sort, in place, the indices that `a` shares.
-            sizes = with_entries(a, np.abs(stored(multipliers)))
-            total += multipliers @ layer.bias + sizes @ layer.slack
-            if index < last:
-                total += _row_sums(a, _brackets(layer, a, stored(multipliers)))
-            _pass_back(layer, multipliers, coefficients)
-        total += FLOOR * (1 + layer.largest)
-    return Dual(upward(total), coefficients)
+        a = multipliers = coefficients.setdefault(index, zeros((rows, layer.size)))
+        if index < last:
+            multipliers = rule(index, a)
+            peak += _peak(layer, a, stored(multipliers))
+        constant += multipliers @ layer.bias
+        error += matrix_magnitude(multipliers) @ layer.slack
+        _pass_back(layer, multipliers, coefficients)
+    a, box = coefficients.setdefault(0, zeros((rows, layers[0].size))), layers[0].z
+    peak += _row_sums(a, np.maximum(_times(a, box.lower), _times(a, box.upper)))
+    return Dual(constant, error, peak, coefficients)
 
 
 def stored(a: Matrix) -> Floats:
@@ -75,12 +83,12 @@ def _times(a: Matrix, by_unit: Floats) -> Floats:
     return stored(a) * beside(a, by_unit)
 
 
-def _brackets(layer: Layer, a: Matrix, multipliers: Floats) -> Floats:
-    """Return the maximum of a * value - m z over each unit's range."""
+def _peak(layer: Layer, a: Matrix, multipliers: Floats) -> Floats:
+    """Sum the maxima of a * value - m z over the units' ranges."""
     largest = beside(a, np.where(layer.unstable, 0.0, -np.inf))
     for end, slope in layer.ends:
         largest = np.maximum(largest, (_times(a, slope) - multipliers) * beside(a, end))
-    return largest
+    return _row_sums(a, largest)
 
 
 def _row_sums(a: Matrix, terms: Floats) -> Floats:

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 from fractions import Fraction
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, eye_array, kron
 
 from lyapcert.core.builder import Builder
 from lyapcert.core.rational import rationals
@@ -57,3 +57,23 @@ def probes(rng, box, count):
     """States of `box`, half of them corners."""
     corners = np.where(rng.random((count // 2, len(box.lower))) < 0.5, box.lower, box.upper)
     return np.vstack([corners, box.sample(rng, count - count // 2)])
+
+
+def convolution(rng, channels, filters, side, kernel, stride):
+    """The CSR matrix of a random convolution with a padding of one, and its output's side."""
+    out = (side + 2 - kernel) // stride + 1
+    taps = [eye_array(side + 2, side, k=-1, format="csr")[k::stride][:out] for k in range(kernel)]
+    weights = rng.normal(size=(kernel, kernel, filters, channels)) / np.sqrt(channels * kernel**2)
+    pairs = product(range(kernel), repeat=2)
+    return sum(kron(weights[i, j], kron(taps[i], taps[j], "csr"), "csr") for i, j in pairs), out
+
+
+def convolutional(rng, side, layers, head):
+    """A ReLU network on 3-channel images: (filters, kernel, stride) `layers`, then dense `head`."""
+    builder, channels = Builder(3 * side * side), 3
+    signals = builder.input
+    for filters, kernel, stride in layers:
+        weight, side = convolution(rng, channels, filters, side, kernel, stride)
+        bias = np.repeat(0.1 * rng.normal(size=filters), side * side)
+        signals, channels = builder.affine(signals, csr_array(weight), bias, left=0.0), filters
+    return builder.finish(builder.call(perceptron(rng, len(signals), *head), signals))

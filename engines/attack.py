@@ -1,0 +1,131 @@
+"""Looking for counterexamples by projected gradient ascent from many starts. It proves nothing."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lyapcert.core.arrays import Floats
+from lyapcert.core.budget import Budget
+from lyapcert.core.folding import fold
+from lyapcert.core.graph import Graph
+from lyapcert.core.query import Decision, Query
+from lyapcert.core.result import Verdict
+from lyapcert.core.sets import Box
+from lyapcert.engines.exact import replay
+from lyapcert.engines.joining import Joined, join
+
+_STEPS = 30
+_SAMPLES, _STARTS = 1024, 16
+_PASS_WEIGHTS = 2**26
+"""Multiplications in one pass of the first round: large networks get fewer states."""
+_BATCH_ENTRIES = 2**21
+
+
+def attack(queries: Sequence[Query], budget: Budget, rounds: int = 1) -> Decision | None:
+    """Return a replayed refutation of one of `queries`, on boxes and without gates, or None.
+
+    Each round does twice the work of the one before. The same call finds the same state.
+    """
+    groups = join(queries)
+    for level in range(rounds):
+        for group in groups:
+            if refutation := attack_group(queries, group, budget, level):
+                return refutation
+    return None
+
+
+def attack_group(
+    queries: Sequence[Query], group: Joined, budget: Budget, level: int = 0
+) -> Decision | None:
+    """Run one round on the queries of `group`, and replay the state that is deepest inside."""
+    if budget.expired:
+        return None
+    most = max(map(len, group.conditions.values()))
+    conditions = np.array([np.resize(c, (most, c.shape[1])) for c in group.conditions.values()])
+    states, margins = best_states(group.graph, group.box, conditions, budget, level)
+    indices = list(group.conditions)
+    for at in np.argsort(-margins):
+        if margins[at] >= 0 and (witness := replay(queries[indices[at]], states[at])):
+            return Decision(Verdict.REFUTED, indices[at], witness)
+    return None
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def best_states(
+    graph: Graph, box: Box, conditions: Floats, budget: Budget, level: int = 0
+) -> tuple[Floats, Floats]:
+    """Maximise the least row of each of `conditions`, (goals, rows, outputs), times the outputs.
+
+    Returns:
+        The best state found for each goal, and its float64 margin.
+    """
+    graph, rng = fold(graph).graph, np.random.default_rng(level)
+    weights = 1 + sum(stage.weight.size for stage in graph.stages)
+    batch = max(1, _BATCH_ENTRIES // graph.signals)
+    samples = np.clip(_PASS_WEIGHTS // weights, 4, _SAMPLES) << level
+    starts = np.clip(_PASS_WEIGHTS // (weights * len(conditions)), 1, _STARTS) << level
+    starts = min(starts, samples, batch)
+
+    x = np.tile(box.centre.clip(box.lower, box.upper), (len(conditions), starts, 1))
+    margins = np.full(x.shape[:2], -np.inf)
+    for done in range(0, samples, batch):
+        x, margins = _fittest(
+            graph, conditions, x, margins, _sample(rng, box, min(batch, samples - done))
+        )
+        if budget.expired:
+            break
+    for first in range(0, len(x), batch // starts):
+        goals = slice(first, first + batch // starts)
+        _ascend(graph, box, conditions[goals], x[goals], margins[goals], budget)
+    best = np.arange(len(x)), margins.argmax(1)
+    return x[best], margins[best]
+
+
+def _sample(rng: np.random.Generator, box: Box, count: int) -> Floats:
+    """Counterexamples often hug the boundary, so each state has some coordinates moved onto it."""
+    x = box.sample(rng, count)
+    ends = np.where(x < box.centre, box.lower, box.upper)
+    return np.where(rng.random(x.shape) < rng.random((count, 1)), ends, x)
+
+
+def _fittest(
+    graph: Graph, conditions: Floats, x: Floats, margins: Floats, fresh: Floats
+) -> tuple[Floats, Floats]:
+    """Return each goal's best states among its own `x`, (goals, starts, inputs), and `fresh`."""
+    starts, outputs = x.shape[1], graph(fresh).T
+    scores = np.hstack([margins, [(rows @ outputs).min(0) for rows in conditions]])
+    order = np.argsort(-scores, axis=1)[:, :starts]
+    own = np.take_along_axis(x, order.clip(max=starts - 1)[:, :, None], 1)
+    chosen = np.where(order[:, :, None] < starts, own, fresh[(order - starts).clip(0)])
+    return chosen, np.take_along_axis(scores, order, 1)
+
+
+def _ascend(
+    graph: Graph, box: Box, conditions: Floats, best: Floats, margins: Floats, budget: Budget
+) -> None:
+    """Improve `best` and `margins` in place. A coordinate's step halves when its gradient turns."""
+    x, heading = best.copy(), np.zeros_like(best)
+    longest = 0.5 * box.upper - 0.5 * box.lower
+    pace = np.broadcast_to(0.25 * longest, x.shape)
+    for _ in range(_STEPS):
+        if budget.expired:
+            return
+        before, values = graph.trace(x.reshape(-1, graph.inputs))
+        rows = values[graph.outputs].T.reshape(*margins.shape, -1) @ conditions.mT
+        better = rows.min(2) > margins
+        best[better], margins[better] = x[better], rows.min(2)[better]
+        seeds = np.take_along_axis(conditions, rows.argmin(2)[:, :, None], 1)
+        gradient = _gradient(graph, before, seeds.reshape(margins.size, -1)).reshape(x.shape)
+        previous, heading = heading, np.sign(np.nan_to_num(gradient))
+        pace = np.minimum(pace * np.where(previous * heading < 0, 0.6, 1.15), longest)
+        x = (x + pace * heading).clip(box.lower, box.upper)
+
+
+def _gradient(graph: Graph, before: Floats, seeds: Floats) -> Floats:
+    """Differentiate the sums of a folded graph's outputs by `seeds`, (batch, outputs), in x."""
+    on_values = np.zeros_like(before)
+    on_values[graph.outputs] = seeds.T
+    for stage, span in zip(graph.stages[::-1], graph.spans[::-1], strict=True):
+        slopes = np.where(before[span] < 0, stage.left[:, None], stage.right[:, None])
+        on_values[stage.reads] += stage.weight.T @ (on_values[span] * slopes)
+    return on_values[: graph.inputs].T

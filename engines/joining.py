@@ -1,0 +1,65 @@
+"""Merging queries on one box into one graph, in which the stages that they share appear once."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lyapcert.core.arrays import Floats, Ints
+from lyapcert.core.builder import Builder
+from lyapcert.core.graph import Graph
+from lyapcert.core.query import Query
+from lyapcert.core.sets import Box
+
+
+@dataclass(frozen=True, eq=False)
+class Joined:
+    """The outputs of several queries, as one graph.
+
+    Attributes:
+        conditions: For each query's index, a matrix (its outputs, all outputs) that picks its
+            objective and its negated constraints. It can fail only where they are all >= 0.
+    """
+
+    graph: Graph
+    box: Box
+    conditions: dict[int, Floats]
+
+
+def join(queries: Sequence[Query]) -> list[Joined]:
+    """Group `queries`, whose domains are boxes, by box."""
+    groups: dict[bytes, dict[int, Graph]] = defaultdict(dict)
+    boxes = {}
+    for index, query in enumerate(queries):
+        if not isinstance(query.domain, Box):
+            raise TypeError("only queries on boxes can be joined")
+        key = np.array([query.domain.lower, query.domain.upper], float).tobytes()
+        groups[key][index], boxes[key] = query.graph, query.domain
+    return [_joined(graphs, boxes[key]) for key, graphs in groups.items()]
+
+
+def _joined(graphs: dict[int, Graph], box: Box) -> Joined:
+    builder = Builder(len(box.lower))
+    seen: dict[Hashable, Ints] = {}
+    outputs = [_add_new_stages(builder, graph, seen) for graph in graphs.values()]
+    signals = np.unique(np.concatenate(outputs))
+    conditions = {}
+    for index, own in zip(graphs, outputs, strict=True):
+        signs = np.where(np.arange(len(own)) == 0, 1.0, -1.0)
+        conditions[index] = signs[:, None] * (own[:, None] == signals)
+    return Joined(builder.finish(signals), box, conditions)
+
+
+def _add_new_stages(builder: Builder, graph: Graph, seen: dict[Hashable, Ints]) -> Ints:
+    """Add `graph` and return its outputs. Copies of a stage are known by the arrays they share."""
+    numbers = np.arange(graph.signals)
+    for stage, span in zip(graph.stages, graph.spans, strict=True):
+        reads = numbers[stage.reads]
+        gates = None if stage.gates is None else numbers[stage.gates]
+        arrays = stage.weight, stage.bias, stage.left, stage.right, stage.exact, stage.gates
+        key = *map(id, arrays), stage.smooth, reads.tobytes(), gates is None or gates.tobytes()
+        if key not in seen:
+            seen[key] = builder.add(replace(stage, reads=reads, gates=gates))
+        numbers[span] = seen[key]
+    return numbers[graph.outputs]
