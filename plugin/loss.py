@@ -169,9 +169,7 @@ class LyapunovLoss:
         if self._verified is None or not reading.equals(self._verified[0]):
             result = reading.verify(self._budget())
             self._verified = reading, result
-            # A step's search has a gap, so it can miss a shallow violation that a proof finds.
-            if (found := result.counterexample) is not None:
-                self._pools.add(0 if found.mode is None else 1 + found.mode, found.x[None])
+            self._pools.add_counterexample(result.counterexample)
         return self._verified[1]
 
 

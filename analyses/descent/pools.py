@@ -4,6 +4,7 @@ import numpy as np
 
 from lyapcert.analyses.descent.conditions import Conditions
 from lyapcert.analyses.obligations import Condition
+from lyapcert.analyses.verification import Counterexample
 from lyapcert.core.arrays import Floats
 from lyapcert.core.graph import Graph
 from lyapcert.engines.pieces import held, linearise, parameter_gradients
@@ -29,6 +30,11 @@ class Pools:
         self.add(0, states)
         for index, flow in enumerate(self.conditions.flows, 1):
             self.add(index, states[(flow.guard(states) <= 0).all(1)])
+
+    def add_counterexample(self, found: Counterexample | None) -> None:
+        """Add what a failed proof found: a search with a gap can miss a shallow violation."""
+        if found is not None:
+            self.add(0 if found.mode is None else 1 + found.mode, found.x[None])
 
     def violation(self, condition: Condition, parameters: Floats) -> tuple[float, Floats]:
         """Return the sum of one condition's violations, and its gradient."""

@@ -104,8 +104,8 @@ class Trainee:
         for snapshot in snapshots:
             if snapshot.untracked:
                 raise InputError(
-                    f"{snapshot.template.name} uses {snapshot.untracked[0]!r} as a divisor, a limit "
-                    "or the like, which gets no gradient from the loss. Multiply by a reciprocal, "
+                    f"{snapshot.template.name} uses {snapshot.untracked[0]!r} as a divisor, a "
+                    "limit or the like, where the loss has no gradient. Multiply by a reciprocal, "
                     "use torch.minimum or maximum, or freeze it with requires_grad_(False)."
                 )
         networks = [snapshot.template for snapshot in snapshots]
