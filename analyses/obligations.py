@@ -19,10 +19,13 @@ from lyapcert.core.problem import Problem
 from lyapcert.core.query import Query, Witness
 from lyapcert.core.rational import rationals, round_down, round_up
 from lyapcert.core.sets import Box, Directions
-from lyapcert.encoders.conditions import decrease, positivity
+from lyapcert.encoders.conditions import decrease, decrease_by_secants, positivity
+from lyapcert.encoders.dynamics import Flow
 from lyapcert.encoders.localise import localise
 
 Condition: TypeAlias = Literal["positivity", "decrease"]
+
+_SMALL_STEP = 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,12 +66,32 @@ def decrease_obligations(centred: Centred, eps2: float | None) -> list[Obligatio
     problem, found = centred.problem, []
     for flow in centred.flows:
         graph = decrease(centred.lyapunov, flow, problem.discrete, eps2 or 0.0)
-        found += _cover(problem, graph, "decrease", flow.mode, eps2 is None)
+        secant = None
+        if problem.discrete and _takes_small_steps(problem, flow):
+            secant = decrease_by_secants(centred.lyapunov, flow, eps2 or 0.0)
+        found += _cover(problem, graph, "decrease", flow.mode, eps2 is None, secant)
     return found
 
 
+def _takes_small_steps(problem: Problem, flow: Flow) -> bool:
+    """Whether x' is close to x, in a problem that is large enough for that to matter."""
+    if problem.states < 3:
+        return False
+    rng, region = np.random.default_rng(0), problem.region
+    unit = np.ones(problem.states) if region is None else 0.5 * (region.upper - region.lower)
+    offsets = rng.uniform(-unit, unit, (16, problem.states))
+    with np.errstate(all="ignore"):
+        steps = flow.field(problem.equilibrium + offsets) - problem.equilibrium - offsets
+        return bool(np.abs(steps / unit).sum() < _SMALL_STEP * np.abs(offsets / unit).sum())
+
+
 def _cover(
-    problem: Problem, graph: Graph, condition: Condition, mode: int | None, strict: bool
+    problem: Problem,
+    graph: Graph,
+    condition: Condition,
+    mode: int | None,
+    strict: bool,
+    secant: Graph | None = None,
 ) -> list[Obligation]:
     x, region = problem.equilibrium, problem.region
     local = localise(graph, x)
@@ -86,10 +109,11 @@ def _cover(
         )
     found = []
     if local.cone is not None:
-        cone = Query(local.cone, Directions(len(x)), strict)
+        cone = Query(local.cone, Directions(len(x)), strict, secant and localise(secant, x).cone)
         found.append(Obligation(condition, mode, cone, x, scale))
     origin = np.zeros(len(x))
-    return found + [Obligation(condition, mode, Query(graph, b, strict), origin) for b in boxes]
+    queries = (Query(graph, box, strict, secant) for box in boxes)
+    return found + [Obligation(condition, mode, query, origin) for query in queries]
 
 
 def _hole(problem: Problem, radius: float) -> Box:

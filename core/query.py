@@ -17,11 +17,17 @@ class Query:
     The query *holds* if that objective is never above zero or, if it is `strict`, always below.
     Where gates make the objective jump, a state takes the value of every full-dimensional piece
     that touches it, whether or not the rest of that piece is feasible.
+
+    Attributes:
+        secant: The same function in a form that is easier to bound when it is a small difference.
+            There a gated unit with input d stands for s(z + d) - s(z), where z is its gate's input
+            and s its two-slope function. An engine may ignore it.
     """
 
     graph: Graph
     domain: Box | Directions
     strict: bool = False
+    secant: Graph | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -32,10 +32,24 @@ def positivity(lyapunov: Graph, equilibrium: Floats, eps1: float) -> Graph:
 def decrease(lyapunov: Graph, flow: Flow, discrete: bool, eps2: float) -> Graph:
     """Return dV(x) + eps2 V(x) under `flow`, followed by the rows of its guard."""
     builder = Builder(lyapunov.inputs)
+    guard = builder.call(flow.guard, builder.input)
     value, change = add_change(builder, lyapunov, flow, discrete)
     # V is read twice in discrete time because eps2 - 1 would round.
     violation = builder.combine(*change, (eps2, value))
-    return builder.finish(violation, builder.call(flow.guard, builder.input))
+    return builder.finish(violation, guard)
+
+
+def decrease_by_secants(lyapunov: Graph, flow: Flow, eps2: float) -> Graph:
+    """Return the discrete-time `decrease` as a `Query.secant`: the dV chain along x' - x.
+
+    With a small time step V(x') and V(x) nearly cancel, which bounds on the two apart cannot see.
+    """
+    builder = Builder(lyapunov.inputs)
+    x = builder.input
+    step = builder.combine((1.0, builder.call(flow.field, x)), (-1.0, x))
+    value, change = call_with_tangent(builder, lyapunov, x, step)
+    violation = builder.combine((1.0, change), (eps2, value))
+    return builder.finish(violation, builder.call(flow.guard, x))
 
 
 def add_change(

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lyapcert.core.arrays import Floats
+from lyapcert.core.arrays import Floats, Matrix, diagonals
 from lyapcert.core.graph import Graph
 from lyapcert.core.rational import exact_trace
 
 _SAFETY = 1 - 2.0**-20
 """Covers the rounding of the sums of positive numbers behind a radius."""
+_HUGE = 1e300
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +39,7 @@ def localise(graph: Graph, x: Floats) -> Localised:
     stages, radius = [], math.inf
     for stage, span in zip(graph.stages, graph.spans, strict=True):
         side = signs[span if stage.gates is None else stage.gates]
-        rate = abs(stage.weight) @ rates[stage.reads]
+        rate = _rate(abs(stage.weight), rates[stage.reads])
         if stage.gates is None:
             settled = stage.bends & (side != 0)
             radius = min(radius, _reach(before[span][settled], rate[settled]))
@@ -50,7 +51,7 @@ def localise(graph: Graph, x: Floats) -> Localised:
             exact={name: array for name, array in stage.exact.items() if name != "bias"},
             origin={},
         )
-        rates[span] = rate * local.steepest
+        rates[span] = _rate(diagonals(local.steepest[None]), rate)
         stages.append(local)
     constraints = graph.outputs[1:]
     failing = constraints[values[constraints] > 0]
@@ -61,6 +62,14 @@ def localise(graph: Graph, x: Floats) -> Localised:
     outputs = np.append(graph.outputs[0], constraints[values[constraints] == 0])
     radius = min(radius, _reach(values[slack], rates[slack]))
     return Localised(Graph(graph.inputs, tuple(stages), outputs), radius)
+
+
+def _rate(gains: Matrix, rates: Floats) -> Floats:
+    """Return `gains @ rates`, kept from underflowing and from meeting infinity with zero."""
+    with np.errstate(over="ignore"):
+        product = gains @ np.minimum(rates, _HUGE)
+    product[gains @ (rates > _HUGE) > 0] = np.inf
+    return np.where(gains @ (rates > 0) > 0, np.maximum(product, 1 / _HUGE), 0.0)
 
 
 def _reach(values: np.ndarray, rates: Floats) -> float:

@@ -17,6 +17,7 @@ from lyapcert.engines.search.lanes import (
     by_sign,
     fused,
     gather,
+    inlined,
     kernel,
     load,
     magnitude,
@@ -24,7 +25,6 @@ from lyapcert.engines.search.lanes import (
     store,
 )
 from lyapcert.engines.search.layout import (
-    ALWAYS_LEFT,
     BLOCK_FIELDS,
     ERROR,
     FIRST,
@@ -32,10 +32,10 @@ from lyapcert.engines.search.layout import (
     LAST,
     LAST_READ,
     LEFT,
+    NONE,
     OFFSET,
     RIGHT,
     STRIDE,
-    UNGATED,
     UNIT_FIELDS,
     Shape,
     System,
@@ -45,9 +45,11 @@ from lyapcert.engines.search.layout import (
 _FLOOR = 2.0**-600
 _LARGEST = 2.0**360
 """Below this size, all the underflows of a sweep together stay under the floor."""
+_LEAN = 6.0
+"""How fast the line through a unit's kink turns to the slope of its longer side."""
 
 
-@kernel
+@inlined
 def accumulate(
     sums: Pointer, matrix: Pointer, stride: int, columns: int, scaled: Pointer, rows: int
 ) -> None:
@@ -123,7 +125,7 @@ def sweep(work: Workspace, system: System, width: int, index: int) -> int:
     return low
 
 
-@kernel
+@inlined
 def _largest(work: Workspace, free: int) -> Lanes:
     """Return the maximum over the box of the bounds that a sweep left."""
     total = load(work.totals, 0) + load(work.coefficients, 0)
@@ -158,27 +160,24 @@ def add_rounding(work: Workspace, system: System, shape: Shape, index: int) -> N
             sizes[unit] = steepest * (size + row[ERROR]) + _FLOOR
 
 
-@kernel
+@inlined
 def side_of(system: System, bounds: Pointer, unit: int) -> int:
     """Return -1 or 1 if `unit` keeps its left or its right slope on the whole box, else 0."""
-    if system.units[UNIT_FIELDS * unit + LEFT] == system.units[UNIT_FIELDS * unit + RIGHT]:
+    gate, step = system.gates[2 * unit], system.gates[2 * unit + 1]
+    if gate == NONE:
         return 1
-    gate, far_gate = system.gates[2 * unit], system.gates[2 * unit + 1]
-    if gate == UNGATED:
-        return sign_of(bounds, unit)
-    side = sign_of(bounds, gate)
-    return side if side == sign_of(bounds, far_gate) else 0
+    lower, upper = bounds[2 * gate], bounds[2 * gate + 1]
+    if step != NONE:
+        lower, upper = lower + min(bounds[2 * step], 0.0), upper + max(bounds[2 * step + 1], 0.0)
+    return int(lower > 0) - int(upper < 0)
 
 
-@kernel
-def sign_of(bounds: Pointer, gate: int) -> int:
-    """Return the sign that a unit's input keeps on the box, or 0."""
-    if gate < 0:
-        return -1 if gate == ALWAYS_LEFT else 1
-    return int(bounds[2 * gate] > 0) - int(bounds[2 * gate + 1] < 0)
+@inlined
+def slope_of(system: System, unit: int, side: int) -> float:
+    return system.units[UNIT_FIELDS * unit + (RIGHT if side > 0 else LEFT)]
 
 
-@kernel
+@inlined
 def set_line(work: Workspace, unit: int, slope: float, error: float) -> None:
     """Relax a unit that is linear on the box."""
     lines = at(work.relaxation, 4 * unit)
@@ -188,7 +187,7 @@ def set_line(work: Workspace, unit: int, slope: float, error: float) -> None:
     work.gaps[unit] = 0.0
 
 
-@kernel
+@inlined
 def _relax(work: Workspace, system: System, bounds: Pointer, gamma: float, unit: int) -> None:
     """Enclose a unit that may take either slope between two lines.
 
@@ -204,24 +203,23 @@ def _relax(work: Workspace, system: System, bounds: Pointer, gamma: float, unit:
     share = above / (above + below + _FLOOR)
     rise = (most - least) * max(share * below, (1 - share) * above)
     chord = (most - least) * share
-    tangent = row[RIGHT] if above > below else row[LEFT]
-    if system.gates[2 * unit] != UNGATED:
-        lines[0], lines[1], lines[2], lines[3] = (
-            least + chord,
-            most - chord,
-            rise + pad,
-            -rise - pad,
-        )
+    lean = min(max(0.5 + _LEAN * (share - 0.5), 0.0), 1.0)
+    tangent = row[LEFT] + lean * (row[RIGHT] - row[LEFT])
+    if system.gates[2 * unit] != unit:
+        lines[0], lines[2] = least + chord, rise + pad
+        lines[1], lines[3] = most - chord, -rise - pad
         work.gaps[unit] = (most - least) * (above + below) * 0.5
     elif row[LEFT] < row[RIGHT]:
-        lines[0], lines[1], lines[2], lines[3] = least + chord, tangent, rise + pad, -pad
+        lines[0], lines[2] = least + chord, rise + pad
+        lines[1], lines[3] = tangent, -pad
         work.gaps[unit] = rise
     else:
-        lines[0], lines[1], lines[2], lines[3] = tangent, most - chord, pad, -rise - pad
+        lines[0], lines[2] = tangent, pad
+        lines[1], lines[3] = most - chord, -rise - pad
         work.gaps[unit] = rise
 
 
-@kernel
+@inlined
 def _tighten(
     work: Workspace, system: System, shape: Shape, bounds: Pointer, index: int, count: int
 ) -> None:
@@ -240,7 +238,7 @@ def _tighten(
             bounds[2 * unit] = lower
         side = side_of(system, bounds, unit)
         if side:
-            set_line(work, unit, row[RIGHT] if side > 0 else row[LEFT], row[ERROR])
+            set_line(work, unit, slope_of(system, unit, side), row[ERROR])
             continue
         _relax(work, system, bounds, shape.gamma, unit)
         leverage, total = at(work.leverage, shape.width * unit), _FLOOR
@@ -251,7 +249,7 @@ def _tighten(
         leverage[0] = 1 / total
 
 
-@kernel
+@inlined
 def limit_size(work: Workspace, system: System, width: int, bounds: Pointer, unit: int) -> None:
     """Lower the bound on a unit's magnitude to what the bounds on its input allow."""
     row = at(system.units, UNIT_FIELDS * unit)
@@ -276,7 +274,7 @@ def bound_units(work: Workspace, system: System, shape: Shape, bounds: Pointer, 
         for unit in range(block[FIRST], block[LAST]):
             row, side = at(system.units, UNIT_FIELDS * unit), side_of(system, bounds, unit)
             if side:
-                set_line(work, unit, row[RIGHT] if side > 0 else row[LEFT], row[ERROR])
+                set_line(work, unit, slope_of(system, unit, side), row[ERROR])
             else:
                 work.targets[count] = unit
                 count += 1
@@ -320,14 +318,15 @@ def bound_outputs(work: Workspace, system: System, shape: Shape) -> None:
                 work.blame[width * (start + lane) + column] = work.coefficients[8 * column + lane]
 
 
-@kernel
+@inlined
 def _share_gap(work: Workspace, system: System, shape: Shape, unit: int) -> None:
-    gap = magnitude(load(work.coefficients, 8 * (shape.width + unit))) * splat(work.gaps[unit])
+    coefficient = load(work.coefficients, 8 * (shape.width + unit))
+    lines = at(work.relaxation, 4 * unit)
+    offset = by_sign(coefficient, splat(lines[2]), splat(-lines[3]))
+    gap = magnitude(coefficient) * fused(splat(0.7), offset, splat(0.3 * work.gaps[unit]))
     store(work.coefficients, 0, load(work.coefficients, 0) + gap)
     gate = system.gates[2 * unit]
-    leverage = at(
-        work.leverage, shape.width * (gate if gate >= 0 and work.gaps[gate] > 0 else unit)
-    )
+    leverage = at(work.leverage, shape.width * (gate if work.gaps[gate] > 0 else unit))
     gap = gap * splat(leverage[0])
     for axis in range(1, shape.free + 1):
         total = fused(gap, splat(leverage[axis]), load(work.coefficients, 8 * axis))

@@ -5,13 +5,20 @@ from lyapcert.engines.search.bounding import (
     limit_size,
     set_line,
     side_of,
-    sign_of,
+    slope_of,
     sweep,
 )
-from lyapcert.engines.search.lanes import Pointer, any_nonzero, at, kernel, load, splat, store
+from lyapcert.engines.search.lanes import (
+    Pointer,
+    any_nonzero,
+    at,
+    inlined,
+    kernel,
+    load,
+    splat,
+    store,
+)
 from lyapcert.engines.search.layout import (
-    ALWAYS_LEFT,
-    ALWAYS_RIGHT,
     BLOCK_FIELDS,
     ERROR,
     FIRST,
@@ -19,10 +26,10 @@ from lyapcert.engines.search.layout import (
     LAST,
     LAST_READ,
     LEFT,
+    NONE,
     OFFSET,
     RIGHT,
     STRIDE,
-    UNGATED,
     UNIT_FIELDS,
     Shape,
     System,
@@ -78,28 +85,28 @@ def compact(work: Workspace, old: System, shape: Shape, bounds: Pointer) -> Syst
     return System(new.weights, new.blocks, new.units, new.gates, blocks, kept, offset)
 
 
-@kernel
+@inlined
 def _keep_units(work: Workspace, old: System, new: System, shape: Shape, bounds: Pointer) -> int:
     """Copy the units that stay. `renumber` maps old numbers to new, and after that new to old."""
     kept = 0
     for unit in range(old.unit_count):
-        if side_of(old, bounds, unit) and unit < old.unit_count - shape.outputs:
+        side = side_of(old, bounds, unit)
+        if side and unit < old.unit_count - shape.outputs:
+            set_line(work, unit, slope_of(old, unit, side), old.units[UNIT_FIELDS * unit + ERROR])
             continue
         work.renumber[unit], work.renumber[old.unit_count + kept] = kept, unit
         set_line(work, unit, 0.0, 0.0)
         for field in (LEFT, RIGHT, ERROR):
             new.units[UNIT_FIELDS * kept + field] = old.units[UNIT_FIELDS * unit + field]
-        for which in range(2):
-            gate = old.gates[2 * unit + which]
-            if gate != UNGATED:
-                sign = sign_of(bounds, gate)
-                gate = ALWAYS_LEFT if sign < 0 else ALWAYS_RIGHT if sign else work.renumber[gate]
-            new.gates[2 * kept + which] = gate
         kept += 1
+    # The units that a gate links settle together, so a kept unit's links are kept too.
+    for entry in range(2 * kept):
+        link = old.gates[2 * work.renumber[old.unit_count + entry // 2] + entry % 2]
+        new.gates[entry] = NONE if link == NONE else work.renumber[link]
     return kept
 
 
-@kernel
+@inlined
 def _fill_block(
     work: Workspace, old: System, new: System, width: int, index: int, block: Pointer
 ) -> None:
@@ -123,7 +130,7 @@ def _fill_block(
             new.units[UNIT_FIELDS * unit + ERROR] += work.totals[unit - start]
 
 
-@kernel
+@inlined
 def _trim_block(system: System, width: int, block: Pointer) -> int:
     """Drop the leading and trailing columns of zeros, and return the block's weight count."""
     stride = block[STRIDE]
@@ -140,7 +147,7 @@ def _trim_block(system: System, width: int, block: Pointer) -> int:
     return width * stride + padded
 
 
-@kernel
+@inlined
 def _is_zero(column: Pointer, length: int) -> bool:
     row = 0
     while row < length and not any_nonzero(load(column, row)):

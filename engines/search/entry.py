@@ -15,7 +15,7 @@ from lyapcert.engines.search.lanes import pointers
 from lyapcert.engines.search.layout import STRIDE, Program, Shape, Workspace
 from lyapcert.engines.search.tree import Goal, walk
 
-_SOURCES = ("bounding", "compaction", "lanes", "layout", "planes", "probing", "tree")
+_SOURCES = ("bounding", "compaction", "lanes", "layout", "mixing", "planes", "probing", "tree")
 
 
 def _entry_point() -> Any:
@@ -33,7 +33,7 @@ def _entry_point() -> Any:
     return run
 
 
-_run = _entry_point()
+run_walk = _entry_point()
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +83,7 @@ def search_box(
     # No sum has more terms than this, and each error is charged to it up to four times.
     gamma = 4 * (units + width + 4 * program.outputs + 8) * ROUNDOFF
     shape = Shape(count, width, program.outputs, gamma)
-    answer, _ = _run(work, shape, goal, len(program.blocks), units, len(program.weights))
+    answer, _ = run_walk(work, shape, goal, len(program.blocks), units, len(program.weights))
     nodes, logged, left_over, best, ceiling, stopped = answer
     if work.abort[0]:
         return None

@@ -19,6 +19,10 @@ Lanes: TypeAlias = Any
 
 kernel = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 """The decorator of functions that only compiled code calls."""
+inlined = njit(
+    error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True
+)
+"""The same for short ones: a call passes the whole workspace, which would cost more than they do."""
 
 _VECTOR = ir.VectorType(ir.DoubleType(), WIDTH)
 _INDEX = ir.IntType(32)

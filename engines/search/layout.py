@@ -18,20 +18,23 @@ from lyapcert.core.rational import integer_product
 
 FIRST, LAST, FIRST_READ, LAST_READ, OFFSET, STRIDE, BLOCK_FIELDS = range(7)
 LEFT, RIGHT, ERROR, UNIT_FIELDS = range(4)
-UNGATED, ALWAYS_LEFT, ALWAYS_RIGHT = -1, -2, -3
+NONE = -1
 
 MAX_DEPTH = 320
 MAX_WEIGHTS = 2**24
 """The most matrix entries in one system, once dense: 128 MB."""
 MAX_NODES = 2**16
 """The most nodes in one call of the kernel."""
-KNOBS = np.array([0.1, 0.8, 1, 0, 0, 0, 0, 0])
 _ARENA = 2**19
 _MAX_BOXES = 2 * MAX_DEPTH
 
 
 class System(NamedTuple):
-    """Pointers into the workspace. `gates` holds two for each unit."""
+    """Pointers into the workspace.
+
+    `gates` holds two units for each: the one whose input chooses its slope (itself for a plain
+    unit, NONE for a linear one), and on a chain of secants the one whose input is that input's step.
+    """
 
     weights: Any
     blocks: Any
@@ -43,7 +46,7 @@ class System(NamedTuple):
 
 
 class Workspace(NamedTuple):
-    """The arrays of one thread. Those of a system are stacks, with the whole graph at the bottom."""
+    """The arrays of one thread. The first four are stacks of systems, the whole graph lowest."""
 
     weights: Any
     blocks: Any
@@ -67,13 +70,15 @@ class Workspace(NamedTuple):
     radius: Any
     planes: Any  # by output: its linear upper bound
     blame: Any  # by output and coordinate: share of the relaxation's gap
+    tableau: Any
+    owners: Any  # the constraint of the pivot row, and from `outputs` on, of each column
+    scales: Any  # by output
     mixture: Any
     multipliers: Any
     best: Any  # the best point
     log: Any
     leftovers: Any  # by box: kind, bound, lower corner, upper corner
     abort: Any  # one flag, shared by the threads
-    knobs: Any
     capacity: int
     unit_capacity: int
     block_capacity: int
@@ -101,8 +106,11 @@ class Program:
     gates: Ints
 
 
-def compile_graph(graph: Graph, free: int) -> Program:
-    """Lay out `graph` for boxes with up to `free` coordinates that are not fixed."""
+def compile_graph(graph: Graph, free: int, secants: bool = False) -> Program:
+    """Lay out `graph` for boxes with up to `free` coordinates that are not fixed.
+
+    With `secants`, its gated stages are read as in `Query.secant`.
+    """
     width, count = _padded(free + 1, 4), len(graph.outputs)
     inputs = _selection(np.empty(0, np.int64), np.empty((graph.inputs, 0)))
     outputs = _selection(graph.outputs, np.diag(np.where(np.arange(count), -1.0, 1.0)))
@@ -121,22 +129,34 @@ def compile_graph(graph: Graph, free: int) -> Program:
             f"matrices, and the limit is {MAX_WEIGHTS:,}. Use a smaller network."
         )
     weights, units = np.zeros(offset), np.zeros((first, UNIT_FIELDS))
-    gates = np.full((first, 2), UNGATED)
+    gates = np.full((first, 2), NONE)
     for stage, (start, stop, low, high, offset, stride) in zip(stages, rows, strict=True):
         matrix = weights[offset : offset + stride * (width + high - low)].reshape(-1, stride)
         matrix[0, : stage.size] = stage.bias
         _scatter(stage, matrix[width:, : stage.size], stage.reads - low)
         units[start:stop, LEFT], units[start:stop, RIGHT] = stage.left, stage.right
-        if stage.gates is not None:
-            gates[start:stop] = stage.gates[:, None]
+        bending = np.flatnonzero(stage.bends)
+        if stage.gates is None:
+            gates[start + bending, 0] = start + bending
+        else:
+            _link(gates, start + bending, stage.gates[bending], secants)
     return Program(graph.inputs, count, width, weights, np.array(rows), units, gates)
+
+
+def _link(gates: Ints, units: Ints, choosers: Ints, secants: bool) -> None:
+    """Record that the inputs of `choosers` choose the slopes of `units`."""
+    if (gates[choosers, 0] != choosers).any() or (gates[choosers, 1] != NONE).any():
+        raise ValueError("A gate must be a plain unit that bends, with at most one secant.")
+    gates[units, 0] = choosers
+    if secants:
+        gates[units, 1] = gates[choosers, 1] = units
 
 
 def _scatter(stage: Stage, matrix: Floats, columns: Ints) -> None:
     """Write the weights of `stage`; a signal that it reads twice gets their sum, rounded once."""
     matrix[columns] = dense(stage.weight).T
-    repeated = np.flatnonzero(np.bincount(columns) > 1)
-    if len(repeated):
+    if len(set(columns.tolist())) < len(columns):
+        repeated = np.flatnonzero(np.bincount(columns) > 1)
         sums, scale = integer_product(
             stage, (columns[:, None] == repeated).astype(int).astype(object)
         )
@@ -191,13 +211,15 @@ def allocate(programs: list[Program], abort: Ints) -> Workspace:
         radius=floats(width),
         planes=floats(outputs, width),
         blame=floats(outputs, width),
+        tableau=floats(outputs + width, width),
+        owners=ints(outputs + width),
+        scales=floats(outputs),
         mixture=floats(width),
         multipliers=floats(outputs),
         best=floats(width),
         log=np.empty(4 * MAX_NODES, np.int32),
         leftovers=floats(_MAX_BOXES, 2 + 2 * width),
         abort=abort,
-        knobs=KNOBS,
         capacity=capacity,
         unit_capacity=systems * units,
         block_capacity=systems * blocks,

@@ -1,4 +1,4 @@
-"""What the outputs' linear bounds say about a box: closing it, shrinking it and splitting it.
+"""What the outputs' linear bounds say about a box: where to shrink it and where to split it.
 
 A state matters only if every plane is >= 0 there. A plane holds its constant, then one slope for
 each free coordinate, and has room in it for the rounding of being evaluated.
@@ -6,90 +6,20 @@ each free coordinate, and has room in it for the rounding of being evaluated.
 
 import math
 
-from lyapcert.engines.search.lanes import Pointer, at, kernel
+from lyapcert.engines.search.lanes import Pointer, at, inlined
 from lyapcert.engines.search.layout import Shape, Workspace
+from lyapcert.engines.search.mixing import peak
 
 SIXTEENTHS = 16
 
 
-@kernel
-def peak(work: Workspace, free: int, plane: Pointer) -> float:
-    """Return the maximum of `plane` over the box."""
-    total = plane[0]
-    for axis in range(1, free + 1):
-        total += plane[axis] * work.centre[axis] + abs(plane[axis]) * work.radius[axis]
-    return total
-
-
-@kernel
-def _size(work: Workspace, free: int, plane: Pointer) -> float:
-    total = 0.0
-    for column in range(free + 1):
-        total += abs(plane[column]) * work.sizes[column]
-    return total
-
-
-@kernel
-def mix(work: Workspace, shape: Shape) -> float:
-    """Bound the objective where the constraints hold, by adding multiples of their planes.
-
-    Any multipliers >= 0 give a bound; these come from exact line searches. The sum is left in
-    `mixture`. Returns -inf if the constraints cannot hold.
-    """
-    free, mixture = shape.free, work.mixture
-    for column in range(free + 1):
-        mixture[column] = work.planes[column]
-    for row in range(1, shape.outputs):
-        work.multipliers[row] = 0.0
-        if peak(work, free, at(work.planes, shape.width * row)) < 0:
-            return -math.inf
-    size = _size(work, free, mixture)
-    for _ in range(1 if shape.outputs <= 2 else 3):
-        moved = False
-        for row in range(1, shape.outputs):
-            plane = at(work.planes, shape.width * row)
-            step = _line_search(work, free, plane, work.multipliers[row])
-            if step != 0:
-                moved = True
-                work.multipliers[row] += step
-                size += abs(step) * _size(work, free, plane)
-                for column in range(free + 1):
-                    mixture[column] += step * plane[column]
-        if not moved:
-            break
-    mixture[0] += shape.gamma * size
-    return peak(work, free, mixture)
-
-
-@kernel
-def _line_search(work: Workspace, free: int, plane: Pointer, multiplier: float) -> float:
-    """Return the multiple of `plane`, at least -`multiplier`, that lowers the mixture's peak most."""
-    middle, spread, slope = plane[0], 0.0, 0.0
-    for axis in range(1, free + 1):
-        middle += plane[axis] * work.centre[axis]
-        spread += abs(work.mixture[axis]) * work.radius[axis]
-        slope += abs(plane[axis]) * work.radius[axis]
-    if multiplier == 0 and middle >= slope:
-        return 0.0
-    best, lowest = 0.0, spread
-    for axis in range(free + 1):
-        step = max(-work.mixture[axis] / plane[axis], -multiplier) if axis else -multiplier
-        if step != 0 and abs(step) < math.inf:
-            total = step * middle
-            for other in range(1, free + 1):
-                total += abs(work.mixture[other] + step * plane[other]) * work.radius[other]
-            if total < lowest:
-                best, lowest = step, total
-    return best
-
-
-@kernel
+@inlined
 def cut_point(lower: float, upper: float, sixteenths: int) -> float:
     """Return the place of a cut. A certificate's reader repeats exactly these operations."""
     return min(max(lower + (upper - lower) * (sixteenths / SIXTEENTHS), lower), upper)
 
 
-@kernel
+@inlined
 def clearance(
     work: Workspace, shape: Shape, plane: Pointer, excess: float, box: Pointer, axis: int
 ) -> int:
@@ -108,7 +38,7 @@ def clearance(
     return sixteenths if abs(slope) * kept * (1 - shape.gamma) > excess else 0
 
 
-@kernel
+@inlined
 def choose_axis(work: Workspace, shape: Shape, box: Pointer, threshold: float) -> int:
     """Return the coordinate to halve, or 0 if none can be.
 
@@ -122,15 +52,15 @@ def choose_axis(work: Workspace, shape: Shape, box: Pointer, threshold: float) -
         distance = (peak(work, free, plane) - (0.0 if other else threshold)) / gap
         if distance < nearest:
             row, nearest = other, distance
-    best, highest = 0, -1.0
+    best, highest, start = 0, -1.0, at(work.boxes, 2 * width)
     for axis in range(1, free + 1):
         lower, upper = box[axis], box[width + axis]
         if lower < cut_point(lower, upper, SIXTEENTHS // 2) < upper:
-            shrunk = 0.5 * (upper - lower) / work.radius[axis]
-            slope = abs(work.planes[width * row + axis]) * work.radius[axis]
-            score = (work.blame[width * row + axis] + work.knobs[0] * slope) * shrunk
-            if nearest == math.inf and work.blame[0] == 0:
-                score = upper - lower
+            slope = abs(work.planes[width * row + axis])
+            rate = work.blame[width * row + axis] / work.radius[axis] + 0.1 * slope + 2.0**-600
+            # A slight pull towards the axes that were split least keeps any from starving.
+            share = (upper - lower) / (start[width + axis] - start[axis])
+            score = rate * (upper - lower) * math.sqrt(math.sqrt(share))
             if score > highest:
                 best, highest = axis, score
     return best

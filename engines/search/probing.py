@@ -3,10 +3,12 @@
 import math
 
 from lyapcert.engines.search.lanes import (
+    Lanes,
     Pointer,
     at,
     by_sign,
     fused,
+    inlined,
     kernel,
     load,
     magnitude,
@@ -14,22 +16,22 @@ from lyapcert.engines.search.lanes import (
     store,
 )
 from lyapcert.engines.search.layout import (
-    ALWAYS_LEFT,
     BLOCK_FIELDS,
     FIRST,
     FIRST_READ,
     LAST,
     LAST_READ,
     LEFT,
+    NONE,
     OFFSET,
     RIGHT,
     STRIDE,
-    UNGATED,
     UNIT_FIELDS,
     Shape,
     System,
     Workspace,
 )
+from lyapcert.engines.search.mixing import optimum
 
 
 @kernel
@@ -52,22 +54,23 @@ def probe(
     return best
 
 
-@kernel
+@inlined
 def _place_points(work: Workspace, shape: Shape, box: Pointer, seed: int) -> None:
-    """Take the mixture's highest corner, the centre, a point between, and five scattered ones."""
+    """Take points at and near the planes' optimum, the centre, and three scattered ones."""
     store(work.coefficients, 0, splat(1.0))
     for axis in range(1, shape.free + 1):
         points, lower, upper = at(work.coefficients, 8 * axis), box[axis], box[shape.width + axis]
-        points[0] = upper if work.mixture[axis] > 0 else lower
-        points[1] = 0.5 * (lower + upper)
-        points[2] = 0.5 * (points[0] + points[1])
+        points[0], points[1] = optimum(work, shape, axis, 1e-9), optimum(work, shape, axis, 0.02)
+        points[2] = optimum(work, shape, axis, 0.2)
+        points[3], points[4] = work.centre[axis], 0.5 * (points[1] + work.centre[axis])
         seed = seed * 6364136223846793005 + 1442695040888963407
-        for lane in range(3, 8):
-            share = ((seed >> (8 * lane)) & 255) / 128 - 0.5
-            points[lane] = min(max(lower + share * (upper - lower), lower), upper)
+        for lane in range(5, 8):
+            points[lane] = lower + (((seed >> (8 * lane)) & 255) / 128 - 0.5) * (upper - lower)
+        for lane in range(8):
+            points[lane] = min(points[lane], upper) if points[lane] > lower else lower
 
 
-@kernel
+@inlined
 def _evaluate(work: Workspace, system: System, shape: Shape, block: Pointer) -> None:
     """Put the inputs z of a block in `scaled`, and its values in `coefficients`."""
     stride, low, width = block[STRIDE], block[FIRST_READ], shape.width
@@ -87,15 +90,20 @@ def _evaluate(work: Workspace, system: System, shape: Shape, block: Pointer) -> 
         store(work.scaled, 8 * start + 16, c)
         store(work.scaled, 8 * start + 24, d)
     for unit in range(block[FIRST], block[LAST]):
-        row, gate = at(system.units, UNIT_FIELDS * unit), system.gates[2 * unit]
-        side = z = load(work.scaled, 8 * unit)
-        if gate >= 0:
-            side = load(work.scaled, 8 * gate)
-        elif gate != UNGATED:
-            side = splat(-1.0 if gate == ALWAYS_LEFT else 1.0)
-        slope = by_sign(side, splat(row[RIGHT]), splat(row[LEFT]))
-        if gate >= 0:
-            # Exactly on a kink, slopes chosen one by one may belong to no piece: void the point.
-            void = by_sign(magnitude(z), splat(math.nan), slope)
-            slope = by_sign(magnitude(side), slope, void)
-        store(values, 8 * unit, z * slope)
+        store(values, 8 * unit, _activate(work, system, unit))
+
+
+@inlined
+def _activate(work: Workspace, system: System, unit: int) -> Lanes:
+    """Return the values of a unit whose input is in `scaled`."""
+    row, z = at(system.units, UNIT_FIELDS * unit), load(work.scaled, 8 * unit)
+    left, right, gate = splat(row[LEFT]), splat(row[RIGHT]), system.gates[2 * unit]
+    if gate == NONE or gate == unit:  # noqa: SIM109  # a tuple would be built
+        return z * by_sign(z, right, left)
+    start = load(work.scaled, 8 * gate)
+    slope = by_sign(start, right, left)
+    if system.gates[2 * unit + 1] == unit:
+        end = start + z
+        return fused(end, by_sign(end, right, left), splat(-1.0) * start * slope)
+    # Exactly on a kink, slopes chosen one by one may belong to no piece: void the point.
+    return z * by_sign(magnitude(start), slope, by_sign(magnitude(z), splat(math.nan), slope))

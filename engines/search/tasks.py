@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lyapcert.core.sets import Box
-from lyapcert.engines.search.tree import OPEN, STALLED
+from lyapcert.engines.search.tree import OPEN, PLAIN, STALLED
 
 _MAX_BEST_FIRST = 100_000
 """Past this many open boxes the order is depth first, which bounds their number."""
@@ -17,9 +17,13 @@ _MAX_BEST_FIRST = 100_000
 
 @dataclass(eq=False)
 class Subtree:
-    """The log of one walk, and the subtrees that took the place of its OPEN leaves."""
+    """The log of one walk, and the subtrees that took the place of its leftovers.
+
+    A walk on secants hands on all of its leftovers, and any other walk only the OPEN ones.
+    """
 
     log: NDArray[np.int32] = field(default_factory=lambda: np.array([STALLED], np.int32))
+    secant: bool = False
     children: list["Subtree"] = field(default_factory=list)
 
     def joined(self) -> NDArray[np.int32]:
@@ -31,10 +35,13 @@ class Subtree:
             if not isinstance(item, Subtree):
                 parts.append(item)
                 continue
-            first, *others = np.split(item.log, np.flatnonzero(item.log == OPEN))
+            stalled = (item.log == STALLED) & item.secant
+            first, *others = np.split(item.log, np.flatnonzero((item.log == OPEN) | stalled))
             parts.append(first)
             for child, rest in zip(item.children[::-1], others[::-1], strict=True):
                 waiting += [rest[1:], child]
+                if rest[0] == STALLED:
+                    waiting.append(np.array([PLAIN], np.int32))
         return np.concatenate(parts)
 
 
@@ -45,6 +52,7 @@ class Task:
     Attributes:
         generation: How many walks led to it.
         blind: A point found here did not replay, so only bounds and exact arithmetic are used.
+        secant: It is bounded on the query's secant form.
         subtree: Where its log goes, if a proof is being recorded.
     """
 
@@ -53,6 +61,7 @@ class Task:
     bound: float = np.inf
     generation: int = 0
     blind: bool = False
+    secant: bool = False
     subtree: Subtree | None = None
 
 

@@ -4,7 +4,8 @@ The walk writes a log of its tree in preorder. Each entry is
 `kind | upper << 3 | sixteenths << 4 | axis << 8`, where `axis` counts the free coordinates from 1.
 A SPLIT halves the axis and is followed by two subtrees, the upper half first if `upper` is set. A
 CLIP cuts at `sixteenths` of the axis and goes on with the upper or lower part; the node's own
-bounds closed the other. The other kinds are leaves.
+bounds closed the other. CLOSED, STALLED and OPEN are leaves. In a joined log, PLAIN says that the
+subtree after it left the query's secant form for its plain graph.
 """
 
 import math
@@ -12,29 +13,22 @@ from typing import NamedTuple
 
 from lyapcert.engines.search.bounding import bound_outputs, bound_units
 from lyapcert.engines.search.compaction import compact, room_needed
-from lyapcert.engines.search.lanes import Pointer, at, kernel
+from lyapcert.engines.search.lanes import Pointer, at, inlined, kernel
 from lyapcert.engines.search.layout import (
     BLOCK_FIELDS,
     ERROR,
     MAX_DEPTH,
     MAX_NODES,
-    UNGATED,
     UNIT_FIELDS,
     Shape,
     System,
     Workspace,
 )
-from lyapcert.engines.search.planes import (
-    SIXTEENTHS,
-    choose_axis,
-    clearance,
-    cut_point,
-    mix,
-    peak,
-)
+from lyapcert.engines.search.mixing import mix, peak
+from lyapcert.engines.search.planes import SIXTEENTHS, choose_axis, clearance, cut_point
 from lyapcert.engines.search.probing import probe
 
-CLOSED, STALLED, OPEN, SPLIT, CLIP = range(5)
+CLOSED, STALLED, OPEN, SPLIT, CLIP, PLAIN = range(6)
 """A STALLED leaf is for exact arithmetic; an OPEN one was not reached."""
 
 MAXIMISE, REFUTE, PROVE = range(3)
@@ -42,6 +36,7 @@ MAXIMISE, REFUTE, PROVE = range(3)
 _WEIGHTS, _BLOCKS, _UNITS, _BLOCK_COUNT, _UNIT_COUNT, _WEIGHT_COUNT = range(6)
 _AXIS, _PENDING, _LOGGED, _LEFT_OVER, _COST, _PATIENCE = range(6, 12)
 _LEVEL = 16
+_COMPACT_BELOW = 0.8
 _MAX_STALLED = MAX_DEPTH // 2
 
 
@@ -72,7 +67,7 @@ def exact_cost(kinks: int, free: int, overhead: int) -> int:
     return int(min(overhead + pieces * 64 * 2.0 ** (0.5 * min(free, 60)), 2.0**60))
 
 
-@kernel
+@inlined
 def _system(work: Workspace, level: Pointer) -> System:
     return System(
         at(work.weights, level[_WEIGHTS]),
@@ -85,18 +80,16 @@ def _system(work: Workspace, level: Pointer) -> System:
     )
 
 
-@kernel
+@inlined
 def _shrink_system(
     work: Workspace, shape: Shape, level: Pointer, bounds: Pointer, unsettled: int
 ) -> None:
     """Compact the level's system, if enough of it has settled and there is room."""
     system = _system(work, level)
+    weights = system.weight_count + room_needed(system, shape.width, unsettled, shape.outputs)
     if (
-        unsettled <= work.knobs[1] * (system.unit_count - shape.outputs) - 1
-        and level[_WEIGHTS]
-        + system.weight_count
-        + room_needed(system, shape.width, unsettled, shape.outputs)
-        <= work.capacity
+        unsettled + 1 <= _COMPACT_BELOW * (system.unit_count - shape.outputs)
+        and level[_WEIGHTS] + weights <= work.capacity
         and level[_UNITS] + 2 * system.unit_count <= work.unit_capacity
         and level[_BLOCKS] + 2 * system.block_count <= work.block_capacity
     ):
@@ -108,18 +101,18 @@ def _shrink_system(
         level[_WEIGHT_COUNT] = system.weight_count
 
 
-@kernel
+@inlined
 def _count_kinks(system: System, bounds: Pointer) -> int:
     """Count the units whose kinks cross the box by more than rounding."""
     kinks = 0
     for unit in range(system.unit_count):
         row = at(system.units, UNIT_FIELDS * unit)
-        if row[0] != row[1] and system.gates[2 * unit] == UNGATED:
+        if system.gates[2 * unit] == unit:
             kinks += not min(-bounds[2 * unit], bounds[2 * unit + 1]) <= 4 * row[ERROR]
     return kinks
 
 
-@kernel
+@inlined
 def _enter(work: Workspace, shape: Shape, box: Pointer) -> None:
     """Set the centre, radius and size of each coordinate."""
     work.sizes[0] = 1.0
@@ -129,7 +122,7 @@ def _enter(work: Workspace, shape: Shape, box: Pointer) -> None:
         work.sizes[axis] = max(abs(lower), abs(upper)) + 2.0**-600
 
 
-@kernel
+@inlined
 def _clip(
     work: Workspace, shape: Shape, box: Pointer, bound: float, threshold: float, logged: int
 ) -> int:
@@ -149,7 +142,7 @@ def _clip(
     return logged
 
 
-@kernel
+@inlined
 def _descend(work: Workspace, shape: Shape, depth: int, stride: int, upper: bool) -> None:
     """Make level `depth` + 1 one half of level `depth`."""
     level, box = at(work.levels, _LEVEL * depth), at(work.boxes, 4 * shape.width * depth)
@@ -165,12 +158,43 @@ def _descend(work: Workspace, shape: Shape, depth: int, stride: int, upper: bool
     box[4 * width + (axis if upper else width + axis)] = cut
 
 
-@kernel
-def _leave(work: Workspace, width: int, count: int, kind: int, bound: float, box: Pointer) -> None:
+@inlined
+def _leave(work: Workspace, width: int, depth: int, kind: int, logged: int, count: int) -> None:
+    """Log a level as a leaf of `kind`, and hand back its box as it was before any clipping."""
+    box = at(work.boxes, (4 * depth + (2 if kind == STALLED else 0)) * width)
     entry = at(work.leftovers, (2 + 2 * width) * count)
-    entry[0], entry[1] = kind, bound
+    entry[0], entry[1], work.log[logged] = kind, work.ceilings[depth], kind
     for index in range(2 * width):
         entry[2 + index] = box[index]
+
+
+@inlined
+def _remember(
+    work: Workspace, shape: Shape, goal: Goal, depth: int, nodes: int, kinks: int
+) -> None:
+    """Keep what giving up at this level would need: its box before clipping, and its cost."""
+    level, box = at(work.levels, _LEVEL * depth), at(work.boxes, 4 * shape.width * depth)
+    for entry in range(2 * shape.width):
+        box[2 * shape.width + entry] = box[entry]
+    level[_COST] = exact_cost(kinks, shape.free, goal.exact_overhead)
+    level[_PATIENCE] = nodes + level[_COST]
+    if depth:
+        level[_PATIENCE] = min(level[_PATIENCE], level[_PATIENCE - _LEVEL])
+
+
+@inlined
+def _plant(work: Workspace, blocks: int, units: int, weights: int) -> None:
+    """Make level 0 that of the whole graph, with nothing known of its units."""
+    level = work.levels
+    level[_WEIGHTS] = level[_BLOCKS] = level[_UNITS] = 0
+    level[_BLOCK_COUNT], level[_UNIT_COUNT], level[_WEIGHT_COUNT] = blocks, units, weights
+    for unit in range(units):
+        work.bounds[2 * unit], work.bounds[2 * unit + 1] = -math.inf, math.inf
+
+
+@inlined
+def _closes(bound: float, threshold: float) -> bool:
+    return bound < threshold or bound == -math.inf
 
 
 @kernel
@@ -185,79 +209,57 @@ def walk(
     A subtree is given up for exact arithmetic when splitting cannot go on, or once it has cost as
     much as that would.
     """
+    _plant(work, blocks, units, weights)
     width, stride = shape.width, 2 * units
-    level = work.levels
-    level[_WEIGHTS] = level[_BLOCKS] = level[_UNITS] = 0
-    level[_BLOCK_COUNT], level[_UNIT_COUNT], level[_WEIGHT_COUNT] = blocks, units, weights
-    for unit in range(units):
-        work.bounds[2 * unit], work.bounds[2 * unit + 1] = -math.inf, math.inf
     best, threshold, ceiling = goal.best, goal.threshold, -math.inf
     nodes = logged = left_over = depth = 0
-    while depth >= 0:
+    while depth >= 0 and nodes < goal.nodes and left_over < _MAX_STALLED:
         level, box = at(work.levels, _LEVEL * depth), at(work.boxes, 4 * width * depth)
-        bounds, inherited = at(work.bounds, stride * depth), work.ceilings[depth]
-        if nodes >= goal.nodes or left_over >= _MAX_STALLED:
-            _leave(work, width, left_over, OPEN, inherited, box)
-            work.log[logged] = OPEN
-            left_over += 1
-        else:
-            nodes += 1
-            system = _system(work, level)
-            _enter(work, shape, box)
-            unsettled = bound_units(work, system, shape, bounds, depth == 0)
-            if work.abort[0]:
-                break
-            bound_outputs(work, system, shape)
-            bound = mix(work, shape)
+        system, bounds, nodes = _system(work, level), at(work.bounds, stride * depth), nodes + 1
+        _enter(work, shape, box)
+        unsettled = bound_units(work, system, shape, bounds, depth == 0)
+        if work.abort[0]:
+            break
+        bound_outputs(work, system, shape)
+        bound = mix(work, shape)
+        if goal.aim != PROVE and not _closes(bound, threshold):
+            best = probe(work, system, shape, box, nodes, best)
             error = system.units[UNIT_FIELDS * (system.unit_count - shape.outputs) + ERROR]
-            if goal.aim != PROVE and not (bound < threshold or bound == -math.inf):
-                best = probe(work, system, shape, box, nodes, best)
-                if goal.aim == REFUTE and best > threshold + error:
-                    return nodes, logged, left_over, best, ceiling, True
-                if goal.aim == MAXIMISE and best > -math.inf:
-                    slack = max(goal.absolute, goal.relative * abs(best), 16 * error)
-                    threshold = max(threshold, best + slack)
-            if bound < threshold or bound == -math.inf:
-                ceiling = max(ceiling, bound)
-                work.log[logged] = CLOSED
-            else:
-                level[_LOGGED], level[_LEFT_OVER] = logged, left_over
-                for entry in range(2 * width):
-                    box[2 * width + entry] = box[entry]
-                level[_COST] = exact_cost(
-                    _count_kinks(system, bounds), shape.free, goal.exact_overhead
-                )
-                level[_PATIENCE] = nodes + level[_COST]
-                if depth:
-                    level[_PATIENCE] = min(level[_PATIENCE], level[_PATIENCE - _LEVEL])
-                if work.knobs[2]:
-                    logged = _clip(work, shape, box, bound, threshold, logged)
-                if logged > level[_LOGGED]:
-                    ceiling = max(ceiling, threshold)
-                axis = choose_axis(work, shape, box, threshold)
-                tired = nodes > level[_PATIENCE]
-                if axis and depth < MAX_DEPTH and bound < math.inf and not tired:
-                    upper = work.mixture[axis] > 0
-                    work.log[logged] = SPLIT | upper << 3 | axis << 8
-                    level[_AXIS], level[_PENDING] = axis, -1 if upper else 1
-                    work.ceilings[depth + 1] = min(bound, inherited)
-                    _shrink_system(work, shape, level, bounds, unsettled)
-                    _descend(work, shape, depth, stride, upper)
-                    logged, depth = logged + 1, depth + 1
-                    continue
-                depth = _give_up_at(work, depth, nodes)
-                level = at(work.levels, _LEVEL * depth)
-                logged, left_over = level[_LOGGED], level[_LEFT_OVER]
-                whole = at(work.boxes, (4 * depth + 2) * width)
-                _leave(work, width, left_over, STALLED, work.ceilings[depth], whole)
-                work.log[logged] = STALLED
-                left_over += 1
-        logged += 1
-        depth = _backtrack(work, shape, depth, stride)
+            if goal.aim == REFUTE and best > threshold + error:
+                return nodes, logged, left_over, best, ceiling, True
+            slack = max(goal.absolute, goal.relative * abs(best), 16 * error)
+            if goal.aim == MAXIMISE and threshold < best + slack < math.inf:
+                threshold = best + slack
+        if _closes(bound, threshold):
+            ceiling, work.log[logged] = max(ceiling, bound), CLOSED
+            logged, depth = logged + 1, _backtrack(work, shape, depth, stride)
+            continue
+        level[_LOGGED], level[_LEFT_OVER] = logged, left_over
+        _remember(work, shape, goal, depth, nodes, _count_kinks(system, bounds))
+        logged = _clip(work, shape, box, bound, threshold, logged)
+        ceiling = max(ceiling, threshold) if logged > level[_LOGGED] else ceiling
+        axis = choose_axis(work, shape, box, threshold)
+        if axis and depth < MAX_DEPTH and bound < math.inf and nodes <= level[_PATIENCE]:
+            upper = work.mixture[axis] > 0
+            work.log[logged] = SPLIT | upper << 3 | axis << 8
+            level[_AXIS], level[_PENDING] = axis, -1 if upper else 1
+            work.ceilings[depth + 1] = min(bound, work.ceilings[depth])
+            _shrink_system(work, shape, level, bounds, unsettled)
+            _descend(work, shape, depth, stride, upper)
+            logged, depth = logged + 1, depth + 1
+            continue
+        depth = _give_up_at(work, depth, nodes)
+        level = at(work.levels, _LEVEL * depth)
+        logged, left_over = level[_LOGGED], level[_LEFT_OVER]
+        _leave(work, width, depth, STALLED, logged, left_over)
+        logged, left_over, depth = logged + 1, left_over + 1, _backtrack(work, shape, depth, stride)
+    while depth >= 0:
+        _leave(work, width, depth, OPEN, logged, left_over)
+        logged, left_over, depth = logged + 1, left_over + 1, _backtrack(work, shape, depth, stride)
     return nodes, logged, left_over, best, ceiling, False
 
 
-@kernel
+@inlined
 def _give_up_at(work: Workspace, depth: int, nodes: int) -> int:
     """Return the highest level that has outlasted its patience or costs little more to decide."""
     cost = work.levels[_LEVEL * depth + _COST]
@@ -268,7 +270,7 @@ def _give_up_at(work: Workspace, depth: int, nodes: int) -> int:
     return depth
 
 
-@kernel
+@inlined
 def _backtrack(work: Workspace, shape: Shape, depth: int, stride: int) -> int:
     """Move to the next half that waits, and return its depth; -1 if there is none."""
     for higher in range(depth - 1, -1, -1):

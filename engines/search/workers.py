@@ -7,15 +7,18 @@ answer does not depend on the number of threads or on their timing.
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from types import TracebackType
+from typing import TypeAlias
 
 import numpy as np
 
 from lyapcert.core.budget import Budget
+from lyapcert.core.sets import Box
 from lyapcert.engines.search.entry import Outcome, search_box
 from lyapcert.engines.search.layout import Program, allocate
-from lyapcert.engines.search.tasks import Task
 from lyapcert.engines.search.tree import Goal
+
+Job: TypeAlias = tuple[Program, Box, float, Goal]
+"""The arguments of `search_box`, after the workspace."""
 
 _POLL_SECONDS = 0.05
 _MEMORY = 600e6
@@ -35,21 +38,19 @@ class Workers:
     def __enter__(self) -> "Workers":
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self._abort[0] = 1
         self._pool.shutdown(cancel_futures=True)
 
-    def run_here(self, task: Task, goal: Goal) -> Outcome | None:
+    def run_here(self, job: Job) -> Outcome | None:
         """Walk on the calling thread, which cannot then watch the budget."""
         if not hasattr(self._local, "work"):
             self._local.work = allocate(self._programs, self._abort)
-        return search_box(self._local.work, self._programs[task.index], task.box, task.bound, goal)
+        return search_box(self._local.work, *job)
 
-    def run(self, jobs: list[tuple[Task, Goal]]) -> Iterator[Outcome | None]:
+    def run(self, jobs: list[Job]) -> Iterator[Outcome | None]:
         """Yield each job's outcome, or None for those that the end of the budget cut short."""
-        for future in [self._pool.submit(self.run_here, *job) for job in jobs]:
+        for future in [self._pool.submit(self.run_here, job) for job in jobs]:
             while not (future.done() or self._budget.expired):
                 wait([future], _POLL_SECONDS)
             yield future.result() if future.done() else None

@@ -1,0 +1,122 @@
+"""The rounds of compiled walks that deciding and maximising share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+
+from lyapcert.core.budget import Budget
+from lyapcert.core.query import Query
+from lyapcert.core.sets import Box, Directions
+from lyapcert.engines.search.compiling import kernel_ready
+from lyapcert.engines.search.entry import Leftover, Outcome
+from lyapcert.engines.search.layout import MAX_NODES, Program, compile_graph
+from lyapcert.engines.search.tasks import Frontier, Subtree, Task
+from lyapcert.engines.search.tree import OPEN, Goal
+from lyapcert.engines.search.workers import Workers
+
+_ROUND = 256
+_FIRST_EFFORT = 8e6
+"""A walk's effort is its nodes times its program's weights. This much takes about 10 ms."""
+_FEWEST_NODES = 64
+
+
+def root_boxes(query: Query) -> list[Box]:
+    return query.domain.faces() if isinstance(query.domain, Directions) else [query.domain]
+
+
+def free_coordinates(query: Query) -> int:
+    if isinstance(query.domain, Directions):
+        return query.domain.size - 1
+    return int((query.domain.lower < query.domain.upper).sum())
+
+
+class Rounds(ABC):
+    """The open tasks of some queries, and the work spent on them."""
+
+    def __init__(self, queries: Sequence[Query], budget: Budget, best_first: bool) -> None:
+        self.queries, self.budget = queries, budget
+        self.frontier = Frontier(best_first)
+        self.nodes = [0] * len(queries)
+        self._programs = _compile(queries)
+        self._running: list[Task] = []
+        self._effort = 0
+
+    @abstractmethod
+    def goal(self, task: Task) -> Goal:
+        """Return what the walk on `task` is to do."""
+
+    def plant(self, index: int, record: bool = False) -> list[Subtree]:
+        """Queue the whole domain of a query. With `record`, return the roots of its proof."""
+        query, roots = self.queries[index], []
+        for box in root_boxes(query):
+            roots += [Subtree()] if record else []
+            subtree = roots[-1] if record else None
+            self.frontier.push(Task(index, box, secant=query.secant is not None, subtree=subtree))
+        return roots
+
+    def limits(self, task: Task) -> tuple[int, int]:
+        """Return the nodes that a walk may take, and what it costs to start the exact path."""
+        weights = len(self._program(task).weights)
+        nodes = int(_FIRST_EFFORT * 8 ** min(task.generation, 2) / weights)
+        never = self.queries[task.index].graph.irrational
+        return min(max(nodes, _FEWEST_NODES), MAX_NODES), 2**40 if never else 1000 + weights // 2
+
+    def walks(self) -> Generator[tuple[Task, Outcome], None, None]:
+        """Yield finished walks until no task or no time is left. Small searches use no threads."""
+        if not kernel_ready(self.budget):
+            return
+        programs = list(self._programs.values())
+        quick = all(_FEWEST_NODES * len(program.weights) < _FIRST_EFFORT for program in programs)
+        with Workers(programs, self.budget) as workers:
+            while self.frontier and not self.budget.expired:
+                small = quick and self._effort < _FIRST_EFFORT
+                tasks = self.frontier.take(1 if small else _ROUND)
+                jobs = [(self._program(t), t.box, t.bound, self.goal(t)) for t in tasks]
+                self._running = tasks[::-1]
+                outcomes = [workers.run_here(jobs[0])] if small else workers.run(jobs)
+                for task, outcome in zip(tasks, outcomes, strict=True):
+                    if outcome is None:
+                        return
+                    self.nodes[task.index] += outcome.nodes
+                    self._effort += outcome.nodes * len(self._program(task).weights)
+                    yield task, outcome
+                    self._running.pop()
+                    if not small:
+                        waiting = len(self.frontier) + len(self._running)
+                        self.budget.progress(f"{sum(self.nodes):,} nodes, {waiting:,} boxes open")
+
+    def open_tasks(self) -> list[Task]:
+        return [*self._running, *self.frontier]
+
+    def reopen(self, task: Task, outcome: Outcome) -> list[Leftover]:
+        """Queue the leftovers that more walks may close, and return those for exact arithmetic.
+
+        Secants do not converge next to a kink, so where they stall the plain graph takes over.
+        """
+        if task.subtree is not None:
+            task.subtree.log, task.subtree.secant = outcome.log, task.secant
+        for leftover in outcome.leftovers:
+            if leftover.kind == OPEN or task.secant:
+                subtree = None
+                if task.subtree is not None:
+                    task.subtree.children.append(subtree := Subtree())
+                secant = task.secant and leftover.kind == OPEN
+                child = replace(task, box=leftover.box, bound=leftover.bound, secant=secant)
+                self.frontier.push(replace(child, generation=task.generation + 1, subtree=subtree))
+        return [] if task.secant else [left for left in outcome.leftovers if left.kind != OPEN]
+
+    def _program(self, task: Task) -> Program:
+        return self._programs[task.index, task.secant]
+
+
+def _compile(queries: Sequence[Query]) -> dict[tuple[int, bool], Program]:
+    """Lay out each query's graph, and its secant form. Queries on one graph share its program."""
+    programs, shared = {}, {}
+    for index, query in enumerate(queries):
+        for secant, graph in ((False, query.graph), (True, query.secant)):
+            if graph is not None:
+                key = graph, free_coordinates(query), secant
+                if key not in shared:
+                    shared[key] = compile_graph(*key)
+                programs[index, secant] = shared[key]
+    return programs
