@@ -1,5 +1,6 @@
 """Choosing the reader for a network, in whichever form it is given."""
 
+import math
 import os
 import sys
 from pathlib import Path
@@ -13,15 +14,16 @@ if TYPE_CHECKING:
     import torch
 
 NetworkLike: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | torch.nn.Module | Network"
+Inputs: TypeAlias = int | tuple[int, ...] | None
 
 _PICKLE_SUFFIXES = {".pt", ".pth", ".pkl", ".pickle", ".ckpt"}
 
 
-def load_network(source: NetworkLike, inputs: int | None = None, smooth: bool = False) -> Network:
+def load_network(source: NetworkLike, inputs: Inputs = None, smooth: bool = False) -> Network:
     """Import a network from an ONNX file, an ONNX model or a torch module.
 
     Args:
-        inputs: The number of inputs of one sample, for a network that does not declare it.
+        inputs: The size or the shape of one sample, for a network that does not declare it.
         smooth: Whether tanh and sigmoid units are accepted.
     """
     if isinstance(source, Network):
@@ -46,4 +48,5 @@ def load_network(source: NetworkLike, inputs: int | None = None, smooth: bool = 
             f"{source}: a checkpoint is a pickle, and loading one can run code. Export the module "
             "with torch.onnx.export, or load it yourself and pass it to lyapcert in Python."
         )
-    return read_network(source, inputs=inputs, smooth=smooth)
+    size = math.prod(inputs) if isinstance(inputs, tuple) else inputs
+    return read_network(source, inputs=size, smooth=smooth)

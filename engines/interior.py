@@ -16,7 +16,7 @@ from lyapcert.encoders.lmi import LMI
 
 TYPICAL_STEPS = 30
 _MOST_STEPS = 120
-_TOLERANCE = 1e-9
+_TOLERANCE = 1e-8
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,11 +84,13 @@ class _Newton:
         shrink = np.clip(point.moved(guess, *lengths).gap / point.gap, 0.0, 1.0)
         target = shrink ** max(1.0, 3 * min(lengths) ** 2) * point.gap
         target /= self.lmi.size + self.lmi.nonnegative.sum()
+        # The second-order term of a guess that went nowhere would throw the point far off.
+        trust = min(lengths)
         step = self._step(
-            target * self.inverse - guess.dual @ guess.slack @ self.inverse,
-            (target - guess.signs * guess.y) * self.reciprocals,
+            target * self.inverse - trust * guess.dual @ guess.slack @ self.inverse,
+            (target - trust * guess.signs * guess.y) * self.reciprocals,
         )
-        return point.moved(step, *self._lengths(step, 0.9 + 0.09 * min(lengths)))
+        return point.moved(step, *self._lengths(step, 0.9 + 0.09 * trust))
 
     def _step(self, dual: Floats, signs: Floats) -> _Point:
         """Return the step whose duals would become `dual` and `signs` if y stood still."""

@@ -12,12 +12,14 @@ if TYPE_CHECKING:
     from lyapcert.core.result import Verdict as Verdict
     from lyapcert.hook import attach as attach
     from lyapcert.loss import LyapunovLoss as LyapunovLoss
+    from lyapcert.margin import MarginLoss as MarginLoss
     from lyapcert.milp import MILP as MILP
     from lyapcert.modules import to_module as to_module
     from lyapcert.problem import Problem as Problem
     from lyapcert.verbs.encode import encode as encode
     from lyapcert.verbs.export import export as export
     from lyapcert.verbs.finetune import finetune as finetune
+    from lyapcert.verbs.lipschitz import certified_radii as certified_radii
     from lyapcert.verbs.lipschitz import incremental_constraint as incremental_constraint
     from lyapcert.verbs.lipschitz import lipschitz as lipschitz
     from lyapcert.verbs.reach import reach as reach
@@ -31,10 +33,12 @@ _HOMES = {
     "LyapcertError": "core.errors",
     "LyapunovLoss": "loss",
     "MILP": "milp",
+    "MarginLoss": "margin",
     "Problem": "problem",
     "Result": "core.result",
     "Verdict": "core.result",
     "attach": "hook",
+    "certified_radii": "verbs.lipschitz",
     "encode": "verbs.encode",
     "export": "verbs.export",
     "finetune": "verbs.finetune",

@@ -1,5 +1,7 @@
 """Evaluating a graph in torch, differentiably in its inputs and in its parameters."""
 
+from typing import cast
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -35,6 +37,16 @@ class GraphModule(nn.Module):
             before, values = torch.cat([before, z]), torch.cat([values, value])
         return before, values
 
+    def stage_numbers(self, index: int, parameters: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the weight of a stage, as a dense matrix, and its left and right slopes."""
+        stage = cast(_StageModule, self.stages[index])
+        weight, _, left, right = (numbers(parameters) for numbers in stage.numbers)
+        if stage.rows is not None:
+            weight = weight.new_zeros(stage.shape).index_put(
+                (stage.rows, stage.columns), weight, True
+            )
+        return weight.reshape(stage.shape), left, right
+
 
 class _StageModule(nn.Module):
     def __init__(self, stage: Stage) -> None:
@@ -48,6 +60,7 @@ class _StageModule(nn.Module):
             self.rows, self.reads = None, _constant(stage.reads)
         else:
             self.rows = _constant(np.repeat(np.arange(stage.size), np.diff(stage.weight.indptr)))
+            self.columns = _constant(stage.weight.indices.astype(np.int64))
             self.reads = _constant(stage.reads[stage.weight.indices])
 
     def forward(

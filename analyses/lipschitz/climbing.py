@@ -44,7 +44,10 @@ class Linearisation:
         for stage, span in zip(graph.stages[::-1], graph.spans[::-1], strict=True):
             on_z = self.slopes[span] * gradient[span]
             on_z += 0.0 if on_inputs is None else on_inputs[span]
-            np.add.at(gradient, stage.reads, stage.weight.T @ on_z)
+            if (np.diff(stage.reads) > 0).all():
+                gradient[stage.reads] += stage.weight.T @ on_z
+            else:
+                np.add.at(gradient, stage.reads, stage.weight.T @ on_z)
         return gradient
 
     def curvature(self, softness: Floats) -> Floats:

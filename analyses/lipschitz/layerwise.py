@@ -6,6 +6,7 @@ ECLipsE-Fast: LipSDP with multipliers chosen by a formula. Skip connections only
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,11 +15,18 @@ from lyapcert.analyses.lipschitz.slopes import Slopes, middle_and_radius
 from lyapcert.core.arrays import Floats, Ints
 from lyapcert.core.budget import Budget
 from lyapcert.core.definite import is_negative_definite, largest_eigenvalue
+from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph, Stage
 from lyapcert.core.rounding import FLOOR, growth, magnitude, stage_magnitudes, upward
 
 LARGEST_WIDTH = 4096
 """The most signals that P may cover."""
+
+CHEAP_FLOPS = 3e10
+LEAST_SPARE = 0.01
+"""The least share by which E exceeds P[z, z]: see `_through_units`."""
+
+_UNDERFLOW = 2.0**-720
 
 
 @dataclass(frozen=True)
@@ -34,7 +42,7 @@ class Rule:
     by_unit: bool = False
 
 
-RULES = (Rule(), Rule(0.4, True), Rule(0.4), Rule(1.0, True), Rule(0.15, True))
+_RULES = (Rule(), Rule(0.4, True), Rule(0.4), Rule(1.0, True), Rule(0.15, True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,36 +58,57 @@ class Ellipsoid:
         return float(upward(np.sqrt(max(largest_eigenvalue(self.shape), 0.0))))
 
 
-def survivors(graph: Graph) -> list[Ints]:
-    """Return, for each stage, the earlier signals that are still needed after it."""
+def places(graph: Graph) -> Iterator[tuple[Ints, Ints]]:
+    """Yield, for each stage, where P holds what it reads and what is still needed after it.
+
+    P then holds those, followed by the stage's own units. A last pair locates the outputs.
+    """
     last = np.full(graph.signals, -1)
     for index, stage in enumerate(graph.stages):
         last[stage.reads] = index
     last[graph.outputs] = len(graph.stages)
-    return [np.flatnonzero(last[: span.start] > i) for i, span in enumerate(graph.spans)]
+    signals = np.arange(graph.inputs)
+    for index, (stage, span) in enumerate(zip(graph.stages, graph.spans, strict=True)):
+        kept = np.flatnonzero(last[signals] > index)
+        yield np.searchsorted(signals, stage.reads), kept
+        signals = np.append(signals[kept], np.arange(span.start, span.stop))
+    yield np.searchsorted(signals, graph.outputs), np.empty(0, np.int64)
 
 
 def sweep_flops(graph: Graph) -> float:
     """Return the rough cost of a sweep: infinite if it would pass `LARGEST_WIDTH`."""
-    widths = [len(kept) + s.size for kept, s in zip(survivors(graph), graph.stages, strict=True)]
+    widths = [s.size + len(kept) for s, (_, kept) in zip(graph.stages, places(graph), strict=False)]
     if max([graph.inputs, *widths]) > LARGEST_WIDTH:
         return math.inf
-    return sum(20.0 * width**3 for width in widths)
+    return sum(16.0 * width**3 for width in widths)
+
+
+def refuse_wide(graph: Graph) -> None:
+    """Raise InputError if `graph` is too wide for a sweep."""
+    if math.isinf(sweep_flops(graph)):
+        raise InputError(
+            f"the closed form takes layers of at most {LARGEST_WIDTH} units, skip connections "
+            "included. A wider network gets a Lipschitz bound only from the method 'norms'."
+        )
+
+
+def sweeps(slopes: Slopes, budget: Budget) -> list[Ellipsoid]:
+    """Sweep with the rule that never loses to the norms, and with the others if that is cheap."""
+    refuse_wide(slopes.graph)
+    rules = _RULES[: 1 + int(CHEAP_FLOPS // (sweep_flops(slopes.graph) + 1))]
+    return [ellipsoid for rule in rules if (ellipsoid := sweep(slopes, rule, budget))]
 
 
 def sweep(slopes: Slopes, rule: Rule, budget: Budget) -> Ellipsoid | None:
     """Return the ellipsoid of the outputs, or None if it overflows or the budget ends."""
     graph = slopes.graph
-    signals, shape = np.arange(graph.inputs), np.eye(graph.inputs)
-    allowances = np.zeros(graph.signals)
-    for stage, span, kept in zip(graph.stages, graph.spans, survivors(graph), strict=True):
-        places = np.searchsorted(signals, stage.reads), np.searchsorted(signals, kept)
-        shape = _through_weights(shape, stage, *places)
+    shape, allowances = np.eye(graph.inputs), np.zeros(graph.signals)
+    *steps, (outputs, _) = places(graph)
+    for stage, span, step in zip(graph.stages, graph.spans, steps, strict=True):
+        shape = _through_weights(shape, stage, *step)
         if budget.expired or not np.isfinite(shape).all():
             return None
         shape, allowances[span] = _through_units(shape, stage, rule)
-        signals = np.append(kept, np.arange(span.start, span.stop))
-    outputs = np.searchsorted(signals, graph.outputs)
     shape = shape[np.ix_(outputs, outputs)]
     return Ellipsoid(shape, allowances) if np.isfinite(shape).all() else None
 
@@ -87,7 +116,7 @@ def sweep(slopes: Slopes, rule: Rule, budget: Budget) -> Ellipsoid | None:
 def _through_weights(shape: Floats, stage: Stage, reads: Ints, kept: Ints) -> Floats:
     """Return P for the `kept` signals and the stage's inputs."""
     mixed = stage.weight @ shape[reads]
-    own = stage.weight @ mixed[:, reads].T
+    own = stage.weight @ mixed.T[reads]
     across = mixed[:, kept]
     image = np.block([[shape[np.ix_(kept, kept)], across.T], [across, 0.5 * (own + own.T)]])
     lengths = magnitude(np.sqrt(np.diag(shape)))
@@ -106,36 +135,45 @@ def _through_units(shape: Floats, stage: Stage, rule: Rule) -> tuple[Floats, Flo
     allowances = np.zeros(stage.size)
     if bends.any():
         bent = earlier + np.flatnonzero(bends)
-        own = shape[np.ix_(bent, bent)]
-        room = _room(own, middle[bends], radius[bends], rule)
-        shape = shape + _coupling(shape[bent], room, own)
-        allowances[bends] = upward(radius[bends] ** 2 * room * (1 + growth(0)))
+        roots, clearance = _room(shape[bent].take(bent, 1), middle[bends], radius[bends], rule)
+        shape = shape + _coupling(shape[bent] / roots[:, None], bent, roots, clearance)
+        allowances[bends] = upward((radius[bends] * roots) ** 2 * (1 + growth(0)))
     factors = np.append(np.ones(earlier), middle)
     image = shape * np.outer(factors, factors) + np.diag(np.append(np.zeros(earlier), allowances))
     return _padded(image, np.sqrt(np.diag(image)), growth(0)), allowances
 
 
-def _room(own: Floats, middle: Floats, radius: Floats, rule: Rule) -> Floats:
-    """Choose the diagonal E."""
+def _room(own: Floats, middle: Floats, radius: Floats, rule: Rule) -> tuple[Floats, float]:
+    """Choose the roots of E, and return a share of E by which it should exceed P[z, z]."""
     scale = np.sqrt(np.diag(own)) if rule.by_unit else np.ones(len(own))
-    top = np.linalg.eigvalsh(own / np.outer(scale, scale))[-1]
-    room = top * scale**2 * (1 + np.maximum(rule.ease * np.abs(middle) / radius, 0.01))
-    return room if rule.by_unit else (radius**2 * room).max() / radius**2
+    spare = np.maximum(rule.ease * np.abs(middle) / radius, LEAST_SPARE)
+    roots = scale * np.sqrt(np.linalg.eigvalsh(own / np.outer(scale, scale))[-1] * (1 + spare))
+    if not rule.by_unit:
+        roots = (radius * roots).max() / radius
+    return roots, 0.5 * spare.min() / (1 + spare.min())
 
 
-def _coupling(rows: Floats, room: Floats, own: Floats) -> Floats:
-    """Return a matrix proved to be above rows.T @ inv(diag(room) - own) @ rows, or infinity."""
-    pivot = np.diag(room) - own
-    estimate = rows.T @ np.linalg.solve(pivot, rows)
-    estimate = 0.5 * (estimate + estimate.T)
-    order = len(estimate) + len(pivot)
-    estimate += np.diag(512 * order * growth(order) * np.diag(estimate) + FLOOR**2)
-    pivot -= np.diag(growth(0) * room)
-    proved = is_negative_definite(-np.block([[estimate, rows.T], [rows, pivot]]))
-    return estimate if proved else np.full_like(estimate, np.inf)
+def _coupling(rows: Floats, bent: Ints, roots: Floats, clearance: float) -> Floats:
+    """Return a matrix above rows.T @ inv(K) @ rows, for K = I - rows[:, bent] / roots, or inf.
+
+    For any X that product is rows.T @ X + rows.T @ inv(K) @ (rows - K @ X), and a proof that K is
+    above `clearance` bounds the second term.
+    """
+    identity = np.eye(len(bent))
+    pivot = identity - rows.take(bent, 1) / roots
+    if not is_negative_definite(clearance * identity - pivot, growth(0)):
+        return np.full((rows.shape[1],) * 2, np.inf)
+    solution = np.linalg.solve(pivot, rows)
+    estimate = rows.T @ solution
+    sizes, solved, missed = (
+        np.linalg.norm(m, axis=0) + FLOOR for m in (rows, solution, rows - pivot @ solution)
+    )
+    missed += growth(len(bent)) * (sizes + (np.linalg.norm(pivot) + len(bent) ** 0.5) * solved)
+    sizes += _UNDERFLOW**0.5
+    return _padded(0.5 * (estimate + estimate.T), sizes, 2 * (missed / sizes).max() / clearance)
 
 
 def _padded(shape: Floats, sizes: Floats, error: float) -> Floats:
     """Cover an error of at most `error * outer(sizes, sizes)` in each entry by the diagonal."""
-    shape[np.diag_indices_from(shape)] += 2 * len(shape) * error * sizes**2 + FLOOR**1.6
+    shape[np.diag_indices_from(shape)] += 2 * len(shape) * error * sizes**2 + _UNDERFLOW
     return shape

@@ -28,7 +28,7 @@ class Pair:
         """Enclose the differences: exactly rounded where that is possible and affordable."""
         run = _difference(*(Box(x, x) for x in points))
         if not _is_exact(graph):
-            return cls(points, run, _difference(*(_outputs(graph, x) for x in points)))
+            return cls(points, run, _difference(*(enclosed_outputs(graph, x) for x in points)))
         rise = evaluate_exactly(graph, points[1]) - evaluate_exactly(graph, points[0])
         ends = (np.array([rounded(v) for v in rise]) for rounded in (round_down, round_up))
         return cls(points, run, Box(*ends))
@@ -43,7 +43,8 @@ class Pair:
 
 def length(vectors: Floats, norm: float) -> Floats:
     """Return the norms along the last axis, without the overflow of squaring."""
-    return np.hypot.reduce(np.abs(vectors), -1) if norm == 2 else np.linalg.norm(vectors, norm, -1)
+    scale = np.abs(vectors).max(-1, keepdims=True) + 1e-300
+    return np.linalg.norm(vectors / scale, norm, -1) * scale[..., 0]
 
 
 def partners(graph: Graph, x: Floats, direction: Floats, box: Box | None) -> tuple[Floats, ...]:
@@ -58,7 +59,7 @@ def partners(graph: Graph, x: Floats, direction: Floats, box: Box | None) -> tup
     if _is_exact(graph):
         noise = growth(0) * np.abs(value) + growth(0) * np.abs(graph(x * (1 + 1e-6)) - value) * 1e6
     else:
-        enclosure = _outputs(graph, x)
+        enclosure = enclosed_outputs(graph, x)
         noise = enclosure.upper - enclosure.lower
     return others, graph(others) - value, noise
 
@@ -80,7 +81,8 @@ def _is_exact(graph: Graph) -> bool:
     return weights <= _EXACT_WEIGHTS and not smooth and not graph.irrational
 
 
-def _outputs(graph: Graph, x: Floats) -> Box:
+def enclosed_outputs(graph: Graph, x: Floats) -> Box:
+    """Enclose the true outputs at one input."""
     return part(interval_bounds(graph, Box(x, x)).values, graph.outputs)
 
 

@@ -5,19 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lyapcert.analyses.lipschitz.layerwise import LARGEST_WIDTH, RULES, sweep, sweep_flops
+from lyapcert.analyses.lipschitz.layerwise import CHEAP_FLOPS, sweep_flops, sweeps
 from lyapcert.analyses.lipschitz.norms import product_of_norms
 from lyapcert.analyses.lipschitz.semidefinite import least_shift, solver_flops
 from lyapcert.analyses.lipschitz.slopes import Slopes
 from lyapcert.core.budget import Budget
-from lyapcert.core.errors import InputError
 from lyapcert.core.rounding import upward
 
 PATIENCE = 30.0
 """The seconds that the default spends on one method, where there is no timeout."""
 
 _FLOPS_PER_SECOND = 2e10
-_CHEAP_FLOPS = 3e10
 
 
 @dataclass(frozen=True, order=True)
@@ -33,16 +31,8 @@ def by_norms(slopes: Slopes, budget: Budget) -> Bound:
 
 
 def by_closed_form(slopes: Slopes, budget: Budget) -> Bound:
-    """Sweep with the rule that never loses to the norms, and with the others if that is cheap."""
-    flops = sweep_flops(slopes.graph)
-    if math.isinf(flops):
-        raise InputError(
-            f"the closed form takes layers of at most {LARGEST_WIDTH} units, skip connections "
-            "included. Use the method 'norms'."
-        )
-    rules = RULES[: 1 + int(_CHEAP_FLOPS // (flops + 1))]
-    found = [ellipsoid.constant for rule in rules if (ellipsoid := sweep(slopes, rule, budget))]
-    return Bound(min(found, default=math.inf), "closed-form")
+    constants = (ellipsoid.constant for ellipsoid in sweeps(slopes, budget))
+    return Bound(min(constants, default=math.inf), "closed-form")
 
 
 def by_neuron(slopes: Slopes, budget: Budget) -> Bound:
@@ -62,7 +52,7 @@ def best_bound(slopes: Slopes, budget: Budget) -> Bound:
     affordable = seconds * _FLOPS_PER_SECOND
     flops = sweep_flops(slopes.graph)
     bounds = [by_closed_form(slopes, budget)] if flops < affordable else []
-    if flops < _CHEAP_FLOPS or not bounds or math.isinf(bounds[0].value):
+    if flops < CHEAP_FLOPS or not bounds or math.isinf(bounds[0].value):
         bounds.append(by_norms(slopes, budget))
     if solver_flops(slopes.graph) < affordable:
         bounds.append(by_neuron(slopes, budget))

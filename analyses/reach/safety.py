@@ -35,7 +35,7 @@ _MOST_QUERIES = 4096
 
 @dataclass(frozen=True, eq=False)
 class Finding:
-    """Whether a hazard is avoided: if not, the `violation`, and if it is not known, the `reason`."""
+    """Whether a hazard is avoided, with the `violation` if not, or the `reason` if unknown."""
 
     verdict: Verdict
     violation: Violation | None = None

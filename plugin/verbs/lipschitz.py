@@ -5,10 +5,13 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
+from lyapcert.adapters.networks import Inputs
 from lyapcert.analyses.lipschitz import analysis
 from lyapcert.analyses.lipschitz.analysis import Lipschitz
+from lyapcert.analyses.lipschitz.margins import check_samples, proved_radii
 from lyapcert.analyses.lipschitz.quadratic import IncrementalConstraint, certify
 from lyapcert.core.arrays import Floats
+from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph
 from lyapcert.core.sets import Box
@@ -26,7 +29,7 @@ def lipschitz(
     lower: ArrayLike | None = None,
     upper: ArrayLike | None = None,
     method: str = "auto",
-    inputs: int | None = None,
+    inputs: Inputs = None,
     timeout: float | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -38,7 +41,7 @@ def lipschitz(
         lower, upper: A box of inputs, for a local constant. One number stands for every entry.
         method: "neuron" or "layer" (LipSDP), "closed-form", "norms" or "search" (exact, on a box
             with few inputs). "auto" takes the tightest that fits the timeout.
-        inputs: The number of inputs, for a network that does not declare it.
+        inputs: The size or shape of one input, for a network that does not declare it.
     """
     if not isinstance(norm, str | int | float) or norm not in _NORMS:
         raise InputError(f"norm must be 1, 2 or 'inf', not {norm!r}.")
@@ -54,7 +57,7 @@ def incremental_constraint(
     *,
     lower: ArrayLike | None = None,
     upper: ArrayLike | None = None,
-    inputs: int | None = None,
+    inputs: Inputs = None,
     timeout: float | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -72,6 +75,17 @@ def incremental_constraint(
                 f"{graph.inputs} inputs and {len(graph.outputs)} outputs."
             )
         return certify(graph, form, _box(graph, lower, upper), budget)
+
+
+def certified_radii(network: NetworkLike, inputs: ArrayLike, labels: ArrayLike) -> Floats:
+    """Return for each sample a 2-norm radius, proved, within which the network gives its label.
+
+    A misclassified sample gets 0.
+    """
+    x, classes = _numbers("inputs", inputs), _numbers("labels", labels)
+    graph = load_network(network, x.shape[1:], smooth=True).graph
+    check_samples(graph, x.shape, classes)
+    return proved_radii(graph, x.reshape(len(x), -1), classes.astype(np.int64), Budget())
 
 
 def _box(graph: Graph, lower: ArrayLike | None, upper: ArrayLike | None) -> Box | None:
