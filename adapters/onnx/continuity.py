@@ -19,6 +19,7 @@ from lyapcert.adapters.onnx.pool import MINUS_ONE, ONE, ZERO
 from lyapcert.adapters.onnx.tape import Tape, positions
 from lyapcert.core.arrays import Ints
 from lyapcert.core.errors import InputError
+from lyapcert.core.rational import rationals
 
 Form = dict[int, Fraction]
 """An affine function: the nonzero coefficient of each signal, and of `ONE`."""
@@ -39,33 +40,39 @@ class _Term:
         return self.weight * self.offset * Fraction(self.left if self.offset < 0 else self.right)
 
 
+@dataclass(frozen=True)
+class _Choice:
+    """One element of the result: `base + gain * e + offset` and the terms, at e = max(d, 0)."""
+
+    base: int
+    gain: Fraction = Fraction(0)
+    offset: Fraction = Fraction(0)
+    terms: tuple[_Term, ...] = ()
+
+
 def continuous_choice(tape: Tape, above: Ints, below: Ints, then: Ints, otherwise: Ints) -> Ints:
     """Return references to `then` where above > below and `otherwise` elsewhere, or refuse."""
     expander = _Expander(tape)
     tape.fractions.spend(then.size)
     elements = zip(*(a.ravel().tolist() for a in (above, below, then, otherwise)), strict=True)
-    gaps = [expander.gap(*element) for element in elements]
+    choices = [expander.choice(*element) for element in elements]
+    terms = [term for choice in choices for term in choice.terms]
+    counts = np.array([len(choice.terms) for choice in choices], int)
+
+    def numbers(records: list[_Choice] | list[_Term], name: str) -> Ints:
+        return tape.pool.add_fractions(rationals([getattr(record, name) for record in records]))
+
     excess = tape.bend(tape.combine((ONE, above), (MINUS_ONE, below)), ZERO).ravel()
-
-    def numbers(values: list[Fraction]) -> Ints:
-        return tape.pool.add_fractions(np.array(values, object))
-
-    terms = [term for _, _, inner in gaps for term in inner]
-    counts = np.array([len(inner) for _, _, inner in gaps], int)
     inputs = tape.combine(
-        (numbers([term.gain for term in terms]), np.repeat(excess, counts)),
-        bias=numbers([term.offset for term in terms]),
+        (numbers(terms, "gain"), np.repeat(excess, counts)), bias=numbers(terms, "offset")
     )
-    slopes = tape.pool.add([t.left for t in terms]), tape.pool.add([t.right for t in terms])
     present = np.arange(counts.max(initial=0)) < counts[:, None]
     units, weights = np.repeat(excess[:, None], present.shape[1], 1), np.full(present.shape, ZERO)
-    units[present], weights[present] = (
-        tape.bend(inputs, *slopes),
-        numbers([t.weight for t in terms]),
-    )
-    operands = np.column_stack([otherwise.ravel(), excess, units])
-    factors = np.column_stack([np.full(len(gaps), ONE), numbers([g[0] for g in gaps]), weights])
-    total = tape.sums(operands, positions(operands), factors, numbers([g[1] for g in gaps]))
+    units[present] = tape.bend(inputs, numbers(terms, "left"), numbers(terms, "right"))
+    weights[present] = numbers(terms, "weight")
+    operands = np.column_stack([[choice.base for choice in choices], excess, units])
+    factors = np.column_stack([np.full(len(choices), ONE), numbers(choices, "gain"), weights])
+    total = tape.sums(operands, positions(operands), factors, numbers(choices, "offset"))
     return total.reshape(then.shape)
 
 
@@ -77,27 +84,34 @@ class _Expander:
         self._constants: dict[int, Fraction] = {}
         self._inputs: dict[int, Form] = {}
 
-    def gap(
-        self, above: int, below: int, then: int, otherwise: int
-    ) -> tuple[Fraction, Fraction, list[_Term]]:
-        """Return k, c and the terms of g, given that g(0) = 0."""
+    def choice(self, above: int, below: int, then: int, otherwise: int) -> _Choice:
+        """Return how to compute one element, or refuse."""
         test = self._form([(above, Fraction(1)), (below, Fraction(-1))])
         gap = self._form([(then, Fraction(1)), (otherwise, Fraction(-1))])
+        if choice := self._continuous(otherwise, gap, test):
+            return choice
+        if (constant := self._line(test, {})) and constant[1]:
+            return _Choice(then if constant[1] > 0 else otherwise)
+        raise InputError(
+            "its branches cannot be shown to meet exactly where the test changes sign, so it may "
+            "jump; write it with Relu, Abs, Min, Max or Clip"
+        )
+
+    def _continuous(self, base: int, gap: Form, test: Form) -> _Choice | None:
         terms = []
         # The latest signal goes first, so expansion stops at the shared input of the branches.
         while (line := _as_line(gap, test)) is None:
             signal = max(gap.keys() | test.keys())
             if (slopes := self._slopes(signal)) is None:
-                raise _jump()
+                return None
             if slopes[0] == slopes[1]:
-                test, gap = (self._expanded(form, signal) for form in (test, gap))
+                test, gap = self._expanded(test, signal), self._expanded(gap, signal)
             elif signal not in test and (inner := self._line(self._input(signal), test)):
                 terms.append(_Term(gap.pop(signal), *inner, *slopes))
             else:
-                raise _jump()
-        if line[1] + sum(term.at_zero for term in terms):
-            raise _jump()
-        return *line, terms
+                return None
+        jump = line[1] + sum(term.at_zero for term in terms)
+        return None if jump else _Choice(base, *line, tuple(terms))
 
     def _line(self, form: Form, test: Form) -> tuple[Fraction, Fraction] | None:
         """Return (k, c) with form = k test + c, looking through linear units."""
@@ -176,10 +190,3 @@ def _as_line(form: Form, test: Form) -> tuple[Fraction, Fraction] | None:
     if any(form.get(s, 0) != gain * test.get(s, 0) for s in (form.keys() | test.keys()) - {ONE}):
         return None
     return gain, form.get(ONE, 0) - gain * test.get(ONE, 0)
-
-
-def _jump() -> InputError:
-    return InputError(
-        "its branches cannot be shown to meet exactly where the test changes sign, so it may jump; "
-        "write it with Relu, Abs, Min, Max or Clip"
-    )

@@ -29,6 +29,7 @@ def load_model(path: Path) -> onnx.ModelProto:
         raise InputError(
             "not an ONNX model, or a truncated or corrupt one; export or copy it again"
         ) from error
+    limits.require(len(model.graph.node), limits.NODES, "nodes")
     size = limits.Allowance(limits.BYTES, "bytes of external data")
     for tensor in _tensors(model):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
@@ -52,11 +53,18 @@ def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 
 def _contents(path: Path) -> bytes:
-    chunks = []
+    packed, stored = path.suffix == ".gz", path.stat().st_size
+    limits.require(stored, limits.BYTES, "bytes")
     size = limits.Allowance(limits.BYTES, "bytes")
-    with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as stream:
+    chunks = []
+    with gzip.open(path) if packed else path.open("rb") as stream:
         while chunk := stream.read(_CHUNK):
             size.spend(len(chunk))
+            if packed and size.spent > max(limits.SMALL_BYTES, limits.COMPRESSION * stored):
+                raise InputError(
+                    f"it unpacks to more than the limit of {limits.COMPRESSION} times its size; "
+                    "if you trust it, gunzip it first"
+                )
             chunks.append(chunk)
     return b"".join(chunks)
 

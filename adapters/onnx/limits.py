@@ -7,10 +7,14 @@ from dataclasses import dataclass
 from lyapcert.core.errors import InputError
 
 BYTES = 2**28
+SMALL_BYTES = 2**22
+COMPRESSION = 200
+"""How many times its own size a .gz file may unpack to, beyond `SMALL_BYTES`."""
 NODES = 100_000
 CALL_DEPTH = 64
 TENSOR_ELEMENTS = 2**26
 ALL_ELEMENTS = 2**28
+STAGES = 2**18
 UNITS = 2**22
 WEIGHTS = 2**27
 FRACTIONS = 2**22

@@ -2,7 +2,6 @@
 
 import math
 import os
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import onnx
 
 from lyapcert.adapters.onnx import limits
 from lyapcert.adapters.onnx.assembly import assemble
+from lyapcert.adapters.onnx.batches import restricted
 from lyapcert.adapters.onnx.files import load_model
 from lyapcert.adapters.onnx.functions import inlined
 from lyapcert.adapters.onnx.interpreter import STANDARD_DOMAINS, Interpreter, blaming
@@ -58,16 +58,18 @@ def _read(model: onnx.ModelProto, inputs: int | None, smooth: bool) -> Network:
     ports = tuple(_port(info, inputs if len(declared) == 1 else None) for info in declared)
     size = sum(port.size for port in ports)
     limits.require(size, limits.UNITS, "inputs")
-    batch = _fixed_batch(ports)
+    tape = Tape(size, _opset(model))
+    graph, outputs = _lower(model, tape, ports, smooth)
+    whole = Source(model, ports, outputs, 1)
+    batch = _fixed_batch(whole)
     if batch > 1 and inputs != size:
-        sample = tuple(replace(port, shape=(1, *port.shape[1:])) for port in ports)
-        if inputs == size // batch:
-            return _lower(model, sample, batch, smooth)
-        # An axis that cannot be read as a batch belongs to the sample.
-        with suppress(InputError):
-            if all(_sizes(info)[:1] == [batch] for info in model.graph.output):
-                return _lower(model, sample, batch, smooth)
-    return _lower(model, ports, 1, smooth)
+        try:
+            return _network(*_one_sample(graph, whole, batch), tape)
+        except InputError:
+            # Unless the caller expects one, an axis that is no batch belongs to the sample.
+            if inputs == size // batch:
+                raise
+    return _network(graph, whole, tape)
 
 
 def _sizes(info: onnx.ValueInfoProto) -> list[int]:
@@ -91,10 +93,23 @@ def _port(info: onnx.ValueInfoProto, inputs: int | None) -> Port:
     return Port(info.name, tuple(sizes), dtype)
 
 
-def _fixed_batch(ports: tuple[Port, ...]) -> int:
-    """Return the size of the first axis if all inputs share it and it could be a batch, or 1."""
-    firsts = {port.shape[0] if port.shape else 1 for port in ports}
-    return firsts.pop() if len(firsts) == 1 and max(len(p.shape) for p in ports) > 1 else 1
+def _fixed_batch(source: Source) -> int:
+    """Return the size of a first axis that could be a batch, being common to all ports, or 1."""
+    firsts = {port.shape[0] if port.shape else 1 for port in source.inputs + source.outputs}
+    return firsts.pop() if len(firsts) == 1 and max(len(p.shape) for p in source.inputs) > 1 else 1
+
+
+def _one_sample(graph: Graph, whole: Source, batch: int) -> tuple[Graph, Source]:
+    """Return the function of the first sample of a batch."""
+
+    def first(ports: tuple[Port, ...]) -> Ints:
+        return np.flatnonzero(np.concatenate([np.arange(p.size) < p.size // batch for p in ports]))
+
+    def single(ports: tuple[Port, ...]) -> tuple[Port, ...]:
+        return tuple(replace(port, shape=(1, *port.shape[1:])) for port in ports)
+
+    sample = restricted(graph, first(whole.inputs), graph.outputs[first(whole.outputs)])
+    return sample, Source(whole.proto, single(whole.inputs), single(whole.outputs), batch)
 
 
 def _opset(model: onnx.ModelProto) -> int:
@@ -106,23 +121,22 @@ def _opset(model: onnx.ModelProto) -> int:
     return versions[-1]
 
 
-def _lower(model: onnx.ModelProto, ports: tuple[Port, ...], batch: int, smooth: bool) -> Network:
-    tape = Tape(sum(port.size for port in ports), _opset(model), batch)
-    results = Interpreter(tape, smooth).run(
-        inlined(model).graph, ports, stored_tensors(model.graph)
-    )
+def _lower(
+    model: onnx.ModelProto, tape: Tape, ports: tuple[Port, ...], smooth: bool
+) -> tuple[Graph, tuple[Port, ...]]:
+    stored = stored_tensors(model.graph)
+    results = Interpreter(tape, smooth).run(inlined(model).graph, ports, stored)
     outputs = tuple(
         Port(info.name, value.shape, value.dtype)
         for info, value in zip(model.graph.output, results, strict=True)
     )
-    if batch > 1 and any(port.shape[:1] not in {(), (1,)} for port in outputs):
-        raise InputError(f"it treats its {batch} samples differently; export with a batch of 1")
+    if not 0 < sum(port.size for port in outputs) <= limits.UNITS:
+        raise InputError(f"it must have from 1 to {limits.UNITS:,} outputs; export it again")
     refs = np.concatenate([value.refs.ravel() for value in results])
-    if not refs.size:
-        raise InputError("its outputs are empty; export it again")
-    graph = assemble(tape, tape.signals(refs), tape.inputs)
-    limits.require(batch * tape.size, limits.ALL_ELEMENTS, "units over its fixed batch")
-    source = Source(model, ports, outputs, batch)
+    return assemble(tape, tape.signals(refs), tape.inputs), outputs
+
+
+def _network(graph: Graph, source: Source, tape: Tape) -> Network:
     compare(graph, source, tape.coarsest, tape.drift)
     parameters, tensors, positions = tape.pool.parameters()
     return Network(

@@ -14,7 +14,7 @@ from lyapcert.core.arrays import Bools, Ints, Matrix, diagonals
 from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Stage
 
-_LARGEST_DENSE = 4096
+LARGEST_DENSE = 4096
 
 
 class Tape:
@@ -25,7 +25,6 @@ class Tape:
 
     Attributes:
         opset: The version of the operators.
-        batch: The size of a fixed batch axis that is being read as 1, or else 1.
         starts: Each stage's first signal.
         copies: The stages whose weight is the identity, which may merge with the stage they read.
         products: The stages of layers, so that a constant added to one is known as its bias.
@@ -33,9 +32,9 @@ class Tape:
         drift: A bound on the relative error that a runtime makes in any folded constant.
     """
 
-    def __init__(self, inputs: int, opset: int, batch: int) -> None:
+    def __init__(self, inputs: int, opset: int) -> None:
         self.inputs = self.size = inputs
-        self.opset, self.batch = opset, batch
+        self.opset = opset
         self.pool = Pool()
         self.stages: list[Stage] = []
         self.starts: list[int] = []
@@ -123,7 +122,7 @@ class Tape:
         if columns.shape[-1] == width and present.all():
             refs["weight"] = weights.ravel()
             weight: Matrix = self.pool.finite(refs["weight"]).reshape(units, width)
-        elif units * width <= _LARGEST_DENSE:
+        elif units * width <= LARGEST_DENSE:
             matrix = np.full((units, width), ZERO)
             matrix[np.repeat(np.arange(units), counts), columns[present]] = weights[present]
             refs["weight"], weight = matrix.ravel(), self.pool.finite(matrix)
@@ -135,6 +134,7 @@ class Tape:
 
     def _reserve(self, units: int, weights: int) -> None:
         limits.require(self.size + units, limits.UNITS, "units")
+        limits.require(len(self.stages), limits.STAGES, "stages")
         self._weights.spend(weights)
 
     def _append(

@@ -9,6 +9,7 @@ from typing import Any
 
 from lyapcert.adapters.onnx.operators import (
     arithmetic,
+    indexing,
     kinks,
     layers,
     logic,
@@ -20,7 +21,7 @@ from lyapcert.adapters.onnx.operators import (
 
 OPERATORS: dict[str, Callable[..., Any]] = {
     name: operator
-    for module in (arithmetic, kinks, layers, logic, reductions, shapes, types, windows)
+    for module in (arithmetic, indexing, kinks, layers, logic, reductions, shapes, types, windows)
     for name, operator in module.OPERATORS.items()
 }
 SMOOTH_OPERATORS: dict[str, Callable[..., Any]] = {"Sigmoid": kinks.sigmoid, "Tanh": kinks.tanh}

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lyapcert.adapters.onnx import limits
 from lyapcert.adapters.onnx.constants import exact_values, folded, reciprocal, square_root
 from lyapcert.adapters.onnx.pool import MINUS_ONE, ONE
 from lyapcert.adapters.onnx.tape import Tape
 from lyapcert.adapters.onnx.values import Value, broadcast, same_kind
 from lyapcert.core.arrays import Ints, Rationals
+from lyapcert.core.errors import InputError
 
 Rule = Callable[[Tape, NDArray[Any], NDArray[Any]], NDArray[Any]]
 
@@ -39,6 +41,7 @@ def minus(tape: Tape, a: Ints, b: Ints) -> Ints:
 def times(tape: Tape, a: Ints, b: Ints) -> Ints:
     """Return references to a * b. The weight is a stored factor, or else a computed constant."""
     a, b = broadcast(a, b)
+    limits.require(a.size, limits.UNITS, "units")
     swap = tape.varies(b) | ((a < 0) & (b >= 0))
     return tape.combine((folded(tape, np.where(swap, a, b)), np.where(swap, b, a)))
 
@@ -99,6 +102,20 @@ def sqrt(tape: Tape, x: Value) -> Value:
     return x.like(square_root(tape, x.refs))
 
 
+def power(tape: Tape, x: Value, exponent: Value) -> Value:
+    distinct = np.unique(exponent.data)
+    numbers = set((exact_values(tape, distinct) if exponent.real else distinct).tolist())
+    base, _ = broadcast(x.refs, exponent.data)
+    if numbers == {1}:
+        return x.like(base)
+    base = folded(tape, base)
+    if numbers == {2}:
+        return x.like(times(tape, base, base))
+    if numbers == {0.5}:
+        return x.like(square_root(tape, base))
+    raise InputError("only the exponents 1, 2 and 1/2 are supported; store the result instead")
+
+
 def _of_constants(function: Callable[[Fraction], int]) -> Callable[..., Value]:
     def operator(tape: Tape, x: Value) -> Value:
         results: Rationals = np.vectorize(function, [object])(exact_values(tape, x.refs))
@@ -116,6 +133,7 @@ OPERATORS = {
     "Mod": mod,
     "Mul": _binary(times, np.multiply),
     "Neg": neg,
+    "Pow": power,
     "Reciprocal": inverse,
     "Sqrt": sqrt,
     "Sub": _binary(minus, np.subtract),

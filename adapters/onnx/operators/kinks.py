@@ -4,6 +4,7 @@ from functools import reduce
 
 import numpy as np
 
+from lyapcert.adapters.onnx import limits
 from lyapcert.adapters.onnx.constants import folded
 from lyapcert.adapters.onnx.operators.types import literal
 from lyapcert.adapters.onnx.pool import MINUS_ONE, ONE, ZERO
@@ -19,6 +20,7 @@ _FAR = 1e15
 def extreme(tape: Tape, a: Ints, b: Ints, sign: int) -> Ints:
     """Return references to max(a, b) for `sign` 1, or min(a, b) for -1: one kink each at most."""
     a, b = broadcast(a, b)
+    limits.require(a.size, limits.UNITS, "units")
     swap = ((a < 0) & (b >= 0)) | (sign * _stored(tape, a) == -np.inf)
     a, b = np.where(swap, b, a), np.where(swap, a, b)
     contested = (a != b) & (sign * _stored(tape, b) != -np.inf)

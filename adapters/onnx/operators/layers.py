@@ -1,5 +1,9 @@
 """Matrix products and batch normalisation."""
 
+import math
+import re
+import string
+
 import numpy as np
 
 from lyapcert.adapters.onnx.constants import folded, square_root
@@ -67,6 +71,37 @@ def gemm(
     return a.like(plus(tape, result, bias))
 
 
+def einsum(tape: Tape, a: Value, b: Value, *, equation: str = "") -> Value:
+    """Read a product of two tensors, in which each index occurs in two of the three terms."""
+    first, second, result = _subscripts(equation, a.data.ndim, b.data.ndim)
+    sizes = dict(zip(first + second, a.shape + b.shape, strict=True))
+    stack = [i for i in result if i in first and i in second]
+    summed = [i for i in first if i not in result and i in second]
+    rows, columns = ([i for i in result if i not in other] for other in (second, first))
+
+    def matrices(refs: Ints, term: str, *groups: list[str]) -> Ints:
+        arranged = refs.transpose([term.index(i) for group in groups for i in group])
+        return arranged.reshape([math.prod(sizes[i] for i in group) for group in groups])
+
+    left = matrices(a.refs, first, stack, rows, summed)
+    product = _product(tape, left, matrices(b.refs, second, stack, summed, columns))
+    order = stack + rows + columns
+    product = product.reshape([sizes[i] for i in order])
+    return a.like(product.transpose([order.index(i) for i in result]))
+
+
+def _subscripts(equation: str, *ranks: int) -> list[str]:
+    """Return the three terms of an equation, with a digit for each axis of an ellipsis."""
+    if not (match := re.fullmatch(r"([\w.]*),([\w.]*)->([\w.]*)", equation.replace(" ", ""))):
+        raise InputError(f"the equation {equation!r} is not of the form 'ij,jk->ik'; use MatMul")
+    terms = match.groups()
+    spans = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=False)]
+    return [
+        term.replace("...", string.digits[:span][::-1])
+        for term, span in zip(terms, [*spans, max(spans)], strict=True)
+    ]
+
+
 def batch_normalization(
     tape: Tape,
     x: Value,
@@ -93,4 +128,9 @@ def batch_normalization(
     return x.like(plus(tape, scaled, per_channel(bias.refs)))
 
 
-OPERATORS = {"BatchNormalization": batch_normalization, "Gemm": gemm, "MatMul": matmul}
+OPERATORS = {
+    "BatchNormalization": batch_normalization,
+    "Einsum": einsum,
+    "Gemm": gemm,
+    "MatMul": matmul,
+}

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from lyapcert.adapters.onnx import limits
 from lyapcert.adapters.onnx.operators.arithmetic import over, times
 from lyapcert.adapters.onnx.operators.kinks import extreme
 from lyapcert.adapters.onnx.pool import MINUS_ONE, ONE
@@ -68,6 +69,17 @@ def _reduction(on_refs: Rule, on_integers: Callable[..., Any]) -> Callable[..., 
     return operator
 
 
+def cumulative_sum(
+    tape: Tape, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0
+) -> Value:
+    (along,) = listed(axis)
+    rows = np.moveaxis(x.refs, along, -1)
+    limits.elements([*rows.shape, rows.shape[-1]])
+    earlier = np.tri(rows.shape[-1], k=-bool(exclusive), dtype=bool)
+    columns = np.where(earlier.T if reverse else earlier, positions(rows)[..., None, :], -1)
+    return x.like(np.moveaxis(tape.sums(rows, columns, ONE), -1, along))
+
+
 def _global_pool(rule: Rule) -> Callable[..., Value]:
     def operator(tape: Tape, x: Value) -> Value:
         pooled = rule(tape, x.refs.reshape(*x.shape[:2], -1))
@@ -77,6 +89,7 @@ def _global_pool(rule: Rule) -> Callable[..., Value]:
 
 
 OPERATORS = {
+    "CumSum": cumulative_sum,
     "GlobalAveragePool": _global_pool(_average),
     "GlobalMaxPool": _global_pool(tournament),
     "ReduceL1": _reduction(_norm, partial(np.linalg.norm, ord=1)),

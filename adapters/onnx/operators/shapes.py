@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
 from lyapcert.adapters.onnx import limits
 from lyapcert.adapters.onnx.operators.types import literal
@@ -45,12 +44,6 @@ def reshape(tape: Tape, x: Value, target: Value, *, allowzero: int = 0) -> Value
     sizes = [n if n or allowzero else x.shape[axis] for axis, n in enumerate(listed(target))]
     if min(sizes, default=0) < -1:
         raise ValueError(f"the shape {sizes} has a negative size")
-    # An exporter writes a fixed batch into the target, and we read only one sample of it.
-    if tape.batch > 1 and x.real and tape.varies(x.refs).any() and sizes:
-        if sizes[0] % tape.batch == 0:
-            sizes[0] //= tape.batch
-        elif sizes[0] != -1 and math.prod(sizes) != x.data.size:
-            raise InputError("it mixes the samples of a batch; export with a batch of 1")
     return x.like(x.data.reshape(sizes))
 
 
@@ -117,25 +110,6 @@ def slice_(
     return x.like(x.data[tuple(index)])
 
 
-def gather(tape: Tape, x: Value, indices: Value, *, axis: int = 0) -> Value:
-    axis = normalize_axis_index(axis, x.data.ndim)
-    limits.elements(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
-    return x.like(np.take(x.data, indices.integers, axis))
-
-
-def gather_elements(tape: Tape, x: Value, indices: Value, *, axis: int = 0) -> Value:
-    index = list(np.indices(indices.shape, sparse=True))
-    index[axis] = indices.integers
-    return x.like(x.data[tuple(index)])
-
-
-def gather_nd(tape: Tape, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
-    outer = indices.shape[:-1]
-    limits.elements(outer + x.shape[batch_dims + indices.shape[-1] :])
-    batches = np.indices(outer, sparse=True)[:batch_dims]
-    return x.like(x.data[(*batches, *np.moveaxis(indices.integers, -1, 0))])
-
-
 def expand(tape: Tape, x: Value, target: Value) -> Value:
     limits.elements(listed(target))
     sizes = np.broadcast_shapes(x.shape, tuple(listed(target)))
@@ -163,7 +137,7 @@ def pad(
     chosen = listed(axes) or list(range(x.data.ndim))
     widths[chosen] = np.reshape(listed(given or pads), (2, len(chosen))).T
     margins = list(zip(x.shape, widths.tolist(), strict=True))
-    limits.elements(n + before + after for n, (before, after) in margins)
+    limits.elements(n + max(before, 0) + max(after, 0) for n, (before, after) in margins)
     kept = x.data[tuple(slice(max(-b, 0), max(n + min(a, 0), 0)) for n, (b, a) in margins)]
     widths = np.maximum(widths, 0)
     if mode in ("edge", "reflect", "wrap"):
@@ -179,9 +153,6 @@ OPERATORS = {
     "Dropout": dropout,
     "Expand": expand,
     "Flatten": flatten,
-    "Gather": gather,
-    "GatherElements": gather_elements,
-    "GatherND": gather_nd,
     "Identity": identity,
     "Pad": pad,
     "Reshape": reshape,
