@@ -132,6 +132,9 @@ class Graph:
         """Return the graph with each number that has an origin read again from `parameters`."""
         stages = []
         for stage in self.stages:
+            if not stage.origin:
+                stages.append(stage)
+                continue
             changes = {}
             for name, origin in stage.origin.items():
                 array = getattr(stage, name)

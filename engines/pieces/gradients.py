@@ -21,13 +21,15 @@ def parameter_gradients(
     terms: list[tuple[Ints, Floats]] = []
     for stage, span in zip(graph.stages[::-1], graph.spans[::-1], strict=True):
         on_input = vertices.on_inputs[span] + on_values[span] * vertices.slopes[span]
-        if len(np.unique(stage.reads)) == len(stage.reads):
+        if len(set(stage.reads.tolist())) == len(stage.reads):
             on_values[stage.reads] += stage.weight.T @ on_input
         else:
             np.add.at(on_values, stage.reads, stage.weight.T @ on_input)
         for name, origin in stage.origin.items():
             free = np.flatnonzero(origin >= 0)
-            if name == "weight":
+            if name == "weight" and summed and isinstance(stage.weight, np.ndarray):
+                term = (on_input @ values[stage.reads].T).reshape(-1, 1)[free]
+            elif name == "weight":
                 rows, columns = _places(stage.weight, free)
                 term = on_input[rows] * values[stage.reads[columns]]
             elif name == "bias":
@@ -68,6 +70,8 @@ def _gathered(terms: list[tuple[Ints, Floats]], count: int, batch: int) -> Float
     if not terms:
         return np.zeros((batch, count))
     origins, products = (np.concatenate(part) for part in zip(*terms, strict=True))
+    if batch == 1:
+        return np.bincount(origins, products[:, 0], count)[None].astype(float, copy=False)
     size = len(origins)
     gather = csc_array((np.ones(size), origins, np.arange(size + 1)), shape=(count, size))
     return np.asarray(gather @ products).T
