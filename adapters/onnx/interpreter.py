@@ -102,8 +102,11 @@ class Interpreter:
         operator = self._operators[kind]
         if unknown := attributes.keys() - (operator.__kwdefaults__ or {}).keys():
             raise InputError(f"the attribute {min(unknown)!r} is not supported; export without it")
+        # In older opsets, only the number of outputs says these things.
         if kind == "Split":
             attributes["num_outputs"] = len(node.output)
+        elif kind == "BatchNormalization" and any(node.output[1:]):
+            attributes["training_mode"] = 1
         results = operator(self._tape, *operands, **attributes)
         return results if isinstance(results, list) else [results]
 

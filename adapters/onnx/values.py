@@ -12,7 +12,9 @@ from lyapcert.core.arrays import Ints
 from lyapcert.core.errors import InputError
 
 _TYPES = "float16 float32 float64 bool int8 int16 int32 int64 uint8 uint16 uint32 uint64"
-_DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(t): t for t in map(np.dtype, _TYPES.split())}
+_DTYPES: dict[int, np.dtype[Any]] = {
+    onnx.helper.np_dtype_to_tensor_dtype(t): t for t in map(np.dtype, _TYPES.split())
+}
 
 
 @dataclass(frozen=True, eq=False)

@@ -207,6 +207,7 @@ REFUSED = [
     (lambda s: s.Where(s.Greater("x", 0.0), s.Gather("x", [0], axis=1), "x"), "may jump"),
     (lambda s: s.Where(s.Greater("x", 0.0), s.Relu(s.Add("x", 1.0)), "x"), "may jump"),
     (slightly_broken_step, "may jump"),
+    (lambda s: s.BatchNormalization("x", *np.ones((4, 4)), outputs=5)[0], "statistics of a batch"),
     (lambda s: s.Dropout("x", 0.5, True), "evaluation mode"),
     (lambda s: s.BatchNormalization("x", *np.ones((4, 4)), training_mode=1), "evaluation mode"),
     (lambda s: s.Mul("x", s.Sub(s.Sqrt(2.0), s.Sqrt(2.0))), "no exact value"),
