@@ -1,5 +1,6 @@
 """The parameters of V and of the controller as one vector, and the conditions over it."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -13,7 +14,7 @@ from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 from lyapcert.encoders.dynamics import Flow, closed_loop
 
-_CONTROLLER_SHARE = 0.5
+_CONTROLLER_SHARE = 0.25
 """The controller drives the real system, so moving it costs more than moving V."""
 
 
@@ -74,18 +75,16 @@ class Design:
     @cached_property
     def size(self) -> float:
         """The length of a step that changes every tensor by about as much as it holds."""
-        return float(np.linalg.norm(self._in_scales(self.start))) or 1.0
+        return math.sqrt(max(1, np.count_nonzero(self.scales)))
 
     def displacement(self, parameters: Floats) -> Floats:
         """Return the step from the start to `parameters`."""
-        return self._in_scales(parameters - self.start)
+        change = parameters - self.start
+        return np.divide(change, self.scales, out=np.zeros_like(change), where=self.scales > 0)
 
     def distance(self, parameters: Floats) -> float:
         """Return the length of the displacement, as a share of `size`."""
         return float(np.linalg.norm(self.displacement(parameters))) / self.size
-
-    def _in_scales(self, change: Floats) -> Floats:
-        return np.divide(change, self.scales, out=np.zeros_like(change), where=self.scales > 0)
 
     def _split(self, array: Floats) -> list[Floats]:
         return np.split(array, [len(part.scales) for part in self.parts[:-1]], axis=-1)
@@ -119,7 +118,21 @@ def tensor_scales(network: Network) -> Floats:
             scales[tensor.span] = 0.0
         elif values[tensor.span].any():
             scales[tensor.span] = np.sqrt(np.mean(values[tensor.span] ** 2))
-    return scales
+    return scales * _crowding(network)
+
+
+def _crowding(network: Network) -> Floats:
+    """Return factors that slow the first layer's kinks to a few times the angle between them.
+
+    A step is predicted well only while the kinks keep their order.
+    """
+    graph, factors = network.graph, np.ones(len(network.parameters) + 1)
+    first = next((stage for stage in graph.stages if stage.bends.any()), None)
+    if first is not None and graph.inputs > 1:
+        spacing = min(1.0, 8 * first.size ** (-1 / (graph.inputs - 1)))
+        for origin in first.origin.values():
+            factors[origin] = spacing
+    return factors[:-1]
 
 
 def _renumbered(network: Network, first: int | None) -> Network:

@@ -46,6 +46,7 @@ def fit(
             best_rate=best_rate,
         )
         best = better(best or trained, trained)
-        if best.proved or budget.expired or attempt + 1 == attempts:
+        done = best.proved and (not best_rate or attempt + 1 >= len(_SLOPES))
+        if done or budget.expired or attempt + 1 == attempts:
             break
     return best

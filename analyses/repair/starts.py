@@ -1,5 +1,6 @@
 """Random leaky-ReLU networks that are already bowl-shaped, to start training from."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -23,7 +24,7 @@ def random_start(
 ) -> Graph:
     """Return a network with its kinks through x*, evenly spread in the coordinates `frame @ x`."""
     weights = [_spread(problem.states, widths[0], slope != -1, rng) @ frame]
-    for inputs, units in zip(widths, widths[1:], strict=False):
+    for inputs, units in itertools.pairwise(widths):
         weights.append((1 + rng.normal(size=(units, inputs))) / inputs)
     weights.append(np.full((1, widths[-1]), 1 / widths[-1]))
     slopes = [slope] * len(widths)

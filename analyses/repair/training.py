@@ -41,10 +41,18 @@ class Trained:
     def proved(self) -> bool:
         return self.verification is not None
 
+    @property
+    def rate(self) -> float:
+        """The largest eps2 that is proved; 0 without a proof."""
+        if self.verification is None:
+            return 0.0
+        bracket = self.verification.rate
+        return bracket.lower if bracket else self.verification.eps2 or 0.0
+
 
 def better(first: Trained, second: Trained) -> Trained:
-    """Return the one that is proved, or else the one that violates the conditions less."""
-    return min(first, second, key=lambda trained: (not trained.proved, trained.violation))
+    """Return the one proved at the higher rate, or else the one with the smaller violation."""
+    return min(first, second, key=lambda trained: (-trained.rate, trained.violation))
 
 
 def train(
@@ -140,17 +148,10 @@ class _Trainer:
         descent.aim_at(0.97 * iterate.rate)
         quicker, _ = self.prove(iterate, descent.rate)
         quicker = self._with_rate(quicker) if quicker.proved else trained
-        return max(trained, quicker, key=_proved_rate)
+        return better(trained, quicker)
 
     def _with_rate(self, trained: Trained) -> Trained:
         problem = with_controller(self._problem, trained.controller)
         answer = verify(problem, trained.network, self._budget, best_rate=True)
         proved = answer.verdict == Verdict.PROVED
         return replace(trained, verification=answer) if proved else trained
-
-
-def _proved_rate(trained: Trained) -> float:
-    answer = trained.verification
-    if answer is None:
-        return 0.0
-    return answer.rate.lower if answer.rate else answer.eps2 or 0.0
