@@ -68,6 +68,7 @@ def climb(
         ratio: Output 1 is no constraint, but a positive number that divides output 0.
     """
     inputs, negative, slopes = linearise(graph, x, before)
+    inputs[:, :, 1:] *= lower < upper  # A coordinate that cannot move then costs no pivot.
     outputs = inputs[graph.outputs] * slopes[graph.outputs][:, :, None]
     top, bottom = outputs[0], outputs[1] if ratio else np.eye(1, graph.inputs + 1).repeat(len(x), 0)
     bending = graph.kink_signals
