@@ -16,7 +16,7 @@ from lyapcert.engines.joining import Joined, join
 
 _STEPS = 30
 _SAMPLES, _STARTS = 1024, 16
-_PASS_WEIGHTS = 2**26
+_PASS_WEIGHTS = 2**24
 """Multiplications in one pass of the first round: large networks get fewer states."""
 _BATCH_ENTRIES = 2**21
 

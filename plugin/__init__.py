@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from lyapcert.milp import MILP as MILP
     from lyapcert.modules import to_module as to_module
     from lyapcert.problem import Problem as Problem
+    from lyapcert.verbs.bound import bound as bound
     from lyapcert.verbs.encode import encode as encode
     from lyapcert.verbs.export import export as export
     from lyapcert.verbs.finetune import finetune as finetune
@@ -38,6 +39,7 @@ _HOMES = {
     "Result": "core.result",
     "Verdict": "core.result",
     "attach": "hook",
+    "bound": "verbs.bound",
     "certified_radii": "verbs.lipschitz",
     "encode": "verbs.encode",
     "export": "verbs.export",

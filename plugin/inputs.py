@@ -6,21 +6,28 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TypeAlias
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 # Imported here, and not on first use, to keep the import out of the `seconds` of a verb.
 import lyapcert.adapters.onnx  # noqa: F401
 from lyapcert.adapters.files import PathLike
 from lyapcert.adapters.networks import NetworkLike, load_network
 from lyapcert.adapters.problem_file import read_problem
+from lyapcert.core.arrays import Floats
 from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
+from lyapcert.core.sets import Box
 
 __all__ = [
     "NetworkLike",
     "PathLike",
     "ProblemLike",
     "check_outputs",
+    "load_box",
     "load_network",
+    "load_numbers",
     "load_problem",
 ]
 
@@ -37,6 +44,27 @@ def load_problem(source: ProblemLike) -> Problem:
             f"not {type(source).__name__}."
         )
     return read_problem(source)
+
+
+def load_numbers(name: str, values: ArrayLike) -> Floats:
+    """Return the argument `name` as an array of finite numbers."""
+    try:
+        return np.asarray_chkfinite(values, float)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be an array of finite numbers: {error}.") from None
+
+
+def load_box(size: int, lower: ArrayLike, upper: ArrayLike) -> Box:
+    """Return a box of `size` inputs. Its ends are flattened, and one number stands for all."""
+    ends = []
+    for name, given in (("lower", lower), ("upper", upper)):
+        end = load_numbers(name, given).ravel()
+        if len(end) not in (1, size):
+            raise InputError(f"{name} has {len(end)} entries, for {size} inputs.")
+        ends.append(np.full(size, end))
+    if (crossed := ends[0] > ends[1]).any():
+        raise InputError(f"lower[{crossed.argmax()}] is above upper[{crossed.argmax()}].")
+    return Box(*ends)
 
 
 def check_outputs(

@@ -16,7 +16,7 @@ from lyapcert.core.budget import Budget
 from lyapcert.encoders.relaxation import Layers, hidden_spans, hidden_vector
 from lyapcert.engines.crown.dual import dual_bound
 
-_MIX_RATE, _PUSH_RATE, _WEIGHT_RATE = 0.4, 0.15, 0.7
+_MIX_RATE, _PUSH_RATE, _WEIGHT_RATE = 0.4, 0.25, 0.7
 _DECAY = 0.93
 
 

@@ -15,7 +15,7 @@ from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph
 from lyapcert.core.sets import Box
-from lyapcert.inputs import NetworkLike, load_network
+from lyapcert.inputs import NetworkLike, load_box, load_network, load_numbers
 from lyapcert.session import Progress, session, verb
 
 _NORMS = {1: 1, 2: 2, math.inf: math.inf, "1": 1, "2": 2, "inf": math.inf}
@@ -68,7 +68,7 @@ def incremental_constraint(
     """
     with session(timeout, threads, progress) as budget:
         graph = load_network(network, inputs, smooth=True).graph
-        form, size = _numbers("matrix", matrix), graph.inputs + len(graph.outputs)
+        form, size = load_numbers("matrix", matrix), graph.inputs + len(graph.outputs)
         if form.shape != (size, size):
             raise InputError(
                 f"matrix has shape {form.shape}, but must be {size} x {size}: the network has "
@@ -82,7 +82,7 @@ def certified_radii(network: NetworkLike, inputs: ArrayLike, labels: ArrayLike) 
 
     A misclassified sample gets 0.
     """
-    x, classes = _numbers("inputs", inputs), _numbers("labels", labels)
+    x, classes = load_numbers("inputs", inputs), load_numbers("labels", labels)
     graph = load_network(network, x.shape[1:], smooth=True).graph
     check_samples(graph, x.shape, classes)
     return proved_radii(graph, x.reshape(len(x), -1), classes.astype(np.int64), Budget())
@@ -93,19 +93,4 @@ def _box(graph: Graph, lower: ArrayLike | None, upper: ArrayLike | None) -> Box 
         return None
     if lower is None or upper is None:
         raise InputError("a box needs both lower and upper.")
-    ends = []
-    for name, given in (("lower", lower), ("upper", upper)):
-        end = _numbers(name, given).ravel()
-        if len(end) not in (1, graph.inputs):
-            raise InputError(f"{name} has {len(end)} entries, for {graph.inputs} inputs.")
-        ends.append(np.full(graph.inputs, end))
-    if (crossed := ends[0] > ends[1]).any():
-        raise InputError(f"lower[{crossed.argmax()}] is above upper[{crossed.argmax()}].")
-    return Box(*ends)
-
-
-def _numbers(name: str, values: ArrayLike) -> Floats:
-    try:
-        return np.asarray_chkfinite(values, float)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{name} must be an array of finite numbers: {error}.") from None
+    return load_box(graph.inputs, lower, upper)
