@@ -41,7 +41,7 @@ class Box:
 
     def sample(self, rng: np.random.Generator, count: int) -> Floats:
         """Return `count` uniform states."""
-        x = rng.uniform(self.lower, self.upper, (count, len(self.lower)))
+        x = 2 * rng.uniform(self.lower / 2, self.upper / 2, (count, len(self.lower)))
         return x.clip(self.lower, self.upper)
 
 
