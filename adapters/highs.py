@@ -1,5 +1,6 @@
 """HiGHS: solving programs, writing them to files, and adding them to a caller's model."""
 
+import itertools
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,6 +22,8 @@ from lyapcert.encoders.milp.program import GAP, TOLERANCE, Program, Solution, St
 
 Options = Mapping[str, bool | int | float | str]
 
+_PRIMAL_SIMPLEX = 4
+"""The strategy whose basis stays feasible when only the objective changes."""
 _MIXED_INTEGER: Options = {
     "mip_rel_gap": GAP,
     "mip_abs_gap": TOLERANCE,
@@ -94,32 +97,24 @@ def solve(program: Program, budget: Budget) -> Solution:
 def ranges(program: Program, variables: Ints, budget: Budget) -> Box:
     """Bound `variables` over the linear relaxation of `program`, with two warm solves each.
 
-    Any multipliers y of the rows bound c @ v = y @ (A v) + (c - y A) @ v through the bounds on A v
-    and on v, so the solver's tolerances can loosen the result but not falsify it. Once a solve
-    fails or the budget expires, y is zero, which gives the bounds that the variables had.
+    Once a solve fails or the budget expires, the rest keep the bounds that they had.
     """
     scaled, scales = program.relaxed().equilibrated()
-    model = _load(scaled, {"presolve": "off", "simplex_strategy": 4})
-    tasks = [(variable, sign) for sign in (-1.0, 1.0) for variable in variables.tolist()]
-    duals = np.zeros((len(tasks), scaled.constraints))
+    model = _load(scaled, {"presolve": "off", "simplex_strategy": _PRIMAL_SIMPLEX})
+    model.setOptionValue("time_limit", budget.remaining)
+    ends = {-1.0: -scaled.lower, 1.0: scaled.upper.copy()}
     with _own_scheduler():
-        for task, (variable, sign) in enumerate(tasks):
+        for sign, variable in itertools.product(ends, variables.tolist()):
+            model.changeColCost(variable, sign)
             if budget.expired:
                 break
-            model.changeColCost(variable, sign)
             model.run()
             if model.getModelStatus() != HighsModelStatus.kOptimal:
                 break
-            duals[task] = model.getSolution().row_dual
+            costs = sign * np.eye(1, scaled.variables, variable)[0]
+            ends[sign][variable] = scaled.dual_bound(costs, np.array(model.getSolution().row_dual))
             model.changeColCost(variable, 0.0)
-    limits = np.where(duals > 0, scaled.row_upper, scaled.row_lower)
-    duals[np.isinf(limits)] = limits[np.isinf(limits)] = 0.0
-    reduced = -duals @ scaled.matrix
-    reduced[np.arange(len(tasks)), np.tile(variables, 2)] += [sign for _, sign in tasks]
-    bounds = (duals * limits).sum(1)
-    bounds += np.maximum(reduced * scaled.lower, reduced * scaled.upper).sum(1)
-    below, above = bounds.reshape(2, -1) * scales[variables]
-    return Box(-below, above)
+    return Box((-ends[-1.0] * scales)[variables], (ends[1.0] * scales)[variables])
 
 
 def render(program: Program, names: Sequence[str], suffix: str) -> bytes:

@@ -1,13 +1,15 @@
 """One Lyapunov condition as one MILP, over all modes at once."""
 
+from dataclasses import replace
 from typing import Any
 
 from lyapcert.analyses.centring import centre
+from lyapcert.analyses.coverage import require_coverage
 from lyapcert.analyses.given_bounds import given_bounds
 from lyapcert.analyses.obligations import obligations
 from lyapcert.core.arrays import Ints
 from lyapcert.core.budget import Budget
-from lyapcert.core.errors import InputError
+from lyapcert.core.errors import InputError, LyapcertError
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 from lyapcert.core.sets import Box
@@ -15,6 +17,7 @@ from lyapcert.encoders.milp import conditions
 from lyapcert.encoders.milp.blocks import on_boundary
 from lyapcert.encoders.milp.builder import ProgramBuilder
 from lyapcert.encoders.milp.program import Program
+from lyapcert.engines.exact import OutOfReach
 from lyapcert.engines.milp.big_m import big_m
 
 CONDITIONS = {"positivity": conditions.positivity, "decrease": conditions.decrease}
@@ -34,9 +37,9 @@ def encode_condition(
     """Return the program of the worst violation, its named variables, and what bounded it."""
     if condition not in CONDITIONS:
         raise InputError(f"condition must be positivity or decrease, not {condition!r}.")
-    states = _states(problem, network, domain, box)
+    states = _states(problem, network, domain, box, budget)
     if isinstance(bounds, str):
-        method = big_m(bounds, network.graph.kinks, budget)
+        method = big_m(bounds, network.graph.kinks * (1 + (condition == "decrease")), budget)
         builder, name, kinks = method.builder(), method.name, None
     else:
         builder, name, kinks = ProgramBuilder(), "given", given_bounds(bounds, network, states)
@@ -47,12 +50,18 @@ def encode_condition(
     return builder.finish(named["violation"]), named, name
 
 
-def _states(problem: Problem, network: Network, domain: str, box: Box | None) -> Box:
+def _states(
+    problem: Problem, network: Network, domain: str, box: Box | None, budget: Budget
+) -> Box:
     """Return the box to encode, having checked that the program will mean what it should."""
     if domain not in DOMAINS:
         raise InputError(f"domain must be box or boundary, not {domain!r}.")
     centred = centre(problem, network)
     box = box or problem.region
+    try:
+        require_coverage(replace(problem, region=box), centred.flows, budget)
+    except OutOfReach as limit:
+        raise LyapcertError(f"Whether the modes cover the states is undecided: {limit}.") from limit
     if box is None:
         # The unit box stands for all states only in a homogeneous problem; this refuses any other.
         obligations(centred, problem.eps1, problem.eps2)

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
+from inspect import signature
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -24,7 +25,9 @@ def auto_lirpa() -> Iterator[ModuleType]:
         warnings.simplefilter("ignore")
         _keep_settings(undo)
         _supply_removed_names(undo)
-        yield import_module("auto_LiRPA")
+        library = import_module("auto_LiRPA")
+        _accept_new_keywords(library.BoundedModule, undo)
+        yield library
 
 
 def _keep_settings(undo: ExitStack) -> None:
@@ -50,6 +53,18 @@ def _supply_removed_names(undo: ExitStack) -> None:
         if not hasattr(owner, name):
             setattr(owner, name, value)
             undo.callback(delattr, owner, name)
+
+
+def _accept_new_keywords(bounded: Any, undo: ExitStack) -> None:
+    """Version 0.3 overrides a method of torch's that has since gained `remove_duplicate`."""
+    override = bounded._named_members
+
+    def members(*arguments: Any, remove_duplicate: bool = True, **keywords: Any) -> Any:
+        return override(*arguments, **keywords)
+
+    if "remove_duplicate" not in signature(override).parameters:
+        bounded._named_members = members
+        undo.callback(setattr, bounded, "_named_members", override)
 
 
 def _set_opset_version(version: int) -> None:

@@ -64,12 +64,11 @@ class ProgramBuilder:
 
     def define(self, *terms: Term, bias: ArrayLike = 0.0) -> Ints:
         """Add variables that equal sum(terms) + bias."""
-        count, rows, columns, values = _triplets(terms)
-        offset = np.full(count, bias, float)
+        lower = upper = offset = np.asarray(bias, float)
         with np.errstate(over="ignore", invalid="ignore"):
-            ends = values * self._lower[columns], values * self._upper[columns]
-            lower = np.bincount(rows, np.minimum(*ends), count) + offset
-            upper = np.bincount(rows, np.maximum(*ends), count) + offset
+            for factor, variables in terms:
+                image = _image(factor, self.box(variables))
+                lower, upper = lower + image.lower, upper + image.upper
         defined = self.variables(Box(lower, upper))
         self.constrain(*terms, (-1.0, defined), lower=-offset, upper=-offset)
         return defined
@@ -103,6 +102,15 @@ class ProgramBuilder:
         return Program(costs, matrix, *bounds, self._binary)
 
 
+def _image(factor: Matrix | float, box: Box) -> Box:
+    """Return the range of one term. Rounding is ignored: it is far below any solver's tolerance."""
+    if np.ndim(factor) < 2:
+        return Box(*np.sort([factor * box.lower, factor * box.upper], 0))
+    rising = (factor + abs(factor)) * 0.5
+    ends = np.column_stack([box.lower, box.upper])
+    return Box(*(rising @ ends + (factor - rising) @ ends[:, ::-1]).T)
+
+
 def _triplets(terms: Sequence[Term]) -> tuple[int, Ints, Ints, Floats]:
     """Return the number of rows of sum(terms), and the row, column and value of each entry."""
     parts = []
@@ -113,8 +121,8 @@ def _triplets(terms: Sequence[Term]) -> tuple[int, Ints, Ints, Floats]:
             parts.append((rows, variables[factor.indices], factor.data))
         elif isinstance(factor, np.ndarray) and factor.ndim == 2:
             count = len(factor)
-            rows, columns = factor.nonzero()
-            parts.append((rows, variables[columns], factor[rows, columns]))
+            rows = np.arange(count).repeat(len(variables))
+            parts.append((rows, np.tile(variables, count), factor.ravel()))
         else:
             count = len(variables)
             parts.append((np.arange(count), variables, np.full(count, factor, float)))

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import cached_property
 
 import numpy as np
-from scipy.sparse import csr_array
+from scipy.sparse import csc_array, csr_array
 
 from lyapcert.core.arrays import Bools, Floats, Ints
 
@@ -44,6 +45,22 @@ class Program:
     def relaxed(self) -> "Program":
         """Return the linear program in which the binaries may be fractional."""
         return replace(self, binary=np.zeros_like(self.binary))
+
+    def dual_bound(self, costs: Floats, duals: Floats) -> float:
+        """Bound costs @ v from above, where every variable is bounded.
+
+        For any y, c @ v = y @ (A v) + (c - y A) @ v, and both A v and v have bounds. So a solver's
+        tolerances can loosen this bound, but not falsify it.
+        """
+        limits = np.where(duals > 0, self.row_upper, self.row_lower)
+        finite = np.isfinite(limits)
+        reduced = costs - self._columns @ np.where(finite, duals, 0.0)
+        ends = np.where(reduced > 0, self.upper, self.lower)
+        return float(duals[finite] @ limits[finite] + reduced @ ends)
+
+    @cached_property
+    def _columns(self) -> csc_array:
+        return self.matrix.T
 
     def equilibrated(self, keep: Ints | None = None) -> tuple["Program", Floats]:
         """Return the same program in v / scales, and the scales, which are powers of two.

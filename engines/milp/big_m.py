@@ -13,8 +13,11 @@ from lyapcert.encoders.milp.builder import Bounder, ProgramBuilder, Tightener
 _LIRPA = ("ibp", "crown", "alpha-crown")
 METHODS = ("auto", "interval", "lp", *_LIRPA, *(f"{name}+lp" for name in _LIRPA))
 
+# CROWN never beats the LP, but each unit that it fixes saves two LPs, which grow with the program.
 _UNITS_WORTH_CROWN = 200
-_UNITS_WORTH_IMPORTING_TORCH = 400
+_UNITS_WORTH_IMPORTING_TORCH = 300
+_MOST_UNITS_FOR_LP = 500
+_MOST_UNITS_FOR_CROWN = 5000
 
 
 @dataclass(frozen=True)
@@ -35,8 +38,7 @@ def big_m(method: str, units: int, budget: Budget) -> BigM:
     if method not in METHODS:
         raise InputError(f"bounds must be one of {', '.join(METHODS)}, not {method!r}.")
     if method == "auto":
-        least = _UNITS_WORTH_CROWN if "torch" in sys.modules else _UNITS_WORTH_IMPORTING_TORCH
-        method = "crown+lp" if units >= least and _lirpa_installed() else "lp"
+        method = _worthwhile(units)
     propagation, bounder = method.removesuffix("+lp"), None
     if propagation in _LIRPA:
         if not _lirpa_installed():
@@ -49,6 +51,14 @@ def big_m(method: str, units: int, budget: Budget) -> BigM:
         bounder = partial(graph_bounds, method=propagation, threads=budget.threads)
     tightener = partial(highs.ranges, budget=budget) if method.endswith("lp") else None
     return BigM(method, bounder, tightener)
+
+
+def _worthwhile(units: int) -> str:
+    least = _UNITS_WORTH_CROWN if "torch" in sys.modules else _UNITS_WORTH_IMPORTING_TORCH
+    crown = least <= units <= _MOST_UNITS_FOR_CROWN and _lirpa_installed()
+    if units <= _MOST_UNITS_FOR_LP:
+        return "crown+lp" if crown else "lp"
+    return "crown" if crown else "interval"
 
 
 def _lirpa_installed() -> bool:

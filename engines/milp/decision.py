@@ -23,7 +23,8 @@ def decide(
 ) -> Opinion:
     """Refute with the solver's maximiser, replayed exactly, or prove once the search confirms it.
 
-    The verdict is unknown if the solver does not finish, or misses what the search then finds.
+    If the solver sees a violation but its state does not replay, the search's verdict stands. If
+    it does not finish, or rules out a violation that the search then finds, the verdict is unknown.
     """
     optimum = maximize(queries, budget, solver, bounds)
     index, box, x, sides = optimum.index, optimum.box, optimum.x, optimum.sides
@@ -36,12 +37,12 @@ def decide(
         reason = f"{solver} did not finish, as {cause}"
         return Opinion(Verdict.UNKNOWN, index, reason=reason, optimum=optimum)
     checked = search.decide(queries, budget)
-    if checked.witness is None:
+    if checked.witness is None or optimum.bound >= 0:
         return Opinion(**vars(checked), optimum=optimum)
     return Opinion(
         Verdict.UNKNOWN,
         checked.index,
-        reason=f"{solver} found no state that fails when replayed, but the search did",
+        reason=f"{solver} rules out a violation, but the search has found one",
         lower=float(checked.witness.value),
         nodes=checked.nodes,
         optimum=optimum,

@@ -8,7 +8,7 @@ import numpy as np
 
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
-from lyapcert.encoders.milp.program import Program, Solution, power_of_two
+from lyapcert.encoders.milp.program import Program, Solution, Status, power_of_two
 
 SOLVERS = ("highs", "gurobi")
 
@@ -25,5 +25,7 @@ def solve(program: Program, solver: str, budget: Budget) -> Solution:
     scaled, scales = program.equilibrated()
     unit = float(power_of_two(np.abs(scaled.objective).max()))
     found = adapter(solver).solve(replace(scaled, objective=scaled.objective / unit), budget)
+    if found.x is not None and not np.isfinite(found.x).all():
+        return Solution(Status.FAILED, "a solution that is not finite", seconds=found.seconds)
     x = None if found.x is None else (found.x * scales).clip(program.lower, program.upper)
     return replace(found, x=x, value=found.value * unit, bound=found.bound * unit, duals=None)

@@ -77,12 +77,13 @@ def _programs(
     format: str, problem: Problem, network: Network, budget: Budget, domain: str | None, bounds: str
 ) -> tuple[dict[str, bytes], str]:
     domain = domain or ("boundary" if problem.region is None else "box")
-    contents = {}
+    contents, methods = {}, set()
     for condition in CONDITIONS:
         milp = MILP(
             *encode_condition(problem, network, condition, budget, domain=domain, bounds=bounds)
         )
         contents[f"{condition}.{format}"] = milp.render(format)
+        methods.add(milp.bounds)
     meaning = {
         "boundary": "on the boundary of the unit box about the equilibrium: an optimum below 0 "
         "means that it holds",
@@ -91,7 +92,7 @@ def _programs(
     }[domain]
     return contents, (
         f"Each file maximises the violation of one condition {meaning}, within the solver's "
-        f"tolerances. Big-M constants: {milp.bounds}."
+        f"tolerances. Big-M constants: {' and '.join(sorted(methods))}."
     )
 
 

@@ -1,5 +1,8 @@
+import runpy
+
 import highspy
 import numpy as np
+import onnxruntime
 import pytest
 
 import lyapcert
@@ -50,7 +53,8 @@ def test_a_gurobi_model_keeps_its_objective_and_gets_handles(milp, kind):
         model.optimize()
         assert model.ObjVal == pytest.approx(7)
         assert [variable.X for variable in handles.x_next] == pytest.approx(FIELD)
-        assert [handles.V.X, handles.dV.X] == pytest.approx([V.graph(STATE)[0], SLOPE])
+        found = handles.V.X, handles.dV.X
+        assert found == pytest.approx((V.graph(STATE)[0], SLOPE))
 
 
 def test_a_wrong_model_or_state_is_refused_before_anything_is_added(milp):
@@ -89,3 +93,21 @@ def test_a_written_file_has_the_same_optimum_in_either_solver(reader, suffix, tm
 def test_another_suffix_is_refused(milp, tmp_path):
     with pytest.raises(lyapcert.InputError, match=r"\.mps or \.lp"):
         milp.write(tmp_path / "a.txt")
+
+
+@needs_gurobi
+def test_the_gurobi_example_finds_the_worst_push(pytestconfig):
+    examples = pytestconfig.rootpath / "examples"
+    found = runpy.run_path(examples / "gurobi_model.py")
+    session = onnxruntime.InferenceSession(examples / "V.onnx")
+
+    def value(x):
+        return session.run(None, {"x": x.astype("float32")})[0]
+
+    angles = np.linspace(0.5 * np.pi, 1.5 * np.pi, 2001)
+    x = np.column_stack([np.cos(angles), np.sin(angles)])
+    x = x / value(x)
+    x = x[np.abs(x).max(1) <= 1]
+    pushes = found["PUSH"] * np.array([[1, 1], [1, -1], [-1, 1], [-1, -1]])
+    slopes = [(value(x + 1e-3 * (x @ found["A"].T + w)) - value(x)).max() / 1e-3 for w in pushes]
+    assert found["worst"] == pytest.approx(max(slopes), abs=0.02)
