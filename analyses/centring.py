@@ -11,7 +11,7 @@ from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
-from lyapcert.core.rational import exact_bias, rationals, round_up, stage_input
+from lyapcert.core.rational import exact_bias, rationals, round_up, stage_input, stage_output
 from lyapcert.encoders.dynamics import Flow, closed_loop
 
 _ROUNDINGS = 8
@@ -109,7 +109,7 @@ def _snap_kinks(graph: Graph, x: Floats, roundoff: float) -> _Snapped:
             misses.extend(abs(miss))
             z = z - miss
         slopes = np.where(z < 0, stage.left, stage.right)
-        values[span] = z * rationals(slopes)
+        values[span] = stage_output(stage, z, z)
         errors[span] = tolerance * np.where(z == 0, stage.steepest, np.abs(slopes))
         stages.append(stage)
     snapped = replace(graph, stages=tuple(stages))

@@ -24,7 +24,7 @@ class Stage:
 
     Attributes:
         reads: (k,) earlier signals. It may be empty, and may name a signal twice.
-        weight: (units, k), dense or CSR.
+        weight: (units, k), dense, or CSR with each row's columns sorted and distinct.
         bias, left, right: (units,).
         gates: For a stage of the dV chain, the (units,) signals whose *inputs* choose the slopes,
             in place of the sign of z. Such a stage jumps where a gate's input is zero.
@@ -47,11 +47,18 @@ class Stage:
     irrational: bool = False
     origin: Mapping[str, Ints] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        # SciPy would sort such a matrix in place, and so detach it from `exact` and `origin`.
+        if not isinstance(self.weight, np.ndarray) and not self.weight.has_canonical_format:
+            if "weight" in self.exact or "weight" in self.origin:
+                raise ValueError("A stage's sparse weight must be in canonical form.")
+            object.__setattr__(self, "weight", self.weight.sorted_indices())
+
     @property
     def size(self) -> int:
         return len(self.bias)
 
-    @property
+    @cached_property
     def bends(self) -> Bools:
         """Which units are not linear."""
         return self.left != self.right
@@ -86,9 +93,9 @@ class Graph:
     @property
     def kinks(self) -> int:
         """The number of units that bend at their own input."""
-        return sum(int(stage.bends.sum()) for stage in self.stages if stage.gates is None)
+        return len(self.kink_signals)
 
-    @property
+    @cached_property
     def kink_signals(self) -> Ints:
         """The units that bend at their own input."""
         bends = [stage.bends & (stage.gates is None) for stage in self.stages]
@@ -98,11 +105,11 @@ class Graph:
     def gated(self) -> bool:
         return any(stage.gates is not None for stage in self.stages)
 
-    @property
+    @cached_property
     def biased(self) -> bool:
         return any(stage.bias.any() or "bias" in stage.exact for stage in self.stages)
 
-    @property
+    @cached_property
     def irrational(self) -> bool:
         return any(stage.irrational for stage in self.stages)
 

@@ -66,25 +66,28 @@ def stage_input(stage: Stage, values: Rationals) -> Rationals:
     """Return the exact z of `stage`, given the values of the signals before it."""
     operand, scale = integers(values[stage.reads])
     product, denominator = integer_product(stage, operand[:, None])
-    sums = [Fraction(total, scale * denominator) for total in product[:, 0]]
-    return np.array(sums, object) + exact_bias(stage)
+    bias, bias_scale = integers(stage.exact.get("bias", stage.bias))
+    scale *= denominator
+    totals = product[:, 0] * bias_scale + bias * scale
+    return np.array([Fraction(total, scale * bias_scale) for total in totals], object)
 
 
-def exact_trace(
-    graph: Graph, x: ArrayLike, sides: Rationals | None = None
-) -> tuple[Rationals, Rationals]:
-    """Return every signal's exact input z and value at the state `x`.
+def stage_output(stage: Stage, z: Rationals, side: Rationals) -> Rationals:
+    """Return the exact values of `stage`, with the slopes that the signs of `side` choose."""
+    slopes = np.where(side < 0, stage.left, stage.right) if stage.bends.any() else stage.right
+    pairs = zip(z, slopes.tolist(), strict=True)
+    return np.array([v if slope == 1 else v * Fraction(slope) for v, slope in pairs], object)
 
-    Gates read their sign from `sides` where it is given: the z of another state.
-    """
+
+def exact_trace(graph: Graph, x: ArrayLike) -> tuple[Rationals, Rationals]:
+    """Return every signal's exact input z and value at the state `x`."""
     before = np.empty(graph.signals, object)
     values = np.empty_like(before)
     before[: graph.inputs] = values[: graph.inputs] = rationals(x)
-    sides = before if sides is None else sides
     for stage, span in zip(graph.stages, graph.spans, strict=True):
         z = before[span] = stage_input(stage, values)
-        side = z if stage.gates is None else sides[stage.gates]
-        values[span] = z * rationals(np.where(side < 0, stage.left, stage.right))
+        side = z if stage.gates is None else before[stage.gates]
+        values[span] = stage_output(stage, z, side)
     return before, values
 
 
