@@ -83,16 +83,16 @@ class _Task:
     def query(self, row: Floats, level: float = 0.0) -> Query:
         return Query(compose(self.graph, affine_graph(row[None], -level)), self.box)
 
-    def turns(self) -> Iterator[tuple[int, Floats, float, Budget]]:
-        """Yield each row with its absolute tolerance, and its share of the time that is left."""
+    def turns(self, upper: Floats) -> Iterator[tuple[int, Floats, float, Budget]]:
+        """Yield each row with a finite `upper`, its absolute tolerance, and its share of time."""
         with np.errstate(over="ignore", invalid="ignore"):
             seen = self.graph(self.box.sample(np.random.default_rng(0), 32)) @ self.rows.T
             sizes = np.nan_to_num(np.ptp(seen, axis=0), posinf=0.0)
-        for index, row in enumerate(self.rows):
+        for index in np.flatnonzero(np.isfinite(upper)):
             if self.budget.expired:
                 return
             share = self.budget.within(self.budget.remaining / (len(self.rows) - index))
-            yield index, row, 1e-3 * self.tolerance * sizes[index], share
+            yield index, self.rows[index], 1e-3 * self.tolerance * sizes[index], share
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,7 +187,7 @@ def _search(task: _Task) -> _Found:
             " at most. Use 'milp' for a tight answer, or 'alpha-crown'."
         )
     upper, shortfall = _crown(task).upper, None
-    for index, row, absolute, share in task.turns():
+    for index, row, absolute, share in task.turns(upper):
         maximum = maximize([task.query(row)], share, absolute, task.tolerance)
         upper[index] = min(upper[index], maximum.upper)
         shortfall = share.reason if share.expired else shortfall
@@ -200,7 +200,7 @@ def _milp(task: _Task) -> _Found:
 
     decide = search.decide if task.varying <= SEARCH_INPUTS else branching.decide
     upper, claims, shortfall = _crown(task).upper, np.full(len(task.rows), np.inf), None
-    for index, row, absolute, share in task.turns():
+    for index, row, absolute, share in task.turns(upper):
         optimum = milp.maximize([task.query(row)], share.within(share.remaining / 2))
         claims[index] = optimum.bound
         level = optimum.bound + max(absolute, task.tolerance * abs(optimum.bound))

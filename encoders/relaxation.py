@@ -53,6 +53,7 @@ class Layer:
         return (self.z.lower < 0) & (self.z.upper > 0) & (self.left != self.right)
 
     @cached_property
+    @np.errstate(over="ignore", invalid="ignore")
     def share(self) -> Floats:
         """The part of each unit's range in which it takes its right slope."""
         width = np.where(self.unstable, self.z.upper - self.z.lower, 1.0)

@@ -25,7 +25,7 @@ from lyapcert.engines.joining import Joined, join
 _ATTACK_LEVELS = {2 * 4**level: level for level in range(2, 12)}
 """After how many batches of a tree the attack runs again, with twice the work."""
 _TIGHTENING_SHARE, _TIGHTENING_WEIGHTS = 0.4, 2**33
-_ADMM_SECONDS, _ADMM_UNITS, _ADMM_REACH = 20.0, 200, 0.02
+_ADMM_SECONDS, _ADMM_UNITS, _ADMM_REACH = 20.0, 200, 0.05
 
 
 def decide(queries: Sequence[Query], budget: Budget) -> Decision:

@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+from scipy.sparse import csr_array
+
+from lyapcert.adapters.clarabel import solve_lmi
+from lyapcert.core.budget import Budget
+from lyapcert.core.rational import rationals
+from lyapcert.encoders.lmi import LMI
+
+
+def eigenvalue_program(matrix):
+    """The least y with matrix - y I negative semidefinite."""
+    size = len(matrix)
+    identity, ones = np.eye(size), np.ones(size)
+    weights = csr_array(np.append(0 * ones, -ones)[:, None])
+    factors = np.vstack([identity, identity]), np.vstack([matrix, identity])
+    return LMI(*factors, np.append(ones, 0 * ones), weights, np.ones(1), np.zeros(1, bool))
+
+
+MATRIX = np.random.default_rng(0).normal(size=(5, 5))
+
+
+def test_the_solver_finds_the_largest_eigenvalue():
+    (y,) = solve_lmi(eigenvalue_program(MATRIX), Budget())
+    assert y == pytest.approx(np.linalg.eigvalsh(MATRIX + MATRIX.T)[-1] / 2, abs=1e-6)
+
+
+def test_the_matrix_is_within_its_error_of_the_exact_one():
+    found, error = eigenvalue_program(MATRIX).matrix(np.array([0.1]))
+    exact = (rationals(MATRIX) + rationals(MATRIX.T)) / 2 - rationals(0.1 * np.eye(5))
+    assert (abs(rationals(found) - exact) <= error).all() and error.max() < 1e-13
+
+
+def test_an_expired_budget_gives_no_variables():
+    assert solve_lmi(eigenvalue_program(MATRIX), Budget(deadline=0.0)) is None
