@@ -101,13 +101,13 @@ class _Group:
         The descent ends near the optimum of the relaxation, so ADMM can pay for importing torch
         only where the gap is small beside what the descent has gained, and branching is dear.
         """
-        self._bound(layers, crown)
-        before = {index: upper.min() for index, upper in self._upper.items()}
-        self._bound(layers, optimised)
-        left = {index: upper.min() for index, upper in self._upper.items()}
-        near = any(left[index] < _ADMM_REACH * before[index] for index in left)
-        affordable = self._budget.remaining > _ADMM_SECONDS and find_spec("torch") is not None
-        if near and affordable and count_unstable(layers) >= _ADMM_UNITS:
+        if not self._bound(layers, optimised) or count_unstable(layers) < _ADMM_UNITS:
+            return
+        near = any(
+            upper.min() < _ADMM_REACH * crown(layers, self._group.conditions[i], self._budget).min()
+            for i, upper in self._upper.items()
+        )
+        if near and self._budget.remaining > _ADMM_SECONDS and find_spec("torch"):
             from lyapcert.engines.admm import admm
 
             self._bound(layers, partial(admm, rounds=10))
