@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 import torch
@@ -49,7 +50,7 @@ class Snapshot:
     def network(self) -> Network:
         return self.template.with_parameters(self.parameters)
 
-    @property
+    @cached_property
     def writable(self) -> Bools:
         """Which numbers belong to the module's own trainable parameters."""
         mask = np.zeros(len(self.parameters), bool)
@@ -98,7 +99,7 @@ class Mirror:
         parameters, live = template.parameters.copy(), []
         for tensor, stored in zip(tensors, template.tensors, strict=True):
             if tensor is not None:
-                parameters[stored.span] = tensor.detach().double().numpy(force=True).ravel()
+                parameters[stored.span] = tensor.numpy(force=True).ravel()
                 live.append((tensor, stored.span))
                 if not np.isfinite(parameters[stored.span]).all():
                     raise InputError(
@@ -108,7 +109,7 @@ class Mirror:
         return Snapshot(template, parameters, tuple(live))
 
     def _record(self, probe: Tensor) -> Recording:
-        stored = (*self._module.parameters(), *self._module.buffers())
+        stored = chain(self._module.parameters(), self._module.buffers())
         like = next((t for t in stored if t.is_floating_point()), torch.empty(0))
         if like.dtype not in _PRECISIONS:
             raise InputError(f"{self._name} is in {like.dtype}. Convert it with `.float()`.")

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -36,12 +37,11 @@ class Slot:
 
 @dataclass(frozen=True)
 class Call:
-    """One torch call, with slots in place of tensors. `writes` is the tensor changed in place."""
+    """One torch call, with slots in place of tensors."""
 
     function: Callable[..., Any]
     arguments: Any
     keywords: Any
-    writes: Slot | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +54,7 @@ class Recording:
     answer: Slot
     output: Tensor
 
-    @property
+    @cached_property
     def structure(self) -> Any:
         """A value that is equal for two recordings that differ in their operands' numbers alone."""
         calls = [(c.function, _mapped(_listed, (c.arguments, c.keywords))) for c in self.calls]
@@ -75,8 +75,9 @@ class Recording:
 
         for call in self.calls:
             function = substitutes.get(call.function, call.function)
-            result = function(*_mapped(fetch, call.arguments), **_mapped(fetch, call.keywords))
-            results.extend(_tensors(fetch(call.writes) if result is None else result))
+            arguments = _mapped(fetch, call.arguments)
+            result = function(*arguments, **_mapped(fetch, call.keywords))
+            results.extend(_tensors(arguments[0] if result is None else result))
         return fetch(self.answer)
 
 
@@ -134,18 +135,19 @@ class _Recorder(TorchFunctionMode):
                 self._transposes[id(result)] = result, Call(func, args, kwargs)
             return result
         arguments, keywords = _mapped(self.slot, (args, kwargs))
-        before = [(tensor, tensor._version, self.slot(tensor)) for tensor in read]
+        versions = [tensor._version for tensor in read]
         result = func(*args, **kwargs)
-        written = [(tensor, slot) for tensor, version, slot in before if tensor._version != version]
-        self._writes.update(_storage(tensor) for tensor, _ in written)
-        target, writes = written[0] if written else (None, None)
-        made = list(_tensors(target if result is None else result))
+        written = [t for t, version in zip(read, versions, strict=True) if t._version != version]
+        for tensor in written:
+            self._writes[_storage(tensor)] += 1
+        # Assigning to a slice returns nothing, and changes its first argument.
+        made = list(_tensors(args[0] if word == "__setitem__" else result))
         if not made:
             raise InputError(
                 f"{self.name} takes a value that depends on its input out of torch, by `{word}`. "
                 "One pass cannot show every branch: use torch.where, max, min or clamp instead."
             )
-        self.calls.append(Call(func, arguments, keywords, writes))
+        self.calls.append(Call(func, arguments, keywords))
         for tensor in made:
             self.bound[id(tensor)] = tensor, self._new_result(), self._writes[_storage(tensor)]
         return result
@@ -155,7 +157,7 @@ class _Recorder(TorchFunctionMode):
         if not isinstance(item, Tensor):
             return item
         _, slot, writes = self.bound.get(id(item), (item, None, 0))
-        if self._writes[_storage(item)] != writes:
+        if self._writes and self._writes[_storage(item)] != writes:
             raise InputError(
                 f"{self.name} reads a tensor after changing it in place through a view or a slice. "
                 "Build a new tensor instead, with torch.cat or torch.stack."
@@ -210,14 +212,14 @@ def _storage(tensor: Tensor) -> int:
 
 
 def _listed(item: Any) -> Any:
-    return item.tolist() if isinstance(item, Tensor | np.ndarray) else item
+    return item.tolist() if isinstance(item, (Tensor, np.ndarray)) else item
 
 
 def _mapped(function: Callable[[Any], Any], item: Any) -> Any:
     """Apply `function` to the leaves of nested lists, tuples and dictionaries."""
     if isinstance(item, dict):
         return {key: _mapped(function, value) for key, value in item.items()}
-    if isinstance(item, list | tuple):
+    if isinstance(item, (list, tuple)):
         mapped = [_mapped(function, value) for value in item]
         return mapped if isinstance(item, list) else tuple(mapped)
     return function(item)
@@ -226,6 +228,6 @@ def _mapped(function: Callable[[Any], Any], item: Any) -> Any:
 def _tensors(item: Any) -> Iterator[Tensor]:
     if isinstance(item, Tensor):
         yield item
-    elif isinstance(item, list | tuple | dict):
+    elif isinstance(item, (list, tuple, dict)):
         for value in item.values() if isinstance(item, dict) else item:
             yield from _tensors(value)

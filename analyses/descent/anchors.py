@@ -15,6 +15,8 @@ from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 from lyapcert.engines.pieces import held, output_gradients, parameter_gradients
 
+_DUST = 1e-12
+
 
 @dataclass(frozen=True, eq=False)
 class Anchors:
@@ -29,8 +31,10 @@ class Anchors:
             return parameters
         graph = self._of_biases(self.pins.graph.with_parameters(parameters), len(parameters))
         pins = replace(self.pins, graph=graph, scales=np.ones(len(self.biases)))
-        restored = parameters.copy()
-        restored[self.biases] = pins.restore(parameters[self.biases])
+        restored, before = parameters.copy(), parameters[self.biases]
+        after = pins.restore(before)
+        # At the origin a pin asks for a bias of exactly zero.
+        restored[self.biases] = _without_dust(after, after - before)
         return restored
 
     def carry(self, gradient: Floats, parameters: Floats) -> Floats:
@@ -42,7 +46,7 @@ class Anchors:
         multipliers = np.linalg.lstsq(normals.T, gradient[self.biases])[0]
         pull = parameter_gradients(graph, held(graph, x[None], multipliers[None]), count)[0]
         # Adam would blow the rounding that is left in a determined bias up to a full step.
-        return np.where(np.isclose(gradient, pull, rtol=1e-9, atol=0), 0.0, gradient - pull)
+        return _without_dust(gradient - pull, pull)
 
     def _of_biases(self, graph: Graph, count: int) -> Graph:
         positions = np.full(count, -1)
@@ -67,6 +71,11 @@ def kinks_to_hold(problem: Problem, lyapunov: Network) -> Ints:
     through = kinks_through(lyapunov, problem.equilibrium)
     enough = problem.region is not None and len(through) >= problem.states
     return through if enough else lyapunov.graph.kink_signals
+
+
+def _without_dust(values: Floats, change: Floats) -> Floats:
+    """Return `values` with zero for those that are only the rounding of a `change`."""
+    return np.where(np.abs(values) < _DUST * np.abs(change).max(), 0.0, values)
 
 
 def _biases(graph: Graph, writable: Bools) -> Ints:

@@ -9,6 +9,7 @@ from lyapcert.analyses.obligations import Condition
 from lyapcert.core.arrays import Floats
 from lyapcert.core.builder import Builder
 from lyapcert.core.graph import Graph
+from lyapcert.core.intervals import interval_bounds
 from lyapcert.core.problem import Problem
 from lyapcert.core.sets import Box, Directions
 from lyapcert.encoders.conditions import decrease, positivity, vanishing_at
@@ -55,18 +56,16 @@ class Conditions:
         return any((origin >= 0).any() for stage in stages for origin in stage.origin.values())
 
     @cached_property
-    def domains(self) -> tuple[Box | Directions, ...]:
-        """The region or, without one, the boundary of the unit box about x*."""
-        if self.problem.region is not None:
-            return (self.problem.region,)
-        x = self.problem.equilibrium
-        if not any(_has_biases(graph) for graph in self.graphs):
-            return (Directions(len(x)),)
-        return tuple(Box(x + face.lower, x + face.upper) for face in Directions(len(x)).faces())
+    def boxes(self) -> tuple[list[Box], ...]:
+        """Where each of `graphs` is maximised: the region, or faces of the unit box about x*."""
+        x, region = self.problem.equilibrium, self.problem.region
+        faces = [Box(x + face.lower, x + face.upper) for face in Directions(len(x)).faces()]
+        whole = faces if region is None else [region]
+        return whole, *([box for box in whole if _may_hold(flow, box)] for flow in self.flows)
 
     @property
     def scale(self) -> float:
-        """The order of the least value that V may take on the edge of the domains."""
+        """The order of the least value that V may take on the edge of the boxes."""
         region = self.problem.region
         return self.eps1 * (1.0 if region is None else float((region.upper - region.lower).min()))
 
@@ -83,7 +82,7 @@ class Conditions:
         return x + shrink * (region.sample(rng, count) - x)
 
     def emphasis(self, states: Floats) -> Floats:
-        """Return 1 for a state on the edge of the domains, and more for one closer to x*.
+        """Return 1 for a state on the edge of the boxes, and more for one closer to x*.
 
         Violations shrink in step with the distance from x*, but matter as much there.
         """
@@ -102,6 +101,10 @@ class Conditions:
 
     def _decrease(self, lyapunov: Graph, flow: Flow) -> Graph:
         return decrease(lyapunov, flow, self.problem.discrete, self.problem.eps2 or 0.0)
+
+
+def _may_hold(flow: Flow, box: Box) -> bool:
+    return bool((interval_bounds(flow.guard, box).values.lower[flow.guard.outputs] <= 0).all())
 
 
 def _has_biases(graph: Graph) -> bool:

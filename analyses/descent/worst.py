@@ -14,8 +14,9 @@ from lyapcert.analyses.descent.conditions import Conditions
 from lyapcert.analyses.obligations import Condition
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
+from lyapcert.core.graph import Graph
 from lyapcert.core.query import Query
-from lyapcert.core.sets import Box, Directions
+from lyapcert.core.sets import Box
 from lyapcert.engines import search
 from lyapcert.engines.pieces import Vertices, climb, parameter_gradients
 
@@ -55,38 +56,39 @@ class Seeker:
         floor: float = -math.inf,
     ) -> Worst | None:
         """Return the worst violation at `parameters`, unless none above `floor` was found."""
-        numbers, domains = conditions.numbers(condition), conditions.domains
-        graphs = [conditions.graphs[index].with_parameters(parameters) for index in numbers]
-        queries = [Query(graph, domain) for graph in graphs for domain in domains]
+        numbers: list[int] = []
+        boxes: list[Box] = []
+        queries: list[Query] = []
+        for number in conditions.numbers(condition):
+            graph = conditions.graphs[number].with_parameters(parameters)
+            numbers += [number] * len(conditions.boxes[number])
+            boxes += conditions.boxes[number]
+            queries += [Query(graph, box) for box in conditions.boxes[number]]
         if self.engine == "milp":
             from lyapcert.engines import milp
 
             optimum = milp.maximize(queries, budget)
             value, x, index, sides = optimum.value, optimum.x, optimum.index, optimum.sides
         else:
-            maximum = search.maximize(queries, budget, self.gap * conditions.scale, self.gap)
+            maximum = search.maximize(queries, budget, self.gap * conditions.scale, self.gap, floor)
             value, x, index, sides = maximum.lower, maximum.x, maximum.index, None
         if x is None or index is None or value <= floor:
             return None
-        vertex = _best_vertex(queries[index], x, sides)
+        vertex = _best_vertex(queries[index].graph, boxes[index], x, sides)
         if vertex.value[0] <= floor:
             return None
         gradient = parameter_gradients(queries[index].graph, vertex, len(parameters), summed=True)
-        return Worst(numbers[index // len(domains)], vertex.x[0], float(vertex.value[0]), gradient)
+        return Worst(numbers[index], vertex.x[0], float(vertex.value[0]), gradient)
 
 
-def _best_vertex(query: Query, x: Floats, sides: Floats | None) -> Vertices:
-    box = query.domain if isinstance(query.domain, Box) else _face_of(x)
+def _best_vertex(graph: Graph, box: Box, x: Floats, sides: Floats | None) -> Vertices:
     x = x.clip(box.lower, box.upper)
-    if sides is not None:
-        return climb(query.graph, x[None], box.lower, box.upper, sides[:, None])
+    if sides is not None or not graph.gated:
+        return climb(
+            graph, x[None], box.lower, box.upper, None if sides is None else sides[:, None]
+        )
     # A state on a kink touches several pieces, and dV jumps between them.
-    nudges = np.random.default_rng(0).normal(size=(len(x), len(x))) * (box.upper - box.lower)
-    starts = np.vstack([x, x + _NUDGE * nudges, x - _NUDGE * nudges]).clip(box.lower, box.upper)
-    vertices = climb(query.graph, starts, box.lower, box.upper)
+    nudges = np.diag(_NUDGE * (box.upper - box.lower))
+    starts = np.vstack([x, x + nudges, x - nudges]).clip(box.lower, box.upper)
+    vertices = climb(graph, starts, box.lower, box.upper)
     return vertices[np.argmax(vertices.value, keepdims=True)]
-
-
-def _face_of(x: Floats) -> Box:
-    axis = int(np.abs(x).argmax())
-    return Directions(len(x)).faces()[2 * axis + int(x[axis] < 0)]
