@@ -15,7 +15,7 @@ from lyapcert.core.rational import rationals
 from lyapcert.core.result import Verdict
 from lyapcert.core.sets import Box, Directions
 from lyapcert.engines.exact import OutOfReach, best_vertex, confirm, replay
-from lyapcert.engines.search.basis import in_basis, rounding_basis
+from lyapcert.engines.search.basis import choose_basis, in_basis
 from lyapcert.engines.search.entry import Outcome
 from lyapcert.engines.search.rounds import Rounds, free_coordinates
 from lyapcert.engines.search.tasks import Task
@@ -31,8 +31,8 @@ class Proof:
     Attributes:
         trees: The log (see `tree`) of its box, or of each face of the unit box in the order of
             `Directions.faces`. Empty if exact arithmetic decided the whole domain at once.
-        basis: If set, the trees are over y, where the query's input is `basis @ y`. It is lower
-            triangular, with a positive diagonal.
+        basis: If set, the trees are over y, where the query's input is `basis @ y`. It is
+            nonsingular.
     """
 
     trees: tuple[NDArray[np.int32], ...]
@@ -44,11 +44,21 @@ def decide(queries: Sequence[Query], budget: Budget, record: bool = False) -> De
     return _Decider(queries, budget, record).decide() if queries else Decision(Verdict.PROVED)
 
 
+def _listing_cost(query: Query) -> float:
+    """Estimate, in nodes, the time that the exact path takes over a query's whole domain."""
+    kinks, free = query.graph.kinks, free_coordinates(query)
+    cost = exact_cost.py_func(kinks, free, 0)
+    if isinstance(query.domain, Directions):
+        # With few kinks a cone has about n rays, where a box has 2**n corners.
+        cost *= min(1.0, max(1, kinks - free) / 2 ** (free / 2))
+    return cost
+
+
 class _Decider(Rounds):
     def __init__(self, queries: Sequence[Query], budget: Budget, record: bool) -> None:
         self.asked, self.record = queries, record
         self.bases = [
-            rounding_basis(query.secant or query.graph)
+            choose_basis(query.secant or query.graph)
             if isinstance(query.domain, Directions)
             else None
             for query in queries
@@ -56,7 +66,6 @@ class _Decider(Rounds):
         super().__init__(list(map(in_basis, queries, self.bases)), budget, best_first=False)
         self.roots = [self.plant(index, record) for index in range(len(queries))]
         self.best = [-math.inf] * len(queries)
-        self.settled: set[int] = set()
         self.obstacle: tuple[int, str] | None = None
 
     def goal(self, task: Task) -> Goal:
@@ -65,7 +74,7 @@ class _Decider(Rounds):
     def decide(self) -> Decision:
         with closing(self.walks()) as walks:
             for task, outcome in walks:
-                if task.index not in self.settled and (witness := self.absorb(task, outcome)):
+                if witness := self.absorb(task, outcome):
                     return Decision(Verdict.REFUTED, task.index, witness, nodes=sum(self.nodes))
         nodes, tasks = sum(self.nodes), self.open_tasks()
         if self.obstacle is None and not tasks:
@@ -91,10 +100,9 @@ class _Decider(Rounds):
             return self.replayed(index, rationals(np.asarray(outcome.point)))
         stalled = self.reopen(task, outcome)
         query, overhead = self.asked[index], self.limits(task)[1]
-        cost = exact_cost.py_func(query.graph.kinks, free_coordinates(query), overhead)
+        cost = overhead + _listing_cost(query)
         if self.nodes[index] > cost or (stalled and cost < 8 * overhead):
-            self.frontier.drop(index)
-            self.settled.add(index)
+            self.drop(index)
             self.roots[index] = []
             return self.exactly(index, query, query.domain)
         for leftover in stalled:

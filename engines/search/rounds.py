@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 
 from lyapcert.core.budget import Budget
@@ -38,7 +39,7 @@ class Rounds(ABC):
         self.frontier = Frontier(best_first)
         self.nodes = [0] * len(queries)
         self._programs = _compile(queries)
-        self._running: list[Task] = []
+        self._running: dict[Task, Future[Outcome | None]] = {}
         self._effort = 0
 
     @abstractmethod
@@ -70,23 +71,31 @@ class Rounds(ABC):
         with Workers(programs, self.budget) as workers:
             while self.frontier and not self.budget.expired:
                 small = quick and self._effort < _FIRST_EFFORT
-                tasks = self.frontier.take(1 if small else _ROUND)
-                jobs = [(self._program(t), t.box, t.bound, self.goal(t)) for t in tasks]
-                self._running = tasks[::-1]
-                outcomes = [workers.run_here(jobs[0])] if small else workers.run(jobs)
-                for task, outcome in zip(tasks, outcomes, strict=True):
-                    if outcome is None:
+                for task in self.frontier.take(1 if small else _ROUND):
+                    job = self._program(task), task.box, task.bound, self.goal(task)
+                    self._running[task] = Future() if small else workers.start(job)
+                    if small:
+                        self._running[task].set_result(workers.run_here(job))
+                while self._running:
+                    task = next(iter(self._running))
+                    if (outcome := workers.outcome(self._running[task])) is None:
                         return
+                    del self._running[task]
                     self.nodes[task.index] += outcome.nodes
                     self._effort += outcome.nodes * len(self._program(task).weights)
                     yield task, outcome
-                    self._running.pop()
                     if not small:
                         waiting = len(self.frontier) + len(self._running)
                         self.budget.progress(f"{sum(self.nodes):,} nodes, {waiting:,} boxes open")
 
     def open_tasks(self) -> list[Task]:
         return [*self._running, *self.frontier]
+
+    def drop(self, index: int) -> None:
+        """Forget the tasks of one query."""
+        self.frontier.drop(index)
+        for task in [task for task in self._running if task.index == index]:
+            self._running.pop(task).cancel()
 
     def reopen(self, task: Task, outcome: Outcome) -> list[Leftover]:
         """Queue the leftovers that more walks may close, and return those for exact arithmetic.

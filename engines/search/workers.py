@@ -5,8 +5,7 @@ answer does not depend on the number of threads or on their timing.
 """
 
 import threading
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeAlias
 
 import numpy as np
@@ -48,9 +47,11 @@ class Workers:
             self._local.work = allocate(self._programs, self._abort)
         return search_box(self._local.work, *job)
 
-    def run(self, jobs: list[Job]) -> Iterator[Outcome | None]:
-        """Yield each job's outcome, or None for those that the end of the budget cut short."""
-        for future in [self._pool.submit(self.run_here, job) for job in jobs]:
-            while not (future.done() or self._budget.expired):
-                wait([future], _POLL_SECONDS)
-            yield future.result() if future.done() else None
+    def start(self, job: Job) -> Future[Outcome | None]:
+        return self._pool.submit(self.run_here, job)
+
+    def outcome(self, future: Future[Outcome | None]) -> Outcome | None:
+        """Wait for a walk. Return None if the budget ends first."""
+        while not (future.done() or self._budget.expired):
+            wait([future], _POLL_SECONDS)
+        return future.result() if future.done() else None
