@@ -1,8 +1,12 @@
 """`lyapcert.verify`."""
 
+from typing import Any
+
 from lyapcert.analyses import verification
-from lyapcert.analyses.verification import Verification
+from lyapcert.analyses.resuming import Checkpoint
+from lyapcert.analyses.verification import Engine, Verification
 from lyapcert.core.errors import InputError
+from lyapcert.engines import search
 from lyapcert.inputs import (
     NetworkLike,
     PathLike,
@@ -24,6 +28,8 @@ def verify(
     solver: str = "highs",
     bounds: str = "auto",
     plot: PathLike | None = None,
+    checkpoint: PathLike | None = None,
+    scheduler: Any = None,
     timeout: float | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -35,22 +41,29 @@ def verify(
         engine: "search", or "milp" for a solver's second opinion, which the search confirms.
         solver, bounds: For "milp": "highs" or "gurobi", and the method for big-M constants.
         plot: A picture to write: V's level sets and pieces, trajectories and any counterexample.
+        checkpoint: Where a stopped search saves its open nodes, and a new one takes them up.
+        scheduler: The address of a Dask scheduler, or a `distributed.Client`, to search on.
     """
     if engine not in ("search", "milp"):
         raise InputError(f"engine must be search or milp, not {engine!r}.")
     if engine == "search" and (solver, bounds) != ("highs", "auto"):
         raise InputError("solver and bounds belong to the MILP engine. Add --engine milp.")
-    with session(timeout, threads, progress) as budget:
+    if engine == "milp" and checkpoint is not None:
+        raise InputError("Only the search can resume from a checkpoint. Drop --engine milp.")
+    with session(timeout, threads, progress, scheduler) as budget:
         system = load_problem(problem)
         lyapunov = load_network(network, system.states)
-        check_outputs(plot, inputs=(system, lyapunov))
+        check_outputs(plot, checkpoint, inputs=(system, lyapunov))
         if plot is not None:
             from lyapcert.plots.canvas import plot_format
             from lyapcert.plots.verification import plot_verification
 
             plot_format(plot)
         if engine == "search":
-            result = verification.verify(system, lyapunov, budget, best_rate=best_rate)
+            decide: Engine = search.decide if checkpoint is None else Checkpoint(checkpoint)
+            result = verification.verify(
+                system, lyapunov, budget, best_rate=best_rate, engine=decide
+            )
         else:
             from lyapcert.analyses.second_opinion import verify_by_milp
 

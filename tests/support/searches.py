@@ -1,0 +1,13 @@
+"""A verification that takes the search some thousands of nodes."""
+
+import numpy as np
+
+import lyapcert
+from tests.support.models import norm_model
+
+
+def long_proof(eps2=0.01):
+    rng = np.random.default_rng(0)
+    spins = [0.7 * np.linalg.qr(rng.normal(size=(6, 6)))[0] for _ in range(2)]
+    problem = lyapcert.Problem(time="discrete", modes=[{"A": A} for A in spins], eps1=1, eps2=eps2)
+    return problem, norm_model(rng.normal(size=(24, 6)))
