@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 
 def available_cores() -> int:
@@ -23,12 +24,15 @@ class Budget:
         deadline: On the clock of `time.monotonic`.
         progress: Takes one line of status; it may be called often.
         interrupt: Set on Ctrl-C.
+        cluster: If set, long searches run on its workers and not on `threads`. It is an
+            `adapters.cluster.Cluster`.
     """
 
     deadline: float = math.inf
     threads: int = 1
     progress: Callable[[str], None] = lambda _: None
     interrupt: threading.Event = field(default_factory=threading.Event)
+    cluster: Any = None
 
     @property
     def remaining(self) -> float:

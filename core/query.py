@@ -48,6 +48,7 @@ class Decision:
         lower, upper: For an open query, the best objective seen and a proved upper bound on it.
         nodes: The number of nodes bounded.
         proofs: The engine's record of each query's proof, if one was asked for.
+        remainders: If the budget ran out, the engine's record of what is left of each query.
     """
 
     verdict: Verdict
@@ -58,6 +59,7 @@ class Decision:
     upper: float = float("inf")
     nodes: int = 0
     proofs: tuple[Any, ...] = ()
+    remainders: tuple[Any, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from numbers import Integral, Real
-from typing import ParamSpec, TypeAlias, TypeVar
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 from threadpoolctl import ThreadpoolController
 
@@ -40,7 +40,10 @@ def verb(function: Callable[_Arguments, _Answer]) -> Callable[_Arguments, _Answe
 
 @contextmanager
 def session(
-    timeout: float | None = None, threads: int | None = None, progress: Progress | None = None
+    timeout: float | None = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+    scheduler: Any = None,
 ) -> Iterator[Budget]:
     """Yield the budget of one run. The first Ctrl-C expires it, and a second one raises.
 
@@ -48,6 +51,7 @@ def session(
         timeout: Seconds; no limit by default.
         threads: The most threads to use, in BLAS and OpenMP too; all cores by default.
         progress: Called with one line of status, possibly often.
+        scheduler: The address of a Dask scheduler, or a `distributed.Client`.
     """
     budget = Budget(time.monotonic() + _seconds(timeout), _thread_count(threads))
     if progress is not None:
@@ -62,6 +66,10 @@ def session(
         if threading.current_thread() is threading.main_thread():
             previous = signal.signal(signal.SIGINT, lambda *_: _interrupt(budget))
             cleanup.callback(signal.signal, signal.SIGINT, previous)
+        if scheduler is not None:
+            from lyapcert.adapters.cluster import connected
+
+            budget = replace(budget, cluster=cleanup.enter_context(connected(scheduler, budget)))
         yield budget
 
 

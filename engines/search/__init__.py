@@ -1,6 +1,6 @@
 """The compiled search: branch and bound over boxes of states, with rounding error included."""
 
-from lyapcert.engines.search.deciding import Proof, decide
+from lyapcert.engines.search.deciding import Proof, Remainder, decide
 from lyapcert.engines.search.maximising import maximize
 
-__all__ = ["Proof", "decide", "maximize"]
+__all__ = ["Proof", "Remainder", "decide", "maximize"]

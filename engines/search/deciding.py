@@ -18,8 +18,8 @@ from lyapcert.engines.exact import OutOfReach, best_vertex, confirm, replay
 from lyapcert.engines.search.basis import choose_basis, in_basis
 from lyapcert.engines.search.entry import Outcome
 from lyapcert.engines.search.rounds import Rounds, free_coordinates
-from lyapcert.engines.search.tasks import Task
-from lyapcert.engines.search.tree import PROVE, REFUTE, Goal, exact_cost
+from lyapcert.engines.search.tasks import Subtree, Task
+from lyapcert.engines.search.tree import OPEN, PROVE, REFUTE, Goal, exact_cost
 
 _IRRATIONAL = "the margin is within rounding, and a square root in the network has no exact value"
 
@@ -39,9 +39,36 @@ class Proof:
     basis: Floats | None = None
 
 
-def decide(queries: Sequence[Query], budget: Budget, record: bool = False) -> Decision:
-    """Prove all `queries`, or refute one with an exact witness. `record` keeps their `Proof`s."""
-    return _Decider(queries, budget, record).decide() if queries else Decision(Verdict.PROVED)
+@dataclass(frozen=True, eq=False)
+class Remainder:
+    """What is left of one query: it holds if it holds on the boxes of `tasks`.
+
+    If the proof was being recorded, the tasks are the OPEN leaves of its trees, in order.
+    """
+
+    proof: Proof
+    tasks: tuple[Task, ...]
+
+
+def decide(
+    queries: Sequence[Query],
+    budget: Budget,
+    record: bool = False,
+    resume: Sequence[Remainder] = (),
+) -> Decision:
+    """Prove all `queries`, or refute one with an exact witness.
+
+    `record` keeps their `Proof`s. `resume` takes the `remainders` of an earlier decision on the
+    same queries with the same `record`, and trusts them.
+    """
+    if not queries:
+        return Decision(Verdict.PROVED)
+    return _Decider(queries, budget, record, resume).decide()
+
+
+def _basis(query: Query) -> Floats | None:
+    homogeneous = isinstance(query.domain, Directions)
+    return choose_basis(query.secant or query.graph) if homogeneous else None
 
 
 def _listing_cost(query: Query) -> float:
@@ -55,18 +82,28 @@ def _listing_cost(query: Query) -> float:
 
 
 class _Decider(Rounds):
-    def __init__(self, queries: Sequence[Query], budget: Budget, record: bool) -> None:
+    def __init__(
+        self, queries: Sequence[Query], budget: Budget, record: bool, resume: Sequence[Remainder]
+    ) -> None:
         self.asked, self.record = queries, record
-        self.bases = [
-            choose_basis(query.secant or query.graph)
-            if isinstance(query.domain, Directions)
-            else None
-            for query in queries
-        ]
+        self.bases = [rest.proof.basis for rest in resume] or list(map(_basis, queries))
         super().__init__(list(map(in_basis, queries, self.bases)), budget, best_first=False)
-        self.roots = [self.plant(index, record) for index in range(len(queries))]
+        self.roots = [self.replant(rest) for rest in resume] or [
+            self.plant(index, record) for index in range(len(queries))
+        ]
         self.best = [-math.inf] * len(queries)
         self.obstacle: tuple[int, str] | None = None
+
+    def replant(self, rest: Remainder) -> list[Subtree]:
+        """Queue what is left of a query, and return the roots of its proof."""
+        roots = [
+            Subtree(log, children=[Subtree() for _ in np.flatnonzero(log == OPEN)])
+            for log in rest.proof.trees
+        ]
+        subtrees = (child for root in roots for child in root.children)
+        for task in rest.tasks:
+            self.frontier.push(replace(task, subtree=next(subtrees, None)))
+        return roots
 
     def goal(self, task: Task) -> Goal:
         return Goal(0.0, -math.inf, 0.0, 0.0, PROVE if task.blind else REFUTE, *self.limits(task))
@@ -78,46 +115,63 @@ class _Decider(Rounds):
                     return Decision(Verdict.REFUTED, task.index, witness, nodes=sum(self.nodes))
         nodes, tasks = sum(self.nodes), self.open_tasks()
         if self.obstacle is None and not tasks:
-            return Decision(Verdict.PROVED, nodes=nodes, proofs=self.proofs())
+            proofs = tuple(rest.proof for rest in self.remainders()) if self.record else ()
+            return Decision(Verdict.PROVED, nodes=nodes, proofs=proofs)
         index, reason = self.obstacle or (tasks[0].index, self.budget.reason)
         upper = math.inf if self.obstacle else max(t.bound for t in tasks if t.index == index)
-        return Decision(Verdict.UNKNOWN, index, None, reason, self.best[index], upper, nodes)
+        open_query = Decision(Verdict.UNKNOWN, index, None, reason, self.best[index], upper, nodes)
+        return open_query if self.obstacle else replace(open_query, remainders=self.remainders())
 
-    def proofs(self) -> tuple[Proof, ...]:
-        if not self.record:
-            return ()
-        return tuple(
-            Proof(tuple(root.joined() for root in roots), basis if roots else None)
-            for roots, basis in zip(self.roots, self.bases, strict=True)
-        )
+    def remainders(self) -> tuple[Remainder, ...]:
+        remainders = []
+        for index, roots in enumerate(self.roots):
+            tasks = [task for task in self.open_tasks() if task.index == index]
+            joined = [root.joined() for root in roots]
+            if roots:
+                awaited = {task.subtree: task for task in tasks}
+                tasks = [awaited[subtree] for _, unwalked in joined for subtree in unwalked]
+            proof = Proof(
+                tuple(log for log, _ in joined), self.bases[index] if roots or tasks else None
+            )
+            remainders.append(Remainder(proof, tuple(tasks)))
+        return tuple(remainders)
 
     def absorb(self, task: Task, outcome: Outcome) -> Witness | None:
         """Take in one walk, and return a witness if it leads to one."""
-        index = task.index
-        self.best[index] = max(self.best[index], outcome.best)
+        self.best[task.index] = max(self.best[task.index], outcome.best)
         if outcome.stopped:
             self.frontier.push(replace(task, blind=True))
-            return self.replayed(index, rationals(np.asarray(outcome.point)))
-        stalled = self.reopen(task, outcome)
+            return self.replayed(task.index, rationals(np.asarray(outcome.point)))
+        try:
+            return self.finish(task, outcome)
+        except OutOfReach as limit:
+            if self.budget.expired:
+                self.frontier.push(task)
+            else:
+                self.obstacle = self.obstacle or (task.index, str(limit))
+                self.reopen(task, outcome)
+            return None
+
+    def finish(self, task: Task, outcome: Outcome) -> Witness | None:
+        """Decide exactly what the walk stalled on, or the whole query if that is now cheaper."""
+        index, stalled = task.index, self.stalled(task, outcome)
         query, overhead = self.asked[index], self.limits(task)[1]
         cost = overhead + _listing_cost(query)
         if self.nodes[index] > cost or (stalled and cost < 8 * overhead):
+            witness = self.exactly(index, query, query.domain)
             self.drop(index)
             self.roots[index] = []
-            return self.exactly(index, query, query.domain)
+            return witness
         for leftover in stalled:
             if vertex := self.exactly(index, self.queries[index], leftover.box):
                 x = self.unturned(index, vertex.x)
                 return self.replayed(index, vertex.x) or Witness(x, vertex.value)
+        self.reopen(task, outcome)
         return None
 
     def exactly(self, index: int, query: Query, domain: Box | Directions) -> Witness | None:
         """Return a witness in `domain`. With None the query holds there, or an obstacle is set."""
-        try:
-            vertex = best_vertex(query.graph, domain, self.budget, enough=0)
-        except OutOfReach as limit:
-            self.obstacle = self.obstacle or (index, str(limit))
-            return None
+        vertex = best_vertex(query.graph, domain, self.budget, enough=0)
         if query.graph.irrational:
             self.obstacle = self.obstacle or (index, _IRRATIONAL)
         return confirm(query, vertex)

@@ -55,7 +55,8 @@ class _Maximizer(Rounds):
     def maximize(self) -> Maximum:
         for task, outcome in self.walks():
             self.note(task.index, outcome.best, outcome.point, outcome.ceiling)
-            for leftover in self.reopen(task, outcome):
+            self.reopen(task, outcome)
+            for leftover in self.stalled(task, outcome):
                 self.exactly(task.index, leftover)
         upper = max(self.found.upper, self.found.lower, *(task.bound for task in self.open_tasks()))
         return replace(self.found, upper=upper, nodes=sum(self.nodes))

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack
 from dataclasses import replace
 
 from lyapcert.core.budget import Budget
@@ -13,7 +14,7 @@ from lyapcert.engines.search.entry import Leftover, Outcome
 from lyapcert.engines.search.layout import MAX_NODES, Program, compile_graph
 from lyapcert.engines.search.tasks import Frontier, Subtree, Task
 from lyapcert.engines.search.tree import OPEN, Goal
-from lyapcert.engines.search.workers import Workers
+from lyapcert.engines.search.workers import Job, Workers
 
 _ROUND = 256
 _FIRST_EFFORT = 8e6
@@ -39,7 +40,7 @@ class Rounds(ABC):
         self.frontier = Frontier(best_first)
         self.nodes = [0] * len(queries)
         self._programs = _compile(queries)
-        self._running: dict[Task, Future[Outcome | None]] = {}
+        self._running: dict[Task, tuple[Job, Future[Outcome | None]]] = {}
         self._effort = 0
 
     @abstractmethod
@@ -68,17 +69,16 @@ class Rounds(ABC):
             return
         programs = list(self._programs.values())
         quick = all(_FEWEST_NODES * len(program.weights) < _FIRST_EFFORT for program in programs)
-        with Workers(programs, self.budget) as workers:
+        with Workers(programs, self.budget) as workers, ExitStack() as cleanup:
+            cleanup.callback(self._cancel)
             while self.frontier and not self.budget.expired:
                 small = quick and self._effort < _FIRST_EFFORT
                 for task in self.frontier.take(1 if small else _ROUND):
                     job = self._program(task), task.box, task.bound, self.goal(task)
-                    self._running[task] = Future() if small else workers.start(job)
-                    if small:
-                        self._running[task].set_result(workers.run_here(job))
+                    self._running[task] = job, workers.start(job, here=small)
                 while self._running:
                     task = next(iter(self._running))
-                    if (outcome := workers.outcome(self._running[task])) is None:
+                    if (outcome := workers.outcome(*self._running[task])) is None:
                         return
                     del self._running[task]
                     self.nodes[task.index] += outcome.nodes
@@ -88,6 +88,10 @@ class Rounds(ABC):
                         waiting = len(self.frontier) + len(self._running)
                         self.budget.progress(f"{sum(self.nodes):,} nodes, {waiting:,} boxes open")
 
+    def _cancel(self) -> None:
+        for _, future in self._running.values():
+            future.cancel()
+
     def open_tasks(self) -> list[Task]:
         return [*self._running, *self.frontier]
 
@@ -95,10 +99,10 @@ class Rounds(ABC):
         """Forget the tasks of one query."""
         self.frontier.drop(index)
         for task in [task for task in self._running if task.index == index]:
-            self._running.pop(task).cancel()
+            self._running.pop(task)[1].cancel()
 
-    def reopen(self, task: Task, outcome: Outcome) -> list[Leftover]:
-        """Queue the leftovers that more walks may close, and return those for exact arithmetic.
+    def reopen(self, task: Task, outcome: Outcome) -> None:
+        """Queue the leftovers that more walks may close.
 
         Secants do not converge next to a kink, so where they stall the plain graph takes over.
         """
@@ -112,6 +116,10 @@ class Rounds(ABC):
                 secant = task.secant and leftover.kind == OPEN
                 child = replace(task, box=leftover.box, bound=leftover.bound, secant=secant)
                 self.frontier.push(replace(child, generation=task.generation + 1, subtree=subtree))
+
+    @staticmethod
+    def stalled(task: Task, outcome: Outcome) -> list[Leftover]:
+        """Return the leftovers that need exact arithmetic."""
         return [] if task.secant else [left for left in outcome.leftovers if left.kind != OPEN]
 
     def _program(self, task: Task) -> Program:

@@ -19,21 +19,27 @@ _MAX_BEST_FIRST = 100_000
 class Subtree:
     """The log of one walk, and the subtrees that took the place of its leftovers.
 
-    A walk on secants hands on all of its leftovers, and any other walk only the OPEN ones.
+    A walk on secants hands on all of its leftovers, and any other walk only the OPEN ones. Until
+    it is walked, a subtree is one OPEN leaf.
     """
 
-    log: NDArray[np.int32] = field(default_factory=lambda: np.array([STALLED], np.int32))
+    log: NDArray[np.int32] = field(default_factory=lambda: np.array([OPEN], np.int32))
     secant: bool = False
     children: list["Subtree"] = field(default_factory=list)
 
-    def joined(self) -> NDArray[np.int32]:
-        """Return the log of the whole tree."""
+    def joined(self) -> tuple[NDArray[np.int32], list["Subtree"]]:
+        """Return the log of the whole tree, and the subtree that each of its OPEN leaves awaits."""
+        unwalked = []
         parts: list[NDArray[np.int32]] = []
         waiting: list[Subtree | NDArray[np.int32]] = [self]
         while waiting:
             item = waiting.pop()
             if not isinstance(item, Subtree):
                 parts.append(item)
+                continue
+            if item.log[0] == OPEN and not item.children:
+                parts.append(item.log)
+                unwalked.append(item)
                 continue
             stalled = (item.log == STALLED) & item.secant
             first, *others = np.split(item.log, np.flatnonzero((item.log == OPEN) | stalled))
@@ -42,7 +48,7 @@ class Subtree:
                 waiting += [rest[1:], child]
                 if rest[0] == STALLED:
                     waiting.append(np.array([PLAIN], np.int32))
-        return np.concatenate(parts)
+        return np.concatenate(parts), unwalked
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""Running a round of walks on threads.
+"""Running a round of walks on threads, or on a cluster.
 
 A round's tasks and goals are fixed before it starts, and its outcomes are read in order, so the
 answer does not depend on the number of threads or on their timing.
@@ -6,11 +6,14 @@ answer does not depend on the number of threads or on their timing.
 
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import cache
+from importlib.metadata import version
 from typing import TypeAlias
 
 import numpy as np
 
 from lyapcert.core.budget import Budget
+from lyapcert.core.errors import InputError
 from lyapcert.core.sets import Box
 from lyapcert.engines.search.entry import Outcome, search_box
 from lyapcert.engines.search.layout import Program, allocate
@@ -30,6 +33,7 @@ class Workers:
     def __init__(self, programs: list[Program], budget: Budget) -> None:
         self._programs, self._budget = programs, budget
         self._abort = np.zeros(1, np.int64)
+        self._shared: dict[Program, object] = {}
         self._local = threading.local()
         largest = max(program.weights.nbytes for program in programs)
         self._pool = ThreadPoolExecutor(max(1, min(budget.threads, int(_MEMORY / (4 * largest)))))
@@ -41,17 +45,43 @@ class Workers:
         self._abort[0] = 1
         self._pool.shutdown(cancel_futures=True)
 
-    def run_here(self, job: Job) -> Outcome | None:
-        """Walk on the calling thread, which cannot then watch the budget."""
+    def _run(self, job: Job) -> Outcome | None:
         if not hasattr(self._local, "work"):
             self._local.work = allocate(self._programs, self._abort)
         return search_box(self._local.work, *job)
 
-    def start(self, job: Job) -> Future[Outcome | None]:
-        return self._pool.submit(self.run_here, job)
+    def start(self, job: Job, here: bool) -> Future[Outcome | None]:
+        """Start a walk. `here` runs it on this thread, which then cannot watch the budget."""
+        if here:
+            done: Future[Outcome | None] = Future()
+            done.set_result(self._run(job))
+            return done
+        cluster, (program, *rest) = self._budget.cluster, job
+        if cluster is None:
+            return self._pool.submit(self._run, job)
+        if program not in self._shared:
+            self._shared[program] = cluster.share(program)
+        return cluster.submit(_run_remotely, _release(), self._shared[program], *rest)
 
-    def outcome(self, future: Future[Outcome | None]) -> Outcome | None:
+    def outcome(self, job: Job, future: Future[Outcome | None]) -> Outcome | None:
         """Wait for a walk. Return None if the budget ends first."""
         while not (future.done() or self._budget.expired):
             wait([future], _POLL_SECONDS)
-        return future.result() if future.done() else None
+        if not future.done():
+            return None
+        if self._budget.cluster is not None and self._budget.cluster.lost(future):
+            return self.outcome(job, self._pool.submit(self._run, job))
+        return future.result()
+
+
+@cache
+def _release() -> str:
+    return version("lyapcert")
+
+
+def _run_remotely(
+    release: str, program: Program, box: Box, bound: float, goal: Goal
+) -> Outcome | None:
+    if release != _release():
+        raise InputError("A worker has another release of lyapcert. Install the same one on all.")
+    return search_box(allocate([program], np.zeros(1, np.int64)), program, box, bound, goal)

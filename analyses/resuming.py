@@ -1,0 +1,67 @@
+"""Saving what is left of stopped searches, and going on from there.
+
+A verification is a series of decisions. Each is stored under the digest of its queries, so a run
+on other input finds nothing of its own in the file and starts afresh.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from lyapcert.adapters.checkpoint_file import read_checkpoint, write_checkpoint
+from lyapcert.adapters.files import PathLike
+from lyapcert.core.budget import Budget
+from lyapcert.core.digest import digest
+from lyapcert.core.query import Decision, Query
+from lyapcert.core.result import Verdict
+from lyapcert.core.sets import Box
+from lyapcert.engines import search
+from lyapcert.engines.search.tasks import Task
+
+
+class Checkpoint:
+    """An engine that is the search, starting from the file at `path` if there is one."""
+
+    def __init__(self, path: PathLike, record: bool = False) -> None:
+        self._path, self._record = path, record
+        self._arrays = read_checkpoint(path)
+
+    def __call__(self, queries: Sequence[Query], budget: Budget) -> Decision:
+        key = digest(queries) + ("-recorded" if self._record else "")
+        names = [f"{key}.{index}" for index in range(len(queries))]
+        known = all(f"{name}.tasks" in self._arrays for name in names)
+        resume = [_unpacked(self._arrays, name, i) for i, name in enumerate(names)] if known else []
+        decision = search.decide(queries, budget, self._record, resume)
+        remainders = decision.remainders
+        if decision.verdict == Verdict.PROVED:
+            proofs = decision.proofs or [search.Proof(())] * len(queries)
+            remainders = tuple(search.Remainder(proof, ()) for proof in proofs)
+        for name, remainder in zip(names, remainders, strict=False):
+            self._arrays |= _packed(name, remainder)
+        if budget.expired:
+            write_checkpoint(self._path, self._arrays)
+        return decision
+
+
+def _packed(name: str, remainder: search.Remainder) -> dict[str, np.ndarray]:
+    """A task is one row: bound, generation, whether on secants, and the two corners of its box."""
+    trees, basis = remainder.proof.trees, remainder.proof.basis
+    rows = [[t.bound, t.generation, t.secant, *t.box.lower, *t.box.upper] for t in remainder.tasks]
+    return {
+        f"{name}.tasks": np.array(rows, float),
+        f"{name}.basis": np.empty(0) if basis is None else basis,
+        f"{name}.log": np.concatenate([np.empty(0, np.int32), *trees]),
+        f"{name}.ends": np.cumsum([len(tree) for tree in trees], dtype=np.int64),
+    }
+
+
+def _unpacked(arrays: Mapping[str, np.ndarray], name: str, index: int) -> search.Remainder:
+    rows, basis, log, ends = (
+        arrays[f"{name}.{part}"] for part in ("tasks", "basis", "log", "ends")
+    )
+    tasks = tuple(
+        Task(index, Box(*row[3:].reshape(2, -1)), float(row[0]), int(row[1]), secant=bool(row[2]))
+        for row in rows
+    )
+    proof = search.Proof(tuple(np.split(log, ends)[:-1]), basis if basis.size else None)
+    return search.Remainder(proof, tasks)
