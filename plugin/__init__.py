@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from lyapcert.modules import to_module as to_module
     from lyapcert.problem import Problem as Problem
     from lyapcert.verbs.bound import bound as bound
+    from lyapcert.verbs.check import check as check
     from lyapcert.verbs.encode import encode as encode
     from lyapcert.verbs.export import export as export
     from lyapcert.verbs.finetune import finetune as finetune
@@ -41,6 +42,7 @@ _HOMES = {
     "attach": "hook",
     "bound": "verbs.bound",
     "certified_radii": "verbs.lipschitz",
+    "check": "verbs.check",
     "encode": "verbs.encode",
     "export": "verbs.export",
     "finetune": "verbs.finetune",

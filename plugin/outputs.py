@@ -7,6 +7,7 @@ from typing import TypeAlias
 import onnx
 
 from lyapcert.adapters.onnx import model_from_graph, updated_model, write_model
+from lyapcert.core.certificate import require_rational
 from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
@@ -45,7 +46,8 @@ class Destination:
         controller_out: PathLike | None,
         *,
         problem: Problem,
-        inputs: tuple[Network | PathLike, ...] = (),
+        inputs: tuple[Network, ...] = (),
+        certificate: PathLike | None = None,
     ) -> "Destination":
         """Refuse, before any work, what `write` could not write or must not overwrite."""
         if controller_out is not None and problem.controller is None:
@@ -53,7 +55,9 @@ class Destination:
                 f"{problem.name} has no `controller`, so there is none to write to "
                 f"{controller_out}. Add one, or leave out --controller-out."
             )
-        check_outputs(output, controller_out, inputs=(problem, *inputs))
+        if certificate is not None:
+            require_rational(problem, *inputs)
+        check_outputs(output, controller_out, certificate, inputs=(problem, *inputs))
         paths = tuple(None if path is None else Path(path) for path in (output, controller_out))
         spare = tuple(_marked(path, "unproved") for path in paths)
         try:

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 import lyapcert
+from lyapcert.commands._certificate import certificate_option
 from lyapcert.console import command
 
 
@@ -28,6 +29,7 @@ def _widths(text: str) -> tuple[int, ...]:
     help="paper: train as Dai et al. (2020) do.",
 )
 @click.option("--controller-out", metavar="FILE", help="Tune the controller too, and write it.")
+@certificate_option
 @click.option("--seed", default=0, show_default=True, help="The same seed gives the same network.")
 def synthesize(**arguments: Any) -> "lyapcert.Result":
     """Find a proved Lyapunov network for PROBLEM, or show that it is unstable."""

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 import lyapcert
+from lyapcert.commands._certificate import certificate_option
 from lyapcert.commands._cluster import scheduler_option
 from lyapcert.commands._milp import bounds_option
 from lyapcert.console import command
@@ -21,6 +22,7 @@ from lyapcert.console import command
     "--solver", type=click.Choice(["highs", "gurobi"]), default="highs", show_default=True
 )
 @bounds_option
+@certificate_option
 @click.option("--plot", metavar="FILE", help="Draw V, trajectories and any counterexample.")
 @click.option(
     "--checkpoint", metavar="FILE", help="Save a stopped search here, and resume from it."

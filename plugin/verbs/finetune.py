@@ -13,6 +13,7 @@ from lyapcert.analyses.repair.movement import Movement, movement
 from lyapcert.analyses.repair.training import Trained
 from lyapcert.analyses.repair.tuning import repair
 from lyapcert.analyses.verification import Verification
+from lyapcert.certificates import with_certificate_of_models
 from lyapcert.core.budget import Budget
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
@@ -33,7 +34,7 @@ class Repair(Result):
         moved, controller_moved: How far V and the controller are from the originals.
         eps1, eps2, residual, radius: As in `verification`, the proof of the networks as stored.
         violation: If unknown, the worst violation found, relative to V or to |x - x*|_1.
-        output, controller_output: The files that were written.
+        output, controller_output, certificate: The files that were written.
         model, controller_model: The tuned networks.
         module: For a torch module, a tuned copy, unless it derives its weights from other tensors.
     """
@@ -47,6 +48,7 @@ class Repair(Result):
     violation: float | None = None
     output: Path | None = None
     controller_output: Path | None = None
+    certificate: Path | None = None
     verification: Verification | None = field(default=None, metadata=HIDDEN, repr=False)
     model: onnx.ModelProto = field(metadata=HIDDEN, repr=False)
     controller_model: onnx.ModelProto | None = field(default=None, metadata=HIDDEN, repr=False)
@@ -60,6 +62,7 @@ def finetune(
     *,
     output: PathLike | None = None,
     controller_out: PathLike | None = None,
+    certificate: PathLike | None = None,
     seed: int = 0,
     timeout: float | None = None,
     threads: int | None = None,
@@ -70,13 +73,14 @@ def finetune(
     Args:
         output: The ONNX file to write. Without a proof, NAME.unproved.onnx is written instead.
         controller_out: Tune the problem's controller too, and write it here.
+        certificate: If proved, the file to write the proof to, for `check`.
         seed: The same seed gives the same networks.
     """
     with session(timeout, threads, progress) as budget:
         system = load_problem(problem)
         original = load_network(network, system.states)
         destination = Destination.checked(
-            output, controller_out, problem=system, inputs=(original,)
+            output, controller_out, problem=system, inputs=(original,), certificate=certificate
         )
         tuned = controller_out is not None
         trained = repair(system, original, budget, seed=checked_seed(seed), tune_controller=tuned)
@@ -84,7 +88,7 @@ def finetune(
         moves = _moves(system, original, trained)
         findings, headline = _findings(system, trained, budget)
         remarks = [move.describe(name) for name, move in moves.items()]
-        return Repair(
+        result = Repair(
             summary="\n".join([headline, *remarks, *written.remarks]),
             moved=moves["V"],
             controller_moved=moves.get("The controller"),
@@ -92,6 +96,7 @@ def finetune(
             **findings,
             **vars(written),
         )
+        return with_certificate_of_models(result, certificate, system, budget)
 
 
 def _moves(problem: Problem, original: Network, trained: Trained) -> dict[str, Movement]:

@@ -1,10 +1,14 @@
 """`lyapcert.verify`."""
 
+from functools import partial
 from typing import Any
 
 from lyapcert.analyses import verification
+from lyapcert.analyses.certification import certify
 from lyapcert.analyses.resuming import Checkpoint
 from lyapcert.analyses.verification import Engine, Verification
+from lyapcert.certificates import with_certificate
+from lyapcert.core.certificate import require_rational
 from lyapcert.core.errors import InputError
 from lyapcert.engines import search
 from lyapcert.inputs import (
@@ -27,6 +31,7 @@ def verify(
     engine: str = "search",
     solver: str = "highs",
     bounds: str = "auto",
+    certificate: PathLike | None = None,
     plot: PathLike | None = None,
     checkpoint: PathLike | None = None,
     scheduler: Any = None,
@@ -40,6 +45,7 @@ def verify(
         best_rate: Also bracket the largest eps2 that holds, to 0.1%.
         engine: "search", or "milp" for a solver's second opinion, which the search confirms.
         solver, bounds: For "milp": "highs" or "gurobi", and the method for big-M constants.
+        certificate: If proved, the file to write the proof to, for `check`.
         plot: A picture to write: V's level sets and pieces, trajectories and any counterexample.
         checkpoint: Where a stopped search saves its open nodes, and a new one takes them up.
         scheduler: The address of a Dask scheduler, or a `distributed.Client`, to search on.
@@ -53,14 +59,18 @@ def verify(
     with session(timeout, threads, progress, scheduler) as budget:
         system = load_problem(problem)
         lyapunov = load_network(network, system.states)
-        check_outputs(plot, checkpoint, inputs=(system, lyapunov))
+        check_outputs(certificate, plot, checkpoint, inputs=(system, lyapunov))
+        if record := certificate is not None:
+            require_rational(system, lyapunov)
         if plot is not None:
             from lyapcert.plots.canvas import plot_format
             from lyapcert.plots.verification import plot_verification
 
             plot_format(plot)
         if engine == "search":
-            decide: Engine = search.decide if checkpoint is None else Checkpoint(checkpoint)
+            decide: Engine = partial(search.decide, record=record)
+            if checkpoint is not None:
+                decide = Checkpoint(checkpoint, record)
             result = verification.verify(
                 system, lyapunov, budget, best_rate=best_rate, engine=decide
             )
@@ -70,6 +80,8 @@ def verify(
             result = verify_by_milp(
                 system, lyapunov, budget, solver=solver, bounds=bounds, best_rate=best_rate
             )
+        make = partial(certify, system, lyapunov, result, budget)
+        result = with_certificate(result, certificate, make)
         if plot is not None:
             found = result.counterexample
             plot_verification(plot, system, lyapunov, None if found is None else found.x)

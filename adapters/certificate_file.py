@@ -1,0 +1,176 @@
+"""Certificates as JSON, with each tree compressed."""
+
+import base64
+import json
+import zlib
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from lyapcert.adapters.files import PathLike, write_atomically
+from lyapcert.core.certificate import Certificate, Condition, Cone, Cover, Sublevel, Tree
+from lyapcert.core.errors import InputError
+from lyapcert.core.sets import Box
+
+FORMAT, VERSION = "lyapcert-certificate", 1
+MAX_BYTES = 2**26
+MAX_WORDS = 2**26
+"""The most words in all the trees of a file."""
+MAX_ITEMS = 2**20
+"""The most JSON values in a file, counted by their commas and opening brackets."""
+
+_WORD = np.dtype("<u4")
+_REMEDY = "Write it again with --certificate."
+_QUICKLY = Field(fail_fast=True)
+_Positive = Annotated[float, Field(gt=0)]
+_Vector = Annotated[list[float], _QUICKLY]
+
+
+class _Keys(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
+
+class _Header(_Keys, extra="ignore"):
+    format: Literal["lyapcert-certificate"]
+    version: int
+
+
+class _Box(_Keys):
+    lower: _Vector
+    upper: _Vector
+
+    @property
+    def box(self) -> Box:
+        return Box(np.array(self.lower), np.array(self.upper))
+
+
+class _Sublevel(_Box):
+    level: _Positive
+
+
+class _Slab(_Box):
+    tree: str
+
+
+class _Cone(_Keys):
+    basis: _Vector
+    faces: Annotated[list[str], _QUICKLY]
+
+
+class _Cover(_Keys):
+    condition: Condition
+    mode: int | None
+    wall: int | None
+    secant: bool
+    slabs: Annotated[list[_Slab], _QUICKLY]
+    cone: _Cone | None
+
+
+class _Version1(_Header, extra="forbid"):
+    problem: str
+    network: str
+    eps1: _Positive
+    eps2: _Positive
+    sublevel: _Sublevel | None
+    misses: _Vector
+    covers: Annotated[list[_Cover], _QUICKLY]
+
+
+def write_certificate(certificate: Certificate, path: PathLike) -> None:
+    """Write `certificate` atomically, unless `read_certificate` would refuse its size."""
+    document = {"format": FORMAT, "version": VERSION, **vars(certificate)}
+    if (sublevel := certificate.sublevel) is not None:
+        document["sublevel"] = {**_box_keys(sublevel.box), "level": sublevel.level}
+    document["misses"] = sorted(certificate.misses)
+    document["covers"] = [_cover_keys(cover) for cover in certificate.covers]
+    content = json.dumps(document, allow_nan=False).encode() + b"\n"
+    words = sum(len(tree) for cover in certificate.covers for tree in cover.trees)
+    if words > MAX_WORDS or _too_large(content):
+        raise InputError(
+            f"{path}: the proof has {words:,} steps, too many for a certificate. A smaller eps1 "
+            "or eps2 gives a shorter proof."
+        )
+    write_atomically(path, content)
+
+
+def _cover_keys(cover: Cover) -> dict[str, Any]:
+    slabs = [{**_box_keys(box), "tree": _packed(tree)} for box, tree in cover.slabs]
+    cone = cover.cone and {
+        "basis": cover.cone.basis.ravel().tolist(),
+        "faces": [_packed(tree) for tree in cover.cone.faces],
+    }
+    return {**vars(cover), "slabs": slabs, "cone": cone}
+
+
+def _box_keys(box: Box) -> dict[str, list[float]]:
+    return {"lower": box.lower.tolist(), "upper": box.upper.tolist()}
+
+
+def _packed(tree: Tree) -> str:
+    return base64.b64encode(zlib.compress(tree.astype(_WORD).tobytes(), 3)).decode()
+
+
+def _too_large(content: bytes) -> bool:
+    return len(content) > MAX_BYTES or sum(map(content.count, b",[{")) > MAX_ITEMS
+
+
+def read_certificate(path: PathLike) -> Certificate:
+    """Read a certificate of any version up to this one. Only its form is checked here."""
+    try:
+        with Path(path).open("rb") as stream:
+            content = stream.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}).") from None
+    if _too_large(content):
+        raise InputError(
+            f"{path}: a certificate holds at most {MAX_BYTES >> 20} MiB and {MAX_ITEMS:,} values."
+        )
+    try:
+        document = json.loads(content)
+        version = _Header.model_validate(document).version
+        if version != VERSION:
+            raise InputError(
+                f"{path}: this certificate has version {version}, and this lyapcert reads version "
+                f"{VERSION}. Upgrade lyapcert."
+            )
+        return _certificate(_Version1.model_validate(document))
+    except InputError:
+        raise
+    except ValidationError as faults:
+        fault = faults.errors(include_url=False)[0]
+        where = ".".join(map(str, fault["loc"])) or "the top level"
+        cause = f"{where!r:.80}: {fault['msg']}"
+    except RecursionError:
+        cause = "it nests too deeply"
+    except (ValueError, zlib.error) as error:
+        cause = str(error)
+    raise InputError(f"{path}: not a certificate, or a damaged one ({cause}). {_REMEDY}")
+
+
+def _certificate(keys: _Version1) -> Certificate:
+    room = MAX_WORDS
+
+    def unpacked(text: str) -> Tree:
+        nonlocal room
+        inflater = zlib.decompressobj()
+        data = inflater.decompress(base64.b64decode(text, validate=True), _WORD.itemsize * room + 1)
+        if len(data) > _WORD.itemsize * room:
+            raise ValueError(f"its trees hold more than {MAX_WORDS:,} words")
+        if not inflater.eof or inflater.unused_data:
+            raise ValueError("a tree's data does not end where it should")
+        room -= len(data) // _WORD.itemsize
+        return np.frombuffer(data, _WORD)
+
+    covers = []
+    for cover in keys.covers:
+        slabs = tuple((slab.box, unpacked(slab.tree)) for slab in cover.slabs)
+        cone = None
+        if cover.cone is not None:
+            basis = np.reshape(cover.cone.basis, (len(cover.cone.faces) // 2,) * 2)
+            cone = Cone(basis, tuple(map(unpacked, cover.cone.faces)))
+        covers.append(Cover(cover.condition, cover.mode, cover.wall, cover.secant, slabs, cone))
+    sublevel = None if keys.sublevel is None else Sublevel(keys.sublevel.box, keys.sublevel.level)
+    claim = keys.eps1, keys.eps2, sublevel, frozenset(keys.misses)
+    return Certificate(keys.problem, keys.network, *claim, tuple(covers))

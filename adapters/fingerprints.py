@@ -1,0 +1,52 @@
+"""Digests that bind a certificate to what a problem and a network say, not to how they are saved.
+
+They tell a user that the files have changed. Soundness does not rest on them: a proof is checked
+against the problem and the network that are given.
+"""
+
+import hashlib
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lyapcert.core.network import Network
+from lyapcert.core.problem import Problem
+from lyapcert.core.rational import evaluate_exactly
+
+
+def network_fingerprint(network: Network) -> str:
+    """Digest the stored tensors, in any order, and the exact outputs at one state.
+
+    The outputs stand for the operators and their attributes. A digest of the graph would change
+    whenever the importer improves.
+    """
+    tensors = sorted(_numbers(network.parameters[tensor.span]) for tensor in network.tensors)
+    state = [(-1) ** axis * (2 * axis + 3) / 16 for axis in range(network.graph.inputs)]
+    outputs = evaluate_exactly(network.graph, state)
+    return _digest([*tensors, *(f"{y.numerator:x}/{y.denominator:x}" for y in outputs)])
+
+
+def problem_fingerprint(problem: Problem) -> str:
+    """Digest every key that the Lyapunov conditions depend on."""
+    parts = [problem.time, _numbers(problem.equilibrium)]
+    parts += [_numbers(eps or ()) for eps in (problem.eps1, problem.eps2)]
+    if problem.region is not None:
+        parts += ["region", _numbers(problem.region.lower), _numbers(problem.region.upper)]
+    for mode in problem.modes:
+        parts += ["mode", *map(_numbers, (mode.A, mode.B, mode.c, mode.domain.P, mode.domain.q))]
+    if problem.dynamics is not None:
+        parts += ["dynamics", network_fingerprint(problem.dynamics)]
+    if (controller := problem.controller) is not None:
+        limits = _numbers(controller.lower), _numbers(controller.upper)
+        parts += ["controller", network_fingerprint(controller.network), *limits]
+    return _digest(parts)
+
+
+def _numbers(values: ArrayLike) -> str:
+    """Adding zero turns -0.0 into 0.0."""
+    return hashlib.sha256((np.asarray(values, float) + 0.0).astype("<f8").tobytes()).hexdigest()
+
+
+def _digest(parts: Iterable[str]) -> str:
+    return hashlib.sha256(" ".join(parts).encode()).hexdigest()

@@ -1,0 +1,11 @@
+"""Checking a certificate in exact arithmetic.
+
+This is a second implementation, on purpose: it shares no code with the encoders, the analyses or
+the other engines. Read it in this order: `system`, `circuits`, `claims`, `farkas`, `bounds`,
+`pieces`, `trees`, `proof`.
+"""
+
+from lyapcert.engines.checker.proof import Checked, check_proof
+from lyapcert.engines.checker.rejection import OutOfTime, Rejected
+
+__all__ = ["Checked", "OutOfTime", "Rejected", "check_proof"]
