@@ -5,8 +5,10 @@ V has a margin. With a region, boxes cover the rest, which keeps a margin becaus
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import cache
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -22,10 +24,16 @@ from lyapcert.core.sets import Box, Directions
 from lyapcert.encoders.conditions import decrease, decrease_by_secants, positivity
 from lyapcert.encoders.dynamics import Flow
 from lyapcert.encoders.localise import localise
+from lyapcert.encoders.sublevel import confined, depth, overshoots, walls
 
 Condition: TypeAlias = Literal["positivity", "decrease"]
+Requirement: TypeAlias = Condition | Literal["invariance"]
 
 _SMALL_STEP = 0.2
+
+
+class NeedsRegion(InputError):
+    """The problem has no region, and is not positively homogeneous about x*."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +44,7 @@ class Obligation:
     times the objective. For a box, origin is 0 and scale is 1.
     """
 
-    condition: Condition
+    condition: Requirement
     mode: int | None
     query: Query
     origin: Floats
@@ -73,6 +81,40 @@ def decrease_obligations(centred: Centred, eps2: float | None) -> list[Obligatio
     return found
 
 
+def invariance_obligations(
+    lyapunov: Graph, jumps: Sequence[Flow], box: Box, level: float
+) -> list[Obligation]:
+    """Return the obligations that V > level on the walls, and that none of `jumps` leaves `box`.
+
+    The latter concern only the states with V <= level. Continuous flows make no jumps.
+    """
+    origin, gap = np.zeros(lyapunov.inputs), depth(lyapunov, level)
+    queries: list[tuple[int | None, Query]] = [(None, Query(gap, w, True)) for w in walls(box)]
+    for flow in jumps:
+        graphs = (confined(graph, lyapunov, level) for graph in overshoots(flow, box))
+        queries += [(flow.mode, Query(graph, box)) for graph in graphs]
+    return [Obligation("invariance", mode, query, origin) for mode, query in queries]
+
+
+def below(found: list[Obligation], lyapunov: Graph, level: float) -> list[Obligation]:
+    """Confine obligations to the states with V <= level. Cones stay whole, since V(x*) = 0.
+
+    Level 0 stands for the states next to x*, so only the cones remain.
+    """
+    if level == 0:
+        return [o for o in found if isinstance(o.query.domain, Directions)]
+    if level == math.inf:
+        return found
+    shorten = cache(lambda graph: graph and confined(graph, lyapunov, level))
+
+    def lower(query: Query) -> Query:
+        if isinstance(query.domain, Directions):
+            return query
+        return replace(query, graph=shorten(query.graph), secant=shorten(query.secant))
+
+    return [replace(obligation, query=lower(obligation.query)) for obligation in found]
+
+
 def _takes_small_steps(problem: Problem, flow: Flow) -> bool:
     """Whether x' is close to x, in a problem that is large enough for that to matter."""
     if problem.states < 3:
@@ -102,7 +144,7 @@ def _cover(
         boxes = _around(region, _hole(problem, local.radius)) if local.radius < math.inf else []
     elif local.radius < math.inf:
         subject = "V" if mode is None else f"mode {mode}"
-        raise InputError(
+        raise NeedsRegion(
             f"{problem.name}: a global claim needs a problem that is positively homogeneous about "
             f"the equilibrium, but {subject} has a kink or a boundary that misses it. Add a "
             "`region` with `lower` and `upper` bounds."

@@ -1,57 +1,24 @@
 """Deciding whether a network is a Lyapunov function of a problem."""
 
-import math
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from fractions import Fraction
-from functools import partial
-from typing import Any, TypeAlias
-
-import numpy as np
+from pathlib import Path
+from typing import Any
 
 from lyapcert.analyses.centring import Centred, centre
-from lyapcert.analyses.constants import Range, Trial, find_eps
+from lyapcert.analyses.constants import Trial
 from lyapcert.analyses.coverage import require_coverage
 from lyapcert.analyses.obligations import (
-    Condition,
     Obligation,
-    decrease_obligations,
-    positivity_obligations,
 )
-from lyapcert.core.arrays import Floats, Rationals
+from lyapcert.analyses.trials import Counterexample, Engine, Evidence, Observer, Trials, subject
 from lyapcert.core.budget import Budget
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
-from lyapcert.core.query import Decision, Query
-from lyapcert.core.rational import evaluate_exactly, rationals
 from lyapcert.core.result import HIDDEN, Bracket, Result, Verdict
-from lyapcert.core.sets import Directions
-from lyapcert.encoders.conditions import decrease
 from lyapcert.engines import search
 from lyapcert.engines.exact import OutOfReach
 
-Engine: TypeAlias = Callable[[Sequence[Query], Budget], Decision]
-Observer: TypeAlias = Callable[[Condition, float | None, Decision], None]
-
 RATE_TOLERANCE = 1e-3
-_SAMPLES = 2048
-
-
-@dataclass(frozen=True, eq=False)
-class Counterexample:
-    """A state at which a condition fails in exact arithmetic.
-
-    Attributes:
-        x: The nearest float64 to `x_exact`.
-        mode: The mode under which V does not decrease enough; None for positivity.
-        violation: eps1 |x - x*|_1 - V(x), or dV(x) + eps2 V(x); an omitted eps counts as 0.
-    """
-
-    x: Floats
-    x_exact: Rationals
-    condition: Condition
-    mode: int | None
-    violation: float
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -63,9 +30,13 @@ class Verification(Result):
         rate: An eps2 that is proved, and one that fails.
         residual, radius: If the problem was recentred, the largest miss that was set to zero, and
             the 1-norm radius of the ball about x* that the stored system converges to.
+        level: With a region, its states with V(x) <= level stay in it and converge. This and
+            `radius` take more work, which `guarantees.conclude` does.
         reason, bounds: If unknown, why, and what is known of the open condition's worst violation.
         nodes: The number of nodes that the search bounded.
+        certificate: The file that the proof was written to.
         proofs: If the engine kept them, each obligation with its proof.
+        centred: If proved, the recentred problem and network that the proof is about.
     """
 
     counterexample: Counterexample | None = None
@@ -74,57 +45,13 @@ class Verification(Result):
     rate: Bracket | None = None
     residual: float | None = None
     radius: float | None = None
+    level: float | None = None
     reason: str | None = None
     bounds: Bracket | None = None
     nodes: int = 0
+    certificate: Path | None = None
     proofs: tuple[tuple[Obligation, Any], ...] = field(default=(), metadata=HIDDEN, repr=False)
-
-
-@dataclass(frozen=True, eq=False)
-class _Evidence:
-    obligations: list[Obligation]
-    decision: Decision
-    counterexample: Counterexample | None
-
-
-class _Trials:
-    """Decides one condition at a time, and counts the nodes."""
-
-    def __init__(self, centred: Centred, budget: Budget, engine: Engine, observe: Observer) -> None:
-        self.centred, self.budget, self.engine, self.nodes = centred, budget, engine, 0
-        self.observe = observe
-
-    def attempt(self, condition: Condition, eps: float | None) -> Trial[_Evidence]:
-        build = positivity_obligations if condition == "positivity" else decrease_obligations
-        obligations = build(self.centred, eps)
-        decision = self.engine([obligation.query for obligation in obligations], self.budget)
-        self.nodes += decision.nodes
-        self.observe(condition, eps, decision)
-        if decision.witness is None or decision.index is None:
-            return Trial(eps, decision.verdict, _Evidence(obligations, decision, None))
-        obligation = obligations[decision.index]
-        witness = obligation.locate(decision.witness)
-        if condition == "positivity":
-            size = abs(witness.x - rationals(self.centred.problem.equilibrium)).sum()
-        else:
-            size = evaluate_exactly(self.centred.lyapunov, witness.x)[0]
-        ratio = Fraction(eps or 0) - witness.value / size
-        stated = (
-            self.centred.problem.eps1 if condition == "positivity" else self.centred.problem.eps2
-        )
-        violation = float((Fraction(stated or 0) - ratio) * size)
-        found = Counterexample(
-            witness.x.astype(float), witness.x, condition, obligation.mode, violation
-        )
-        return Trial(eps, decision.verdict, _Evidence(obligations, decision, found), ratio)
-
-    def search(self, condition: Condition, tolerance: float = math.inf) -> Range[_Evidence]:
-        return find_eps(
-            partial(self.attempt, condition), _sampled_eps(self.centred, condition), tolerance
-        )
-
-    def settle(self, condition: Condition, eps: float | None) -> Trial[_Evidence]:
-        return self.search(condition).trial if eps is None else self.attempt(condition, eps)
+    centred: Centred | None = field(default=None, metadata=HIDDEN, repr=False)
 
 
 def verify(
@@ -148,7 +75,7 @@ def verify(
         return Verification(
             verdict=Verdict.UNKNOWN, summary=summary, reason=str(limit), advice=_ADVICE
         )
-    trials = _Trials(centred, budget, engine, observe)
+    trials = Trials(centred, budget, engine, observe)
     # Positivity comes first: the ratios of the decrease condition divide by V.
     last = positive = trials.settle("positivity", problem.eps1)
     rate = None
@@ -166,36 +93,21 @@ def verify(
     return _not_proved(last.evidence, facts)
 
 
-def _with_rate(trials: _Trials, eps2: float | None) -> tuple[Trial[_Evidence], Bracket]:
+def _with_rate(trials: Trials, eps2: float | None) -> tuple[Trial[Evidence], Bracket]:
     stated = None if eps2 is None else trials.attempt("decrease", eps2)
     found = trials.search("decrease", RATE_TOLERANCE)
     proved = [t.eps for t in (stated, found.trial) if t and t.eps and t.verdict == Verdict.PROVED]
     return stated or found.trial, Bracket(max(proved, default=0.0), found.upper)
 
 
-def _sampled_eps(centred: Centred, condition: Condition) -> float:
-    """Return the largest eps that some random states allow."""
-    problem, rng = centred.problem, np.random.default_rng(0)
-    if problem.region is None:
-        offsets = Directions(problem.states).sample(rng, _SAMPLES)
-    else:
-        offsets = problem.region.sample(rng, _SAMPLES) - problem.equilibrium
-        offsets *= rng.choice([1, 1, 1e-1, 1e-3], (_SAMPLES, 1))
-    x = problem.equilibrium + offsets
-    with np.errstate(all="ignore"):
-        value = centred.lyapunov(x)[:, 0]
-        if condition == "positivity":
-            return float((value / np.abs(offsets).sum(1)).min())
-        changes = (decrease(centred.lyapunov, f, problem.discrete, 0.0)(x) for f in centred.flows)
-        ratios = [(-rows[:, 0] / value)[(rows[:, 1:] <= 0).all(1)] for rows in changes]
-    return float(np.concatenate(ratios).min(initial=math.inf))
-
-
-_ADVICE = "Allow more time or threads, or leave more margin with a smaller eps1 or eps2."
+_ADVICE = (
+    "Allow more time (--checkpoint FILE keeps the work of a stopped run) or threads, or leave "
+    "more margin with a smaller eps1 or eps2."
+)
 
 
 def _proved(
-    centred: Centred, positive: Trial[_Evidence], falling: Trial[_Evidence], facts: dict[str, Any]
+    centred: Centred, positive: Trial[Evidence], falling: Trial[Evidence], facts: dict[str, Any]
 ) -> Verification:
     problem = centred.problem
     where = "at every state" if problem.region is None else "at every state of the region"
@@ -214,22 +126,19 @@ def _proved(
         eps1=positive.eps,
         eps2=falling.eps,
         proofs=proofs,
+        centred=centred,
         **facts,
     )
 
 
-def _not_proved(evidence: _Evidence, facts: dict[str, Any]) -> Verification:
+def _not_proved(evidence: Evidence, facts: dict[str, Any]) -> Verification:
     found, decision = evidence.counterexample, evidence.decision
     if found is not None:
-        line = (
-            f"{_subject(found.condition, found.mode)} fails at x = {found.x.tolist()}, "
-            f"by {found.violation:.3g}."
-        )
-        summary = "\n".join([line, *_remarks(facts)])
+        summary = "\n".join([str(found), *_remarks(facts)])
         return Verification(verdict=Verdict.REFUTED, summary=summary, counterexample=found, **facts)
     obligation = evidence.obligations[decision.index or 0]
     line = (
-        f"{_subject(obligation.condition, obligation.mode)} is undecided: {decision.reason}. Its "
+        f"{subject(obligation.condition, obligation.mode)} is undecided: {decision.reason}. Its "
         f"worst violation lies in [{decision.lower:.3g}, {decision.upper:.3g}]; it holds below 0."
     )
     return Verification(
@@ -242,10 +151,9 @@ def _not_proved(evidence: _Evidence, facts: dict[str, Any]) -> Verification:
     )
 
 
-def _subject(condition: Condition, mode: int | None) -> str:
-    if condition == "positivity":
-        return "Positivity, V(x) >= eps1 |x - x*|_1,"
-    return f"The decrease condition of mode {mode}, dV(x) <= -eps2 V(x),"
+def recentring_remark(residual: float) -> str:
+    """Say that a verdict is not about the stored numbers."""
+    return f"This is about the recentred problem: rounding misses x* by up to {residual:.3g}."
 
 
 def _remarks(facts: dict[str, Any]) -> list[str]:
@@ -253,7 +161,5 @@ def _remarks(facts: dict[str, Any]) -> list[str]:
     if rate := facts["rate"]:
         remarks.append(f"The best eps2 lies in [{rate.lower:.6g}, {rate.upper:.6g}].")
     if residual := facts["residual"]:
-        remarks.append(
-            f"This is about the recentred problem: rounding misses x* by up to {residual:.3g}."
-        )
+        remarks.append(recentring_remark(residual))
     return remarks

@@ -6,7 +6,8 @@ from typing import Any
 from lyapcert.analyses import verification
 from lyapcert.analyses.certification import certify
 from lyapcert.analyses.resuming import Checkpoint
-from lyapcert.analyses.verification import Engine, Verification
+from lyapcert.analyses.trials import Engine
+from lyapcert.analyses.verification import Verification
 from lyapcert.certificates import with_certificate
 from lyapcert.core.certificate import require_rational
 from lyapcert.core.errors import InputError

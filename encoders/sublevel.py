@@ -1,0 +1,63 @@
+"""Sublevel sets of V: confining a query to one, and the ways out of a box."""
+
+import numpy as np
+
+from lyapcert.core.arrays import Floats
+from lyapcert.core.builder import Builder
+from lyapcert.core.graph import Graph
+from lyapcert.core.sets import Box, Directions
+from lyapcert.encoders.dynamics import Flow
+
+
+def confined(graph: Graph, lyapunov: Graph, level: float) -> Graph:
+    """Return the query `graph` with one more constraint, V(x) - level."""
+    builder = Builder(graph.inputs)
+    outputs = builder.call(graph, builder.input)
+    value = builder.call(lyapunov, builder.input)
+    return builder.finish(outputs, builder.combine((1.0, value), bias=-level))
+
+
+def depth(lyapunov: Graph, level: float) -> Graph:
+    """Return level - V(x)."""
+    builder = Builder(lyapunov.inputs)
+    value = builder.call(lyapunov, builder.input)
+    return builder.finish(builder.combine((-1.0, value), bias=level))
+
+
+def walls(box: Box) -> list[Box]:
+    """Return the 2 n faces of `box`, in the order of `Directions.faces`."""
+    return [
+        Box(*(np.where(end > 0, box.upper, box.lower) for end in (face.lower, face.upper)))
+        for face in Directions(len(box.lower)).faces()
+    ]
+
+
+def overshoots(flow: Flow, box: Box) -> list[Graph]:
+    """Return, for each of the `walls`, how far x' lies beyond it, and the rows of the guard."""
+    graphs = []
+    for axis in range(len(box.lower)):
+        for side, wall in ((1.0, box.upper[axis]), (-1.0, box.lower[axis])):
+            builder = Builder(len(box.lower))
+            successor = builder.call(flow.field, builder.input)
+            excess = builder.combine((side, successor[[axis]]), bias=-side * wall)
+            graphs.append(builder.finish(excess, builder.call(flow.guard, builder.input)))
+    return graphs
+
+
+def depth_where_reached(graph: Graph, lyapunov: Graph) -> Graph:
+    """Return -V(x), constrained to the feasible states at which `graph` has an objective >= 0."""
+    builder = Builder(graph.inputs)
+    objective, constraints = np.split(builder.call(graph, builder.input), [1])
+    value = builder.call(lyapunov, builder.input)
+    negated = builder.combine((-1.0, np.concatenate([value, objective])))
+    return builder.finish(negated, constraints)
+
+
+def widened(flow: Flow, equilibrium: Floats, angles: Floats) -> Flow:
+    """Return `flow` with each row of its guard loosened by its angle times |x - x*|_1."""
+    builder = Builder(len(equilibrium))
+    rows = builder.call(flow.guard, builder.input)
+    distances = builder.combine((1.0, builder.input), bias=-equilibrium, left=-1.0)
+    weight = np.hstack([np.eye(len(rows)), -np.outer(angles, np.ones(len(distances)))])
+    guard = builder.finish(builder.affine(np.concatenate([rows, distances]), weight))
+    return Flow(flow.mode, flow.field, guard)
