@@ -48,6 +48,12 @@ def longest_row(matrix: Matrix) -> int:
     return int(np.diff(matrix.indptr).max(initial=0))
 
 
+def orthogonality_error(rows: Floats) -> float:
+    """Bound the 2-norm and the infinity-norm of rows @ rows.T - I, for rows of about length 1."""
+    miss = np.abs(rows @ rows.T - np.eye(len(rows))).sum(1).max()
+    return float(miss + len(rows) * growth(rows.shape[1]))
+
+
 def upward(values: Floats) -> Floats:
     """Return an upper bound on results of one rounded operation. Overflow gives infinity."""
     return np.where(np.isfinite(values), np.nextafter(values, np.inf), np.inf)

@@ -23,7 +23,7 @@ class Hazard:
 
     condition: Literal["avoid", "goal", "gap"]
     sets: tuple[Polytope, ...]
-    steps: range
+    steps: Ints
     index: int | None = None
 
     @property

@@ -150,6 +150,9 @@ def propagate(graph: Graph, x: Zonotopes, watched: int) -> tuple[Zonotopes, Floa
     for stage, span in zip(graph.stages, graph.spans, strict=True):
         reads = stage.reads
         z = _affine(stage.weight, stage.bias, terms[reads, :width], slack[reads], magnitude[reads])
+        if (stage.left == 1).all() and (stage.right == 1).all():
+            terms[span, :width], slack[span], magnitude[span] = z.terms, z.slack, z.magnitude
+            continue
         slope, error = _relax(stage, *z.range)
         np.multiply(z.terms, slope[:, None], out=terms[span, :width])
         terms[span, 0] += error

@@ -55,7 +55,7 @@ def lipschitz(
     if box is not None and loose and not obstacle and method in ("auto", "search"):
         patient = method == "search" or math.isfinite(budget.deadline)
         share = budget.within(0.95 * budget.remaining if patient else PATIENCE)
-        value, seeds = exact.search_constant(graph, box, norm, pair.slope(norm), share)
+        value, seeds = exact.search_constant(graph, box, norm, pair, share)
         upper = min(upper, Bound(max(value, 0.0), "search"))
         pair = max(pair, _attained(graph, norm, box, budget, seeds), key=lambda p: p.slope(norm))
     return _report(pair, upper, norm, box, budget)

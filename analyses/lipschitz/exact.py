@@ -11,12 +11,15 @@ from itertools import count, product
 
 import numpy as np
 
+from lyapcert.analyses.lipschitz.climbing import Linearisation
+from lyapcert.analyses.lipschitz.pairs import Pair
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.builder import Builder
+from lyapcert.core.definite import largest_eigenvalue
 from lyapcert.core.graph import Graph
 from lyapcert.core.query import Maximum, Query
-from lyapcert.core.rounding import growth
+from lyapcert.core.rounding import growth, orthogonality_error
 from lyapcert.core.sets import Box
 from lyapcert.encoders.tangent import call_with_tangent
 
@@ -43,10 +46,11 @@ def obstacle(graph: Graph, box: Box | None, norm: float) -> str | None:
 
 @dataclass
 class _Support:
-    """Brackets on the largest c @ J @ d, where d has one entry for each free input."""
+    """Brackets on the largest c @ J @ d, with c and d written in the columns of `bases`."""
 
     graph: Graph
     box: Box
+    bases: tuple[Floats, Floats]
     budget: Budget
     places: list[Floats] = field(default_factory=list)
 
@@ -62,26 +66,30 @@ class _Support:
 
     def _query(self, c: Floats, d: Floats) -> Query:
         builder = Builder(self.graph.inputs)
-        direction = np.zeros(self.graph.inputs)
-        direction[self.box.lower < self.box.upper] = d
-        _, dy = call_with_tangent(builder, self.graph, builder.input, builder.constant(direction))
-        return Query(builder.finish(builder.affine(dy, c[None])), self.box)
+        dx = builder.affine(builder.constant(d), self.bases[1])
+        _, dy = call_with_tangent(builder, self.graph, builder.input, dx)
+        objective = builder.affine(builder.affine(dy, self.bases[0].T), c[None])
+        return Query(builder.finish(objective), self.box)
 
 
 def search_constant(
-    graph: Graph, box: Box, norm: float, known: float, budget: Budget
+    graph: Graph, box: Box, norm: float, known: Pair, budget: Budget
 ) -> tuple[float, Floats]:
-    """Return a proved constant, within `TOLERANCE` if the budget allows, and some steep inputs.
-
-    `known` is a slope that is attained.
-    """
-    support = _Support(graph, box, budget)
-    inputs, outputs = int((box.lower < box.upper).sum()), len(graph.outputs)
+    """Return a proved constant, within `TOLERANCE` if the budget allows, and some steep inputs."""
+    free = np.eye(graph.inputs)[:, box.lower < box.upper]
+    inputs, outputs = free.shape[1], len(graph.outputs)
     if norm == 2:
-        upper = _euclidean(support, outputs, inputs, known)
+        # In the singular bases of a steep piece, most entries of most Jacobians are small.
+        jacobian = Linearisation(graph, known.points[:1]).forward(free)[1]
+        left, _, right = np.linalg.svd(np.nan_to_num(jacobian))
+        support = _Support(graph, box, (left, free @ right.T), budget)
+        upper = _euclidean(support, outputs, inputs, known.slope(norm))
+        upper *= 1 + 2 * (orthogonality_error(left.T) + orthogonality_error(right))
     else:
+        support = _Support(graph, box, (np.eye(outputs), free), budget)
         vertices = (_signs(outputs), np.eye(inputs)), (np.eye(outputs), _signs(inputs))
-        upper = support(list(product(*vertices[norm != 1])), TOLERANCE / 4 * known).upper
+        pairs = list(product(*vertices[norm != 1]))
+        upper = support(pairs, TOLERANCE / 4 * known.slope(norm)).upper
     return upper, np.array(support.places or [box.centre])
 
 
@@ -99,7 +107,7 @@ def _euclidean(support: _Support, outputs: int, inputs: int, lower: float) -> fl
 
     def value(c: Floats, d: Floats) -> float:
         nonlocal lower
-        key = (np.append(c, d) + 0.0).tobytes()
+        key = max((sign * np.append(c, d) + 0.0).tobytes() for sign in (1, -1))
         if key not in values and not support.budget.expired:
             size = float(np.linalg.norm(c) * np.linalg.norm(d))
             found = support([(c, d)], TOLERANCE / 4 * lower * size)
@@ -108,8 +116,7 @@ def _euclidean(support: _Support, outputs: int, inputs: int, lower: float) -> fl
 
     def node(cones: tuple[Floats, Floats], parent: float, depth: int) -> tuple:
         table = np.array([[value(c, d) for d in cones[1]] for c in cones[0]])
-        bound = (table / np.outer(*map(_heights, cones))).max() * (1 + growth(outputs + inputs))
-        return -min(bound, parent), next(order), depth, cones
+        return -min(_interpolated(table, cones), parent), next(order), depth, cones
 
     # (c, d) and (-c, -d) agree, so half of the orthants of d are enough.
     orthants = product(_signs(outputs), _signs(inputs)[: 2 ** (inputs - 1)])
@@ -123,6 +130,17 @@ def _euclidean(support: _Support, outputs: int, inputs: int, lower: float) -> fl
         heapq.heappop(heap)
         for half in _halves(cones):
             heapq.heappush(heap, node(half, -bound, depth + 1))
+
+
+def _interpolated(table: Floats, cones: tuple[Floats, Floats]) -> float:
+    """Bound a @ table @ b for a, b >= 0 that combine the rays of the cones into unit vectors.
+
+    No two rays are obtuse, so such an a has norm at most 1 when it is scaled by their lengths.
+    """
+    scaled = table / np.outer(*(np.linalg.norm(rays, axis=1) for rays in cones))
+    spectral = math.sqrt(largest_eigenvalue(scaled.T @ scaled))
+    linear = (table / np.outer(*map(_heights, cones))).max()
+    return min(spectral, linear) * (1 + growth(table.size + sum(table.shape)))
 
 
 def _heights(rays: Floats) -> Floats:

@@ -1,12 +1,13 @@
 """Bounds that need no large dense matrix: products of norms, and an interval Jacobian."""
 
 import numpy as np
+from scipy.sparse import diags_array
 
 from lyapcert.analyses.lipschitz.slopes import Slopes, middle_and_radius
 from lyapcert.core.arrays import Floats, Matrix, dense
 from lyapcert.core.budget import Budget
 from lyapcert.core.definite import largest_eigenvalue
-from lyapcert.core.rounding import growth, magnitude, stage_magnitudes, upward
+from lyapcert.core.rounding import growth, magnitude, matrix_magnitude, stage_magnitudes, upward
 
 _LARGEST_GRAM = 2048
 _PERRON_STEPS = 20
@@ -20,12 +21,15 @@ def product_of_norms(slopes: Slopes, budget: Budget) -> float:
     gains = [1.0]
     for stage in graph.stages:
         sizes, _ = stage_magnitudes(stage)
+        scaling = diags_array(magnitude(stage.steepest), format="csr")
         owners = np.searchsorted(stops, stage.reads, side="right")
         total = 0.0
         for owner in np.unique(owners):
             columns = np.flatnonzero(owners == owner)
-            parts = (stage.steepest[:, None] * m[:, columns] for m in (stage.weight, sizes))
-            norm = _spectral_norm(*parts, budget) * _repetition(stage.reads[columns])
+            weight, size = (scaling @ m[:, columns] for m in (stage.weight, sizes))
+            norm = _spectral_norm(weight, matrix_magnitude(size), budget) * _repetition(
+                stage.reads[columns]
+            )
             total += magnitude(norm) * magnitude(gains[owner])
         gains.append(total * (1 + growth(len(stops))))
     owners = np.searchsorted(stops, graph.outputs, side="right")

@@ -4,11 +4,12 @@ from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
-from lyapcert.analyses.reach.refinement import DEFAULT_TOLERANCE, enclose
+from lyapcert.analyses.reach.refinement import enclose
 from lyapcert.analyses.reach.report import Reachability, bounded, hazards_of, report
-from lyapcert.analyses.reach.safety import Finding, examine
+from lyapcert.analyses.reach.safety import Finding, examine, narrowed
 from lyapcert.analyses.reach.stepwise import march, semidefinite_faces
 from lyapcert.analyses.reach.system import System, explore
+from lyapcert.analyses.reach.templates import extent_of
 from lyapcert.analyses.simulation import Trajectories
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
@@ -33,13 +34,15 @@ def reach(
     runs = explore(system, budget)
     hazards = hazards_of(problem)
     if not _covered(system, budget):
-        hazards.insert(0, Hazard("gap", system.domains, range(system.steps)))
+        hazards.insert(0, Hazard("gap", system.domains, np.arange(system.steps)))
     # The verdict matters more than the last digit of a face, so the sets leave it some time.
     share = budget.within(0.5 * budget.remaining) if hazards else budget
     sets = bounded(_enclose(system, runs, share, method, tolerance))
 
+    boxes = [system.initial, *map(extent_of, sets)]
+
     def judge(hazard: Hazard) -> Finding:
-        return examine(system, hazard, runs, budget)
+        return examine(system, narrowed(hazard, boxes), runs, budget)
 
     return report(problem, method, sets, runs.states, hazards, judge, share)
 
@@ -53,7 +56,7 @@ def _enclose(
         return march(system, runs.states, semidefinite_faces(system, budget), budget)
     from lyapcert.analyses.reach.lipschitz_faces import network_faces
 
-    faces = network_faces(system, tolerance or DEFAULT_TOLERANCE, budget)
+    faces = network_faces(system, tolerance or system.default_tolerance, budget)
     return march(system, runs.states, faces, budget)
 
 

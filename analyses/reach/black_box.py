@@ -6,11 +6,11 @@ from functools import partial
 
 import numpy as np
 
+from lyapcert.analyses.reach.frames import Frame
 from lyapcert.analyses.reach.lipschitz_faces import branch_and_bound
-from lyapcert.analyses.reach.refinement import DEFAULT_TOLERANCE
 from lyapcert.analyses.reach.report import Reachability, bounded, hazards_of, report
 from lyapcert.analyses.reach.safety import Finding
-from lyapcert.analyses.reach.stepwise import Frame, march
+from lyapcert.analyses.reach.stepwise import march
 from lyapcert.analyses.reach.system import System, random_inputs
 from lyapcert.analyses.reach.templates import extent_of
 from lyapcert.analyses.reach.witnesses import Violation, suspects
@@ -76,7 +76,7 @@ def reach_black_box(
     def bound(frame: Frame, directions: Floats) -> Floats:
         constants = box.constant * np.linalg.norm(directions, axis=1) * (1 + growth(system.states))
         values, cut = partial(box.values, frame.axes), frame.pulled_back(frame.within)
-        accuracy = tolerance or DEFAULT_TOLERANCE
+        accuracy = tolerance or system.default_tolerance
         return branch_and_bound(values, constants, directions, frame.box, cut, accuracy, budget)
 
     sets = bounded(march(system, states, bound, budget))

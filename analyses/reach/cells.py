@@ -12,6 +12,7 @@ import numpy as np
 
 from lyapcert.analyses.reach.system import System
 from lyapcert.core.arrays import Bools, Floats, Ints
+from lyapcert.core.sets import Polytope
 from lyapcert.engines.zonotopes import Zonotopes, join, propagate, shares
 
 _FREE = -1
@@ -22,7 +23,6 @@ ROUND_COST = 16
 
 _DEEPEST = 200
 _DISTURBANCE_COORDINATES = 128
-_SPARE_GENERATORS = 8
 _BATCH_NUMBERS = 1_000_000
 
 
@@ -110,7 +110,7 @@ class Stride:
 def batches(system: System, count: int) -> Iterator[slice]:
     """Divide `count` cells into batches that fit the processor's cache."""
     signals = max(flow.field.signals for flow in system.flows)
-    size = max(1, _BATCH_NUMBERS // (signals * (2 * system.states + 32)))
+    size = max(1, _BATCH_NUMBERS // (signals * (2 * system.states + _spare(system) + 16)))
     return (slice(start, start + size) for start in range(0, count, size))
 
 
@@ -119,26 +119,29 @@ def cell_cost(system: System) -> int:
     fields = [flow.field for flow in system.flows]
     weights = max(sum(stage.weight.size for stage in field.stages) for field in fields)
     signals = max(field.signals for field in fields) + 20 * len(fields) + 10 * system.states
-    generators = Cells.root(system).lower.shape[1] // 2 + system.states + 20
+    generators = Cells.root(system).lower.shape[1] // 2 + system.states + _spare(system) // 2 + 16
     return system.steps * generators * (signals + weights // 100)
 
 
 def travel(system: System, cells: Cells) -> Iterator[Stride]:
     """Enclose the states of `cells` at steps 0, 1, and so on to the last."""
     size, count = system.states, len(cells)
-    lower, upper = cells.lower.T, cells.upper.T
-    stride = Stride(
-        Zonotopes.of_boxes(lower[:size], upper[:size]),
-        watched=size,
-        possible=np.ones((1, count), bool),
-        certain=np.ones(count, bool),
-        blame=np.zeros(lower.shape),
-        fork=np.full(count, -1),
-    )
+    x = Zonotopes.of_boxes(cells.lower.T[:size], cells.upper.T[:size])
+    alive, certain = np.ones((2, count), bool)
+    blame = np.zeros(cells.lower.T.shape)
+    if system.entry is not None:
+        x = x.mapped(system.entry.axes.T)
+        alive, certain, blame[:size] = _meets(x, system.entry.within, size)
+    stride = Stride(x, size, alive[None], certain, blame, fork=np.full(count, -1))
     yield stride
     for step in range(system.steps):
         stride = _advance(system, cells, stride, step)
         yield stride
+
+
+def _spare(system: System) -> int:
+    """Return how many errors keep generators of their own from one step to the next."""
+    return int(np.clip(2 * system.states**2, 8, 64))
 
 
 def _advance(system: System, cells: Cells, last: Stride, step: int) -> Stride:
@@ -149,11 +152,9 @@ def _advance(system: System, cells: Cells, last: Stride, step: int) -> Stride:
     for flow, domain in zip(system.flows, system.domains, strict=True):
         acts = sure[flow.mode] = last.alive & ((fixed == _FREE) | (fixed == flow.mode))
         if len(domain.q):
-            guard = x.mapped(domain.P, -domain.q)
-            least, most = guard.range
-            acts = acts & (least <= 0).all(0)
-            sure[flow.mode] &= (most <= 0).all(0)
-            blame[:watched] += shares(guard, np.where(acts & (most > 0), guard.radius, 0), watched)
+            meets, inside, straddle = _meets(x, domain, watched)
+            acts, sure[flow.mode] = acts & meets, acts & inside
+            blame[:watched] += np.where(acts, straddle, 0.0)
         possible[flow.mode] = acts
         if acts.any():
             image, errors = propagate(flow.field, x if acts.all() else x.select(acts), watched)
@@ -164,7 +165,15 @@ def _advance(system: System, cells: Cells, last: Stride, step: int) -> Stride:
     x, watched = _disturbed(system, cells, x, watched)
     fork = np.where((last.fork < 0) & (possible.sum(0) > 1), step, last.fork)
     certain = last.certain & sure.any(0)
-    return Stride(x.reduced(watched, _SPARE_GENERATORS), watched, possible, certain, blame, fork)
+    return Stride(x.reduced(watched, _spare(system)), watched, possible, certain, blame, fork)
+
+
+def _meets(x: Zonotopes, polytope: Polytope, watched: int) -> tuple[Bools, Bools, Floats]:
+    """Say which enclosures may meet `polytope`, which lie in it, and what makes others straddle."""
+    rows = x.mapped(polytope.P, -polytope.q)
+    least, most = rows.range
+    blame = shares(rows, np.where(most > 0, rows.radius, 0.0), watched)
+    return (least <= 0).all(0), (most <= 0).all(0), blame
 
 
 def _disturbed(system: System, cells: Cells, x: Zonotopes, watched: int) -> tuple[Zonotopes, int]:

@@ -5,9 +5,12 @@ from typing import TypeAlias
 
 import numpy as np
 
+from lyapcert.analyses.lipschitz.layerwise import CHEAP_FLOPS
+from lyapcert.analyses.lipschitz.semidefinite import solver_flops
 from lyapcert.analyses.lipschitz.slopes import Slopes
-from lyapcert.analyses.lipschitz.upper import best_bound
-from lyapcert.analyses.reach.stepwise import FaceBounds, Frame
+from lyapcert.analyses.lipschitz.upper import best_bound, by_neuron
+from lyapcert.analyses.reach.frames import Frame
+from lyapcert.analyses.reach.stepwise import FaceBounds
 from lyapcert.analyses.reach.system import System
 from lyapcert.analyses.reach.templates import widths
 from lyapcert.core.arrays import Floats
@@ -34,7 +37,7 @@ def network_faces(system: System, tolerance: float, budget: Budget) -> FaceBound
         for flow, domain in zip(system.flows, system.domains, strict=True):
             graph = compose(affine_graph(frame.axes.T), flow.field)
             slopes = Slopes.on_box(graph, frame.box, budget)
-            constants = [best_bound(slopes.along(row), budget).value for row in directions]
+            constants = [_constant(slopes.along(row), budget) for row in directions]
             cut = frame.pulled_back(domain)
             found = branch_and_bound(
                 _values_of(graph),
@@ -49,6 +52,12 @@ def network_faces(system: System, tolerance: float, budget: Budget) -> FaceBound
         return supports
 
     return bound
+
+
+def _constant(slopes: Slopes, budget: Budget) -> float:
+    """Go straight to LipSDP where it is cheap: this runs once for each direction of each step."""
+    value = by_neuron(slopes, budget).value if solver_flops(slopes.graph) < CHEAP_FLOPS else np.inf
+    return value if value < np.inf else best_bound(slopes, budget).value
 
 
 def _values_of(graph: Graph) -> Values:

@@ -5,11 +5,12 @@ reaches beyond what real trajectories are known to attain.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from lyapcert.analyses.reach.cells import ROUND_COST, Cells, batches, cell_cost, travel
+from lyapcert.analyses.reach.frames import Frame
 from lyapcert.analyses.reach.system import System
 from lyapcert.analyses.reach.templates import attained, slabs, template, widths
 from lyapcert.analyses.simulation import Trajectories
@@ -17,10 +18,12 @@ from lyapcert.core.arrays import Bools, Floats, Ints
 from lyapcert.core.budget import Budget
 from lyapcert.core.sets import Polytope
 
-DEFAULT_TOLERANCE = 0.005
 _DEFAULT_WORK = 4e8
 _STORED_NUMBERS = 20_000_000
 _SMALLEST_ROUND = 64
+_LEG_TOLERANCE = 0.01
+_ASTRAY = 0.5
+"""The overshoot, as a share of the set's width, at which shorter legs are tried too."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,19 +56,24 @@ class _Frontier:
         return excess.max(1), excess.argmax(1)
 
 
+@dataclass(frozen=True, eq=False)
 class _Faces:
     """The directions of each step, and the (steps, faces) supports known to be `attained`."""
 
-    def __init__(self, runs: Trajectories, budget: Budget) -> None:
+    directions: Floats
+    attained: Floats
+
+    @classmethod
+    def of(cls, runs: Trajectories, budget: Budget) -> "_Faces":
         starts, *clouds = runs.states
-        first = template(starts, clouds[0])
-        self.directions = np.tile(first, (len(clouds), 1, 1))
-        self.attained = np.full((len(clouds), 2 * len(first)), -np.inf)
+        directions = np.tile(template(starts, starts), (len(clouds), 1, 1))
+        reached = np.full((len(clouds), 2 * directions.shape[1]), -np.inf)
         for step, cloud in enumerate(clouds):
-            self.directions[step] = template(starts, cloud)
-            self.attained[step] = attained(self.directions[step], cloud)
+            directions[step] = template(starts, cloud)
+            reached[step] = attained(directions[step], cloud)
             if budget.expired:
                 break
+        return cls(directions, reached)
 
     def bound(self, system: System, cells: Cells, known: Floats, budget: Budget) -> _Frontier:
         """Tighten the `known` supports of `cells`, as far as the budget allows."""
@@ -97,13 +105,42 @@ def enclose(
     Without a tolerance it aims at the default one, and stops after a fixed amount of work. Steps
     that the budget does not reach, or that overflow, have infinite faces.
     """
-    allowance = _DEFAULT_WORK / cell_cost(system) if tolerance is None else math.inf
-    faces = _Faces(runs, budget)
+    faces = _Faces.of(runs, budget)
+    work = _DEFAULT_WORK if tolerance is None else math.inf
+    tolerance = tolerance or system.default_tolerance
+    supports = _refine(system, faces, tolerance, work, budget.within(0.7 * budget.remaining))
+    excess = (supports - faces.attained) / widths(faces.attained, system.states)
+    astray = np.flatnonzero(~(excess.max(1) <= _ASTRAY))
+    if len(astray):
+        _relay(system, faces, supports, max(1, int(astray[0]) // 2), budget)
+    return [slabs(*pair) for pair in zip(faces.directions, supports, strict=True)]
+
+
+def _relay(system: System, faces: _Faces, supports: Floats, length: int, budget: Budget) -> None:
+    """Tighten `supports` in legs of `length` steps, each starting from the set before it.
+
+    This forgets how the states of a set came about, but keeps the cells few where disturbances or
+    free modes would multiply them at every step.
+    """
+    for first in range(length, system.steps, length):
+        if budget.expired or not np.isfinite(supports[first - 1]).all():
+            return
+        span = slice(first, first + length)
+        entry = Frame.around(faces.directions[first - 1], supports[first - 1])
+        leg = replace(system, initial=entry.box, steps=len(supports[span]), entry=entry)
+        own = _Faces(faces.directions[span], faces.attained[span].copy())
+        work = _DEFAULT_WORK * leg.steps / system.steps
+        supports[span] = np.minimum(supports[span], _refine(leg, own, _LEG_TOLERANCE, work, budget))
+
+
+def _refine(system: System, faces: _Faces, tolerance: float, work: float, budget: Budget) -> Floats:
+    """Return the proved (steps, faces) supports."""
+    allowance = work / cell_cost(system)
     settled = np.full(faces.attained.shape, -np.inf)
     frontier = faces.bound(system, Cells.root(system), -settled[None], budget)
     while allowance > 0 and frontier.supports.size < _STORED_NUMBERS and not budget.expired:
         worst, steps = frontier.worst(faces.attained, system.states)
-        loose = worst > (tolerance or DEFAULT_TOLERANCE)
+        loose = worst > tolerance
         if not loose.any():
             break
         settled = np.maximum(settled, frontier.supports[~loose].max(0, initial=-np.inf))
@@ -118,5 +155,4 @@ def enclose(
         known = frontier.supports[chosen[parents]]
         frontier = frontier[order[count:]] + faces.bound(system, parts, known, budget)
         allowance -= len(parts) + ROUND_COST
-    supports = np.maximum(settled, frontier.supports.max(0, initial=-np.inf))
-    return [slabs(*pair) for pair in zip(faces.directions, supports, strict=True)]
+    return np.maximum(settled, frontier.supports.max(0, initial=-np.inf))

@@ -40,10 +40,10 @@ class Reachability(Result):
 
 def hazards_of(problem: Problem) -> list[Hazard]:
     """Return the obstacles, which count from step 0, and the goal."""
-    end = (problem.steps or 0) + 1
-    hazards = [Hazard("avoid", (part,), range(end), i) for i, part in enumerate(problem.avoid)]
+    steps = np.arange((problem.steps or 0) + 1)
+    hazards = [Hazard("avoid", (part,), steps, i) for i, part in enumerate(problem.avoid)]
     if problem.goal is not None and len(problem.goal.q):
-        hazards.append(Hazard("goal", (problem.goal,), range(end - 1, end)))
+        hazards.append(Hazard("goal", (problem.goal,), steps[-1:]))
     return hazards
 
 
@@ -105,11 +105,12 @@ def _success(problem: Problem, boxes: tuple[Box, ...]) -> str:
     claims = [f"stays in the sets of steps 1 to {len(boxes)}"]
     claims += ["avoids every obstacle"] * bool(problem.avoid)
     claims += ["ends in the goal"] * (problem.goal is not None)
+    claim = " and ".join(filter(None, [", ".join(claims[:-1]), claims[-1]]))
     ends = zip(boxes[-1].lower[:_SHOWN_STATES], boxes[-1].upper, strict=False)
     ranges = [f"[{lower:.6g}, {upper:.6g}]" for lower, upper in ends]
     ranges += ["..."] * (problem.states > _SHOWN_STATES)
     return (
-        f"every trajectory from the initial set {' and '.join(claims)}. "
+        f"every trajectory from the initial set {claim}. "
         f"The last set spans about {' x '.join(ranges)}."
     )
 

@@ -24,6 +24,7 @@ from lyapcert.analyses.simulation import Trajectories, simulate
 from lyapcert.core.arrays import Bools, Floats, Ints
 from lyapcert.core.budget import Budget
 from lyapcert.core.result import Verdict
+from lyapcert.core.sets import Box
 from lyapcert.encoders.trajectories import Hazard
 from lyapcert.engines.zonotopes import Zonotopes
 
@@ -31,6 +32,7 @@ _WORK = 1e9
 _MOST_ROUNDS = 64
 _MOST_CELLS = 8192
 _MOST_QUERIES = 4096
+_BOXES_AT_ONCE = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,9 +63,25 @@ class _Survey:
     corner: Floats
 
 
+def narrowed(hazard: Hazard, boxes: list[Box]) -> Hazard:
+    """Return `hazard` without the steps whose enclosing box, from step 0 on, is clear of it."""
+    if not all(len(part.q) for part in hazard.sets):
+        return hazard
+    ends = np.array([(box.lower, box.upper) for box in boxes]).transpose(1, 2, 0)
+    threatens = np.concatenate(
+        [
+            _threat(hazard, Zonotopes.of_boxes(*ends[..., first : first + _BOXES_AT_ONCE]))[0]
+            for first in range(0, len(boxes), _BOXES_AT_ONCE)
+        ]
+    )
+    return replace(hazard, steps=np.setdiff1d(hazard.steps, np.flatnonzero(~threatens)))
+
+
 def examine(system: System, hazard: Hazard, runs: Trajectories, budget: Budget) -> Finding:
     """Decide whether every trajectory stays out of `hazard`. `runs` are tried first."""
-    system = replace(system, steps=max(hazard.steps[-1], 1))
+    if not len(hazard.steps):
+        return Finding(Verdict.PROVED)
+    system = replace(system, steps=max(int(hazard.steps[-1]), 1))
     if violation := confirm(system, hazard, runs):
         return Finding(Verdict.REFUTED, violation)
     rng = np.random.default_rng(0)

@@ -4,47 +4,19 @@ Reach-SDP and ReachLipBnB work like this. They differ in how they bound a face.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
 
+from lyapcert.analyses.reach.frames import Frame
 from lyapcert.analyses.reach.system import System
-from lyapcert.analyses.reach.templates import principal_axes, slabs
+from lyapcert.analyses.reach.templates import principal_axes
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.builder import affine_graph, compose
-from lyapcert.core.intervals import extent
-from lyapcert.core.rounding import FLOOR, growth, upward
+from lyapcert.core.rounding import upward
 from lyapcert.core.sets import Box, Polytope
 from lyapcert.engines.zonotopes import Zonotopes
-
-
-@dataclass(frozen=True, eq=False)
-class Frame:
-    """The states `axes.T @ y` for y in `box`. Only those that also lie `within` matter."""
-
-    axes: Floats
-    box: Box
-    within: Polytope
-
-    @classmethod
-    def around(cls, axes: Floats, along: Box, within: Polytope) -> "Frame":
-        """Cover the states with `axes @ x` in `along`, for rows that are nearly orthonormal.
-
-        With x = axes.T @ y, y differs from axes @ x by (I - axes @ axes.T) y.
-        """
-        size = len(axes)
-        skew = np.abs(axes @ axes.T - np.eye(size)).sum(1).max() + size * growth(size)
-        pad = 2 * skew * extent(along).max() if skew < 0.25 else np.inf
-        return cls(axes, Box(along.lower - pad, along.upper + pad), within)
-
-    def pulled_back(self, polytope: Polytope) -> Polytope:
-        """Return a polytope that holds every y of the box whose state lies in `polytope`."""
-        sizes = np.abs(polytope.P) @ (np.abs(self.axes.T) @ extent(self.box))
-        limits = upward(polytope.q + growth(len(self.axes)) * sizes + FLOOR)
-        return Polytope(polytope.P @ self.axes.T, limits)
-
 
 FaceBounds: TypeAlias = Callable[[Frame, Floats], Floats]
 """Bounds the undisturbed successors of a frame along (k, n) directions, and then against them."""
@@ -65,9 +37,8 @@ def march(system: System, clouds: Floats, bound: FaceBounds, budget: Budget) -> 
         if system.disturbance is not None:
             least, most = _enclosure(system.disturbance).mapped(directions).range
             supports = upward(supports + np.append(most, -least))
-        sets.append(slabs(directions, supports))
-        upper, along, minus_lower, against = np.split(supports, 4)
-        frame = Frame.around(axes, Box(-against, along), Box(-minus_lower, upper).polytope)
+        frame = Frame.around(directions, supports)
+        sets.append(frame.within)
     return sets
 
 

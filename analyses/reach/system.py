@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lyapcert.analyses.reach.frames import Frame
 from lyapcert.analyses.simulation import Trajectories, simulate
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
@@ -21,13 +22,17 @@ _STRETCH = 64
 
 @dataclass(frozen=True, eq=False)
 class System:
-    """x' = field(x) + w, under any flow whose domain holds x, for any w in `disturbance`."""
+    """x' = field(x) + w, under any flow whose domain holds x, for any w in `disturbance`.
+
+    For a later leg of a run, the starts are those of the frame `entry`, whose box is `initial`.
+    """
 
     flows: tuple[Flow, ...]
     domains: tuple[Polytope, ...]
     initial: Box
     steps: int
     disturbance: Box | None
+    entry: Frame | None = None
 
     @classmethod
     def of(cls, problem: Problem) -> "System":
@@ -55,6 +60,11 @@ class System:
     @property
     def states(self) -> int:
         return len(self.initial.lower)
+
+    @property
+    def default_tolerance(self) -> float:
+        """The share of a set's width by which each face may be off, for about 2% in volume."""
+        return 0.01 / self.states
 
     def inputs(self, steps: int) -> Box:
         """Return a new box of the start, followed by any disturbances of the first `steps`."""

@@ -23,13 +23,11 @@ def principal_axes(points: Floats) -> tuple[Floats, Floats]:
 
 
 def template(starts: Floats, points: Floats) -> Floats:
-    """Return unit directions for the set that takes `starts` to `points`, the coordinates first.
+    """Return unit directions for the set that takes `starts` to `points`.
 
-    Their number depends only on the number of states.
+    The coordinates come first, and then the principal axes. Their count depends only on the size.
     """
     size = points.shape[1]
-    if size == 1:
-        return np.eye(1)
     axes, lengths = principal_axes(points)
     if size == 2:
         fitted = _outline(_centred(points), axes / lengths[:, None])
@@ -68,12 +66,10 @@ def slabs(directions: Floats, supports: Floats) -> Polytope:
 
 def extent_of(polytope: Polytope) -> Box:
     """Return the box of a polytope that has a face along and against each coordinate."""
-    identity = np.eye(polytope.P.shape[1])
-    ends = [
-        [polytope.q[(axis == polytope.P).all(1)].min() for axis in side * identity]
-        for side in (-1, 1)
-    ]
-    return Box(-np.array(ends[0]), np.array(ends[1]))
+    upright = np.count_nonzero(polytope.P, axis=1) == 1
+    rows, limits = polytope.P[upright], polytope.q[upright, None]
+    against, along = (np.where(rows == side, limits, np.inf).min(0) for side in (-1, 1))
+    return Box(-against, along)
 
 
 def _centred(points: Floats) -> Floats:

@@ -77,7 +77,7 @@ def suspects(hazard: Hazard, states: Floats) -> Iterator[tuple[int, int]]:
     depths = np.nan_to_num(hazard.depth(states[hazard.steps]), nan=-np.inf)
     deepest = depths.max(1)
     for row in np.flatnonzero(deepest >= 0 if hazard.inside else deepest > 0)[:_REPLAYS]:
-        yield hazard.steps[row], int(depths[row].argmax())
+        yield int(hazard.steps[row]), int(depths[row].argmax())
 
 
 def confirm(system: System, hazard: Hazard, runs: Trajectories) -> Violation | None:

@@ -22,7 +22,7 @@ from lyapcert.console import command
     type=float,
     metavar="SHARE",
     help="Refine until faces are within this share of the set's width, however long it takes. "
-    "[default: 0.005, with a few seconds' work at most]",
+    "[default: 0.01 / states, with a few seconds' work at most]",
 )
 @click.option("--plot", metavar="FILE", help="Draw the sets over simulations.")
 def reach(**arguments: Any) -> "lyapcert.Result":

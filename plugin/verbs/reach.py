@@ -33,7 +33,7 @@ def reach(
     Args:
         method: "search", over all steps at once; "sdp", Reach-SDP; or "lipschitz", ReachLipBnB.
         tolerance: Refine until each face is within this share of the set's width, however long
-            that takes. By default it is 0.005, and the work is limited to a few seconds.
+            that takes. By default it is 0.01 / states, and the work is limited to a few seconds.
         plot: A file in which to draw the sets over simulations.
     """
     with session(timeout, threads, progress) as budget:
