@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import torch
 
 NetworkLike: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | torch.nn.Module | Network"
-Inputs: TypeAlias = int | tuple[int, ...] | None
+Inputs: TypeAlias = int | tuple[int, ...] | list[int] | None
 
 _PICKLE_SUFFIXES = {".pt", ".pth", ".pkl", ".pickle", ".ckpt"}
 
@@ -23,7 +23,8 @@ def load_network(source: NetworkLike, inputs: Inputs = None, smooth: bool = Fals
     """Import a network from an ONNX file, an ONNX model or a torch module.
 
     Args:
-        inputs: The size or the shape of one sample, for a network that does not declare it.
+        inputs: The size or the shape of one sample, for a network that does not declare it. A
+            list gives the sizes of parts, which may be separate inputs or one joined input.
         smooth: Whether tanh and sigmoid units are accepted.
     """
     if isinstance(source, Network):
@@ -48,5 +49,6 @@ def load_network(source: NetworkLike, inputs: Inputs = None, smooth: bool = Fals
             f"{source}: a checkpoint is a pickle, and loading one can run code. Export the module "
             "with torch.onnx.export, or load it yourself and pass it to lyapcert in Python."
         )
-    size = math.prod(inputs) if isinstance(inputs, tuple) else inputs
+    joined = sum(inputs) if isinstance(inputs, list) else inputs
+    size = math.prod(joined) if isinstance(joined, tuple) else joined
     return read_network(source, inputs=size, smooth=smooth)

@@ -35,7 +35,7 @@ class LyapunovLoss:
         controller: A module to tune in place of the problem's controller, inside the same limits.
         weights: w1 to w4, on the positivity pool, the decrease pool, and the two worst violations.
         samples: How many random states the pools start with.
-        closeness: The weight on the square of `controller_change`.
+        closeness: The loss is multiplied by 1 + closeness * controller_change**2.
         engine: What finds the worst violations: "search" or "milp".
         gap: The share by which a step's search may fall short of the worst violation.
         timeout: The most seconds for one call or one proof.
@@ -49,7 +49,7 @@ class LyapunovLoss:
         controller: nn.Module | None = None,
         weights: Sequence[float] = (0.01, 0.01, 1.0, 1.0),
         samples: int = 500,
-        closeness: float = 0.01,
+        closeness: float = 10.0,
         engine: Engine = "search",
         gap: float = 0.01,
         seed: int = 0,
@@ -80,9 +80,11 @@ class LyapunovLoss:
             self._last = reading, evaluate(self._pools, *arguments)
         evaluation = self._last[1]
         change, slope = reading.tuning.change(reading.parameters)
-        gradient = evaluation.gradient + self._closeness * slope
+        # An added penalty could outweigh the last violations; a factor vanishes with them.
+        factor = 1 + self._closeness * change
+        gradient = factor * evaluation.gradient + evaluation.value * self._closeness * slope
         gradient = reading.tuning.carry(gradient, reading.parameters)
-        return reading.differentiable(evaluation.value + self._closeness * change, gradient)
+        return reading.differentiable(factor * evaluation.value, gradient)
 
     def worst_violation(self, condition: Condition = "decrease") -> Tensor:
         """Return the largest violation of one condition, with the gradient of that optimum.

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lyapcert.adapters.networks import load_network
+from lyapcert.adapters.networks import Inputs, load_network
 from lyapcert.adapters.problem_file import schema
 from lyapcert.core.arrays import Floats
 from lyapcert.core.errors import InputError
@@ -36,7 +36,8 @@ def _assemble(keys: schema.ProblemKeys, folder: Path) -> Problem:
         controller = _controller(keys.controller, states, folder)
         states, controls = states or controller.network.graph.inputs, len(controller.lower)
     if keys.dynamics is not None:
-        dynamics = _network("dynamics", keys.dynamics, states and states + controls, folder)
+        parts = [states, controls] if states else None
+        dynamics = _network("dynamics", keys.dynamics, parts, folder)
         _check_dynamics(dynamics, states or len(dynamics.graph.outputs), controls)
         states = len(dynamics.graph.outputs)
     if not states:
@@ -68,7 +69,7 @@ def _stated_size(keys: schema.ProblemKeys) -> int | None:
     return next((len(vector) for vector in vectors if isinstance(vector, list) and vector), None)
 
 
-def _network(key: str, source: Any, inputs: int | None, folder: Path) -> Network:
+def _network(key: str, source: Any, inputs: Inputs, folder: Path) -> Network:
     if source is None or isinstance(source, int | float | list | dict):
         raise InputError(f"{key}: expected the path of an ONNX file.")
     try:

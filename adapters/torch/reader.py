@@ -1,5 +1,6 @@
 """Reading a torch module as a network, once or again after every training step."""
 
+import inspect
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lyapcert.adapters.networks import Inputs
 from lyapcert.adapters.onnx import read_network
 from lyapcert.adapters.onnx.runtime import rounding_errors
 from lyapcert.adapters.torch.export import export
@@ -17,16 +19,20 @@ from lyapcert.core.arrays import Bools, Floats
 from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network
 
-Inputs = int | tuple[int, ...] | None
-"""The size or the shape of one sample; None takes it from the module's first linear layer."""
-
 _PROBE_SCALES = (1.0, 0.125, 8.0)
 _PRECISIONS = {torch.float16: np.float16, torch.float32: np.float32, torch.float64: np.float64}
 
 
 def read_module(module: nn.Module, inputs: Inputs = None, *, smooth: bool = False) -> Network:
-    """Return the function that `module` now computes on one sample, in evaluation mode."""
-    return Mirror(module, inputs, smooth=smooth).read().network
+    """Return the function that `module` now computes on one sample, in evaluation mode.
+
+    Without `inputs`, the size of a sample is that of the module's first linear layer.
+    """
+    snapshot = Mirror(module, inputs, smooth=smooth).read()
+    free = {span.start for tensor, span in snapshot.tensors if tensor.requires_grad}
+    network = snapshot.network
+    tensors = (replace(t, trainable=t.trainable and t.span.start in free) for t in network.tensors)
+    return replace(network, tensors=tuple(tensors))
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,13 +80,18 @@ class Mirror:
     """Follows a module. Each `read` runs it once, and lowers it again only if it has to."""
 
     def __init__(self, module: nn.Module, inputs: Inputs = None, *, smooth: bool = False) -> None:
+        # torch.compile wraps a module, and would try to compile the recorder too.
+        module = getattr(module, "_orig_mod", module)
         self._module, self._smooth = module, smooth
         self._name = f"the module {type(module).__name__}"
         self._lowered: _Lowered | None = None
         if not _is_plain_onnx(module):
-            shape = (1, *_sample_shape(module, inputs, self._name))
+            shapes = _sample_shapes(module, inputs, self._name)
             rng = np.random.default_rng(0)
-            self._probes = [torch.tensor(s * rng.normal(size=shape)) for s in _PROBE_SCALES]
+            self._probes = [
+                [scale * rng.normal(size=(1, *shape)) for shape in shapes]
+                for scale in _PROBE_SCALES
+            ]
 
     def read(self) -> Snapshot:
         """Return the module as it is now."""
@@ -108,13 +119,14 @@ class Mirror:
                     )
         return Snapshot(template, parameters, tuple(live))
 
-    def _record(self, probe: Tensor) -> Recording:
+    def _record(self, probe: list[Floats]) -> Recording:
         stored = chain(self._module.parameters(), self._module.buffers())
         like = next((t for t in stored if t.is_floating_point()), torch.empty(0))
         if like.dtype not in _PRECISIONS:
             raise InputError(f"{self._name} is in {like.dtype}. Convert it with `.float()`.")
         with torch.inference_mode(False):
-            return record(self._module, [probe.to(like)], self._name)
+            inputs = [torch.tensor(x, dtype=like.dtype, device=like.device) for x in probe]
+            return record(self._module, inputs, self._name)
 
     def _lower(self, recording: Recording) -> "_Lowered":
         names = _operand_names(self._module, recording)
@@ -164,9 +176,16 @@ def _is_plain_onnx(module: nn.Module) -> bool:
     return type(module) is OnnxModule and not (module._forward_hooks or module._forward_pre_hooks)
 
 
-def _sample_shape(module: nn.Module, inputs: Inputs, name: str) -> tuple[int, ...]:
+def _sample_shapes(module: nn.Module, inputs: Inputs, name: str) -> list[tuple[int, ...]]:
+    """Return the shape of one sample of each of the module's arguments."""
+    if isinstance(inputs, list):
+        arguments = inspect.signature(module.forward).parameters.values()
+        required = [
+            a for a in arguments if a.default is a.empty and a.kind <= a.POSITIONAL_OR_KEYWORD
+        ]
+        return [(size,) for size in inputs] if len(required) == len(inputs) else [(sum(inputs),)]
     if inputs is not None:
-        return inputs if isinstance(inputs, tuple) else (inputs,)
+        return [inputs if isinstance(inputs, tuple) else (inputs,)]
     weighted = (part for part in module.modules() if isinstance(getattr(part, "weight", 0), Tensor))
     first = next(weighted, None)
     if not isinstance(first, nn.Linear):
@@ -174,7 +193,7 @@ def _sample_shape(module: nn.Module, inputs: Inputs, name: str) -> tuple[int, ..
             f"{name} does not start with a Linear layer, so the shape of its input is unknown. "
             "Export it with torch.onnx.export, and pass that model."
         )
-    return (first.in_features,)
+    return [(first.in_features,)]
 
 
 def _operand_names(module: nn.Module, recording: Recording) -> list[str]:
@@ -184,10 +203,8 @@ def _operand_names(module: nn.Module, recording: Recording) -> list[str]:
 
 def _compare(network: Network, recordings: list[Recording]) -> None:
     """Refuse a network that differs from the module by more than the module's rounding."""
-    x, theirs = (
-        np.array([tensor.double().numpy(force=True).ravel() for tensor in tensors])
-        for tensors in zip(*((r.inputs[0], r.output) for r in recordings), strict=True)
-    )
+    x = np.array([_joined(recording.inputs) for recording in recordings])
+    theirs = np.array([_joined((recording.output,)) for recording in recordings])
     like = recordings[0].inputs[0]
     # A GPU may multiply float32 numbers in TF32, which has the precision of float16.
     coarse = like.is_cuda and like.dtype == torch.float32
@@ -200,3 +217,7 @@ def _compare(network: Network, recordings: list[Recording]) -> None:
             f"{network.name} gives {theirs[0]}, but torch's ONNX export of it gives {ours[0]}. "
             "Rewrite it without in-place operations, and with its constants as tensors."
         )
+
+
+def _joined(tensors: tuple[Tensor, ...]) -> Floats:
+    return np.concatenate([tensor.double().numpy(force=True).ravel() for tensor in tensors])

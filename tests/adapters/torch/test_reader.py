@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
+import lyapcert
 from lyapcert.adapters.torch.reader import Mirror, read_module
 from lyapcert.core.errors import InputError
 
@@ -119,6 +120,22 @@ def test_a_convolution_is_read_at_the_shape_given():
     np.testing.assert_allclose(ours, module(x).detach(), atol=1e-5)
     with pytest.raises(InputError, match="shape of its input is unknown"):
         read_module(module)
+
+
+def test_dynamics_may_take_the_state_and_the_control_apart():
+    class Plant(nn.Module):
+        def forward(self, x, u):
+            return 0.5 * x + u.relu()
+
+    controller = {"onnx": nn.Linear(2, 1)}
+    problem = lyapcert.Problem(time="discrete", dynamics=Plant(), controller=controller)
+    assert problem.dynamics.graph([2.0, 4.0, 1.0]).tolist() == [2.0, 3.0]
+
+
+def test_a_frozen_layer_is_not_offered_for_tuning():
+    module = MODULES["leaky"]()
+    module[0].requires_grad_(False)
+    assert {t.name for t in read_module(module).tensors if t.trainable} == {"2.weight", "2.bias"}
 
 
 def through_a_view(m, x):
