@@ -1,7 +1,7 @@
 """Verifying candidates as they would be written, and keeping the best."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from lyapcert.adapters.onnx import model_from_graph, read_network
@@ -13,7 +13,7 @@ from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 from lyapcert.core.result import Verdict
 
-_WORTH_PROVING = 1.01
+_WORTH_PROVING = 1.003
 """A candidate's rate must be this multiple of what is needed, or of what is already proved."""
 
 
@@ -54,10 +54,12 @@ class Attempts:
         """Whether there is a proof which, if the best rate is sought, is of at least `rate`."""
         return self.proof is not None and (not self.best_rate or self.proof.rate >= rate)
 
-    def consider(self, candidates: Iterable[Candidate], until: float = -math.inf) -> None:
+    def consider(self, candidates: Iterator[Candidate], until: float = -math.inf) -> None:
         """Verify each promising candidate, stopping once `until` is `reached`."""
         needed = self.problem.eps2 or 0.0
-        for candidate in candidates:
+        while not (self.reached(until) or self.budget.expired):
+            if (candidate := next(candidates, None)) is None:
+                return
             if self.best is None or candidate.rate > self.best.rate:
                 self.best = candidate
             self.budget.progress(
@@ -66,8 +68,6 @@ class Attempts:
             )
             if candidate.rate > _WORTH_PROVING * (self.proof.rate if self.proof else needed):
                 self.verify(candidate)
-            if self.reached(until) or self.budget.expired:
-                return
 
     def verify(self, candidate: Candidate) -> None:
         """Keep the candidate's proof if it is the best, or else its counterexample."""
@@ -82,5 +82,7 @@ class Attempts:
     def relaxed(self) -> "Attempts":
         """Return attempts at any rate at all, starting from the best candidate of these."""
         attempts = Attempts(replace(self.problem, eps2=None), self.budget, best_rate=True)
-        attempts.consider([self.best] if self.best else [])
+        attempts.best = self.best
+        if self.best is not None and self.best.rate > 0:
+            attempts.verify(self.best)
         return attempts

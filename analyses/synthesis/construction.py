@@ -19,10 +19,12 @@ from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 
-MOST_STATES = 64
+MOST_STATES = 32
 
 _STARTS = 128
+_ALL_BUT_BEST = 0.99
 _NEAR_BEST = 0.95
+"""The shares of the ceiling at which quick and thorough candidates are no longer tried."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,11 +106,9 @@ def _climb(system: System, attempts: Attempts, slowest: Slowest, seed: int) -> N
         simulated = slowest.simulated.rate(problem.discrete) if slowest.simulated else system.pace
         limit = max(simulated, 2 * (problem.eps2 or 0.0), 1e-3 * system.pace)
     goal = _goal(system, attempts, limit)
-    candidates = ladder.thorough_candidates(system, goal, budget, seed)
     if attempts.best_rate:
-        candidates = chain(ladder.quick_candidates(system, goal, budget), candidates)
-    if not attempts.reached(_NEAR_BEST * limit) and not budget.expired:
-        attempts.consider(candidates, _NEAR_BEST * limit)
+        attempts.consider(ladder.quick_candidates(system, goal, budget), _ALL_BUT_BEST * limit)
+    attempts.consider(ladder.thorough_candidates(system, goal, budget, seed), _NEAR_BEST * limit)
 
 
 def _slowest(system: System, local: LocalSystem, attempts: Attempts, seed: int) -> Slowest:

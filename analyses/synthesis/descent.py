@@ -18,7 +18,7 @@ from lyapcert.analyses.synthesis.system import Candidate, Goal, System, square_r
 from lyapcert.core.arrays import Floats, Ints
 from lyapcert.core.budget import Budget
 
-_MOST_VERTICES = 60_000
+_MOST_ENTRIES = 2_500_000
 _MOST_ROWS = 128
 _WATCHED = 400
 _STEPS = 400
@@ -45,14 +45,16 @@ def fitted_norms(
 ) -> Iterator[Candidate]:
     """Yield fitted norms of ever more rows, while their vertices are few enough to list."""
     system = _contracting(system)
-    if math.comb(2 * system.states + len(_walls(system)), system.states - 1) > _MOST_VERTICES:
+    if not _listable(system, system.states + 4):
+        # Free switching includes the true one, and has fewer vertices.
         system = replace(system, cones=tuple(replace(c, guard=c.guard[:0]) for c in system.cones))
     count = system.states
-    while count <= _MOST_ROWS and _vertex_count(system, count) <= _MOST_VERTICES:
-        rows, rate = _descend(system, _spread(rng, count, system.states), goal, budget, rng)
+    rows = np.linalg.qr(rng.normal(size=(count, count)))[0]
+    while _listable(system, count):
+        rows, rate = _descend(system, _extended(rows, count, rng), goal, budget, rng)
         yield one_norm(rows, system.basis, rate)
-        lengths = np.linalg.norm(rows, axis=1, keepdims=True)
-        system = system.transformed(square_root(rows.T @ (rows / lengths)))
+        rounder = square_root(rows.T @ (rows / np.linalg.norm(rows, axis=1, keepdims=True)))
+        system, rows = system.transformed(rounder), rows @ np.linalg.inv(rounder)
         count += max(2, round(count * min(0.5, 2 / system.states)))
 
 
@@ -80,13 +82,15 @@ def _emphasis(growths: Floats, softness: float) -> Floats:
     return weights / weights.sum()
 
 
-def _spread(rng: np.random.Generator, count: int, states: int) -> Floats:
-    """Return unit rows that have repelled each other, so that their 1-norm is nearly round."""
-    rows = rng.normal(size=(count, states))
-    for _ in range(100):
-        rows /= np.linalg.norm(rows, axis=1, keepdims=True)
-        rows -= 0.5 * states / count * ((rows @ rows.T) ** 3 - np.eye(count)) @ rows
-    return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+def _extended(rows: Floats, count: int, rng: np.random.Generator) -> Floats:
+    """Add light rows up to `count`, each in a direction far from those of the others."""
+    lengths = np.linalg.norm(rows, axis=1)
+    options = rng.normal(size=(50 * count, rows.shape[1]))
+    options *= 0.3 * lengths.mean() / np.linalg.norm(options, axis=1, keepdims=True)
+    while len(rows) < count:
+        nearness = np.abs(options @ rows.T) / np.linalg.norm(rows, axis=1)
+        rows = np.vstack([rows, options[nearness.max(1).argmin()]])
+    return rows
 
 
 def _walls(system: System) -> Floats:
@@ -96,8 +100,9 @@ def _walls(system: System) -> Floats:
     return normals[~repeated]
 
 
-def _vertex_count(system: System, rows: int) -> int:
-    return math.comb(rows + len(_walls(system)), system.states - 1)
+def _listable(system: System, rows: int) -> bool:
+    vertices = math.comb(rows + len(_walls(system)), system.states - 1)
+    return rows <= _MOST_ROWS and vertices * system.states**2 <= _MOST_ENTRIES
 
 
 def _descend(

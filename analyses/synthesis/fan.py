@@ -22,11 +22,17 @@ _REGION_ROWS = 4096
 
 
 def fans(system: System, goal: Goal, budget: Budget, sizes: Sequence[int]) -> Iterator[Candidate]:
-    """Yield a candidate for each size of fan, each in coordinates that make the last one round."""
+    """Yield a candidate for each size of fan, each in coordinates that make the last one round.
+
+    A proof costs the square of the size, so fine fans that suffice stop once they gain little.
+    """
+    rate = goal.needed
     for size in sizes:
-        angles = _rays(system, size)
-        values, rate = best_weights(*_conditions(system, angles), goal, budget)
+        angles, previous = _rays(system, size), rate
+        values, rate = best_weights(*_conditions(system, angles), goal, budget, rate)
         yield Candidate(fan_network(angles, values), system.basis, rate)
+        if size > _FINE and goal.needed < rate < 1.02 * previous:
+            return
         system = system.transformed(_rounding(angles, values))
 
 
@@ -66,7 +72,7 @@ def _histories(system: System, angles: Floats, count: int) -> Floats:
 
 
 def _preimages(system: System, rays: Floats) -> tuple[Floats, Floats]:
-    """Return the unit states that some cone maps onto one of the `rays` or zero, and their images."""
+    """Return the unit states that a cone maps onto one of the `rays` or zero, and their images."""
     sources, images = [], []
     for cone in system.cones:
         (a, b), (c, d) = cone.A

@@ -22,7 +22,8 @@ _PATIENCE = 2
 def quick_candidates(system: System, goal: Goal, budget: Budget) -> Iterator[Candidate]:
     """Yield the candidates that take a fraction of a second."""
     if system.states == 2:
-        return fans(system, goal, budget, _COARSE_FANS)
+        coarse = fans(system, goal, budget, _COARSE_FANS)
+        return _while_gaining(coarse, goal) if system.flows else coarse
     return modal_norms(system, goal, budget)
 
 
@@ -30,12 +31,11 @@ def thorough_candidates(
     system: System, goal: Goal, budget: Budget, seed: int
 ) -> Iterator[Candidate]:
     """Yield the rest."""
-    if system.states == 2:
+    if system.states == 2 and not system.flows:
         yield from _while_gaining(fans(system, goal, budget, _FINE_FANS), goal)
     elif system.states > 2:
-        norms = _while_gaining(
-            fitted_norms(system, goal, budget, np.random.default_rng(seed)), goal
-        )
+        fitted = fitted_norms(system, goal, budget, np.random.default_rng(seed))
+        norms = _while_gaining(fitted, goal)
         yield from islice(norms, 4)
         # Polytopes see only the cones, so they cannot adapt to the rest of a region.
         if not system.flows:
@@ -56,12 +56,12 @@ def reversed_in_time(system: System) -> System | None:
 
 
 def _while_gaining(candidates: Iterable[Candidate], goal: Goal) -> Iterator[Candidate]:
-    """Stop after two candidates in a row that close under a twentieth of the gap to the goal."""
-    gap, idle = np.inf, 0
+    """Stop after two candidates in a row that each close under a tenth of the gap to the goal."""
+    best, idle = -np.inf, 0
     for candidate in candidates:
         yield candidate
-        left = goal.enough - candidate.rate
-        idle = 0 if left < 0.95 * gap and gap > 0 else idle + 1
-        gap = min(gap, left)
+        aim = goal.needed if best < goal.needed else goal.enough
+        idle = 0 if aim - candidate.rate < 0.9 * max(aim - best, 0) else idle + 1
+        best = max(best, candidate.rate)
         if idle == _PATIENCE:
             return

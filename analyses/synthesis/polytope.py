@@ -18,20 +18,21 @@ from lyapcert.core.budget import Budget
 from lyapcert.core.builder import Builder
 from lyapcert.core.graph import Graph
 
-_MOST_ROWS = 400
+_MOST_FAILURES = 2
+_MOST_PROGRAMS = 2000
 _LONGEST_ROW = 1e3
 
 
 def polytope_norms(system: System, goal: Goal, budget: Budget) -> Iterator[Candidate]:
     """Yield a candidate for each rate, in a bisection of the goal, at which the rows close."""
     fastest = np.abs(np.linalg.eigvals(system.matrices)).max() or system.pace
-    steps = [1.0] if system.discrete else np.array([1.0, 0.3, 0.1]) / fastest
+    steps = [1.0] if system.discrete else np.array([1.0, 0.3]) / fastest
     low = goal.needed
     for step in steps:
         high, failures = min(goal.enough, 0.9 / step), 0
-        while failures < 3 and high - low > max(goal.precision, 0.03) * high:
-            aim = low + (high - low) * (0.25 if failures else 0.5)
-            rate = (low + 3 * aim) / 4
+        while failures < _MOST_FAILURES and high - low > max(goal.precision, 0.03) * high:
+            aim = low + (high - low) * (0.25 if failures or low == goal.needed else 0.7)
+            rate = (low + aim) / 2
             rows = _closure(system, step, rate, aim, budget)
             if rows is None:
                 high, failures = aim, failures + 1
@@ -49,7 +50,7 @@ def _closure(system: System, step: float, rate: float, aim: float, budget: Budge
     maps = identity + step * system.generators
     rows = np.vstack([identity, -identity])
     waiting = deque(rows)
-    tidy_at = 4 * len(rows)
+    tidy_at, programs = 4 * len(rows), 0
     while waiting:
         row = waiting.popleft()
         if not (rows == row).all(1).any():
@@ -59,11 +60,13 @@ def _closure(system: System, step: float, rate: float, aim: float, budget: Budge
             if height > 1 - step * rate:
                 rows = np.vstack([rows, reduced / (1 - step * aim)])
                 waiting.append(rows[-1])
+        programs += len(maps)
         if len(rows) >= tidy_at:
+            programs += len(rows)
             rows = _essential(rows, budget)
             tidy_at = len(rows) * 3 // 2 + 8
         budget.progress(f"closing a polytope at rate {rate:.4g}: {len(rows)} faces")
-        if len(rows) > _MOST_ROWS or np.abs(rows).max() > _LONGEST_ROW or budget.expired:
+        if programs > _MOST_PROGRAMS or np.abs(rows).max() > _LONGEST_ROW or budget.expired:
             return None
     return _essential(rows, budget)
 

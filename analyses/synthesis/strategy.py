@@ -1,16 +1,21 @@
 """Choosing between construction and training, for what the caller asked."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
+from lyapcert.analyses.descent.published import train_as_published
 from lyapcert.analyses.instability import Slowest
 from lyapcert.analyses.instability.orbit import Evidence
-from lyapcert.analyses.repair.training import Trained, better
+from lyapcert.analyses.repair.fitting import fit
+from lyapcert.analyses.repair.training import Trained
 from lyapcert.analyses.synthesis.construction import Construction, construct
 from lyapcert.core.budget import Budget
 from lyapcert.core.problem import Problem
 from lyapcert.core.result import Bracket
 
+_MOST_STARTS = 30
 _GROWTH = (4, 8, 16)
 """The first hidden layer's units for each state, when training picks the widths."""
 
@@ -48,44 +53,41 @@ def synthesize(
     prescribed = published or widths is not None
     built = construct(problem, budget, seed, best_rate and not prescribed)
     outcome = _from_construction(problem, built, tune_controller)
-    if outcome.hopeless is not None or (built.proved and not prescribed):
-        return outcome
-    if budget.expired and not prescribed:
+    settled = built.proved and not (best_rate and _improvable(problem, built))
+    if outcome.hopeless is not None or (not prescribed and (settled or budget.expired)):
         return outcome
     if published:
-        from lyapcert.analyses.descent.published import train_as_published
-
         return Outcome(train_as_published(problem, widths, budget, seed=seed), built.slowest)
-    from lyapcert.analyses.repair.fitting import fit
-
-    trained = None
-    for shape in [widths] if widths else [(k * problem.states, k) for k in _GROWTH]:
-        attempt = fit(
-            problem,
-            shape,
-            budget,
-            seed=seed,
-            teacher=built.network.graph,
-            tune_controller=tune_controller,
-            best_rate=best_rate,
-            attempts=_attempts(budget) if widths else 2,
-        )
-        trained = better(trained or attempt, attempt)
-        if trained.proved or budget.expired:
+    teacher = built.network.graph
+    train = partial(
+        fit, problem, budget=budget, seed=seed, tune_controller=tune_controller, best_rate=best_rate
+    )
+    if widths is not None:
+        attempts = None if budget.deadline < math.inf else _MOST_STARTS
+        return Outcome(train(widths, teacher=teacher, attempts=attempts), built.slowest)
+    # A teacher that failed may have a misleading shape, so each size also starts without it.
+    schedule = [((k * problem.states, k), start) for k in _GROWTH for start in (teacher, None)]
+    for shape, start in schedule[:1] if built.proved else schedule:
+        trained = train(shape, teacher=start, attempts=2)
+        if _standing(trained) > _standing(outcome.best) and (trained.proved or not outcome.reached):
+            outcome = Outcome(trained, built.slowest)
+        if outcome.best.proved or budget.expired:
             break
-    if trained and (trained.proved or prescribed or _improves(trained, outcome)):
-        return Outcome(trained, built.slowest)
     return outcome
 
 
-def _attempts(budget: Budget) -> int | None:
-    """Go on until the timeout if there is one."""
-    return None if budget.deadline < float("inf") else 30
+def _improvable(problem: Problem, built: Construction) -> bool:
+    """Whether training may raise the rate: a fan on cones already has the best of any shape."""
+    motion = built.slowest.checked or built.slowest.simulated
+    general = problem.states > 2 or problem.region is not None
+    return general and motion is not None and built.estimate < 0.9 * motion.rate(problem.discrete)
 
 
-def _improves(trained: Trained, outcome: Outcome) -> bool:
-    """A proved rate, however small, is worth more than a smaller violation."""
-    return outcome.reached is None and trained.violation < outcome.best.violation
+def _standing(trained: Trained) -> tuple[bool, float]:
+    """Rank proved networks by their rate, above the others by their violation."""
+    if (answer := trained.verification) is None:
+        return False, -trained.violation
+    return True, answer.rate.lower if answer.rate else 0.0
 
 
 def _from_construction(problem: Problem, built: Construction, tune_controller: bool) -> Outcome:

@@ -15,6 +15,8 @@ from lyapcert.core.graph import Graph
 from lyapcert.core.problem import Problem
 from lyapcert.encoders.dynamics import Flow
 
+_MOST_CORNER_STATES = 8
+
 
 @dataclass(frozen=True)
 class Goal:
@@ -106,7 +108,7 @@ class System:
         return np.vstack(states), np.vstack(motions)
 
     def far(self, directions: Floats, shares: Floats) -> tuple[Floats, Floats]:
-        """Return states and motions along `directions`, at `shares` of the way to the region's edge.
+        """Return states and motions along `directions`, at `shares` of the way to the boundary.
 
         Each pair is scaled to a unit state, which no homogeneous V can tell from the true one.
         """
@@ -123,9 +125,9 @@ class System:
         return states / sizes, (motions - self.discrete * centre) @ self.basis.T / sizes
 
     def corners(self) -> Floats:
-        """Return the directions of the corners of the region, where `far` has anything to say."""
+        """Return the directions of the region's corners, if they matter and are few."""
         region = self.problem.region
-        if region is None or not self.flows:
+        if region is None or not self.flows or self.states > _MOST_CORNER_STATES:
             return np.empty((0, self.states))
         grid = np.meshgrid(*np.column_stack([region.lower, region.upper]))
         return (np.reshape(grid, (self.states, -1)).T - self.problem.equilibrium) @ self.basis.T

@@ -9,15 +9,19 @@ from typing import Any
 
 import onnx
 
+from lyapcert.analyses.centring import centre_flows
+from lyapcert.analyses.guarantees import conclude
 from lyapcert.analyses.instability.orbit import Evidence
 from lyapcert.analyses.repair.movement import Movement, movement
 from lyapcert.analyses.synthesis import strategy
 from lyapcert.analyses.synthesis.strategy import Outcome
 from lyapcert.analyses.verification import Verification
+from lyapcert.certificates import with_certificate_of_models
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
 from lyapcert.core.problem import Problem
 from lyapcert.core.result import HIDDEN, Bracket, Result, Verdict
+from lyapcert.engines.exact import OutOfReach
 from lyapcert.inputs import PathLike, ProblemLike, load_problem
 from lyapcert.outputs import Destination
 from lyapcert.session import Progress, checked_seed, session, verb
@@ -31,18 +35,19 @@ class Synthesis(Result):
     """The answer of `synthesize`. It is refuted only if the system is proved to be unstable.
 
     Attributes:
-        eps1, eps2, residual, radius: As in `verification`, the proof of the networks as stored.
+        eps1, eps2, level, residual, radius: As in `verification`, the proof of the stored networks.
         rate: An eps2 that is proved for the network, and one that fails.
         units: The number of V's hidden units.
         evidence: Checked motion that grows or, if unknown, that decays more slowly than eps2.
         trajectory: If unknown, a simulated trajectory that grew. It proves nothing.
         violation: If unknown, the worst relative violation found on the best network.
         controller_moved: How far the written controller is from the original.
-        output, controller_output: The files that were written.
+        output, controller_output, certificate: The files that were written.
     """
 
     eps1: float | None = None
     eps2: float | None = None
+    level: float | None = None
     residual: float | None = None
     radius: float | None = None
     rate: Bracket | None = None
@@ -53,6 +58,7 @@ class Synthesis(Result):
     controller_moved: Movement | None = None
     output: Path | None = None
     controller_output: Path | None = None
+    certificate: Path | None = None
     verification: Verification | None = field(default=None, metadata=HIDDEN, repr=False)
     model: onnx.ModelProto | None = field(default=None, metadata=HIDDEN, repr=False)
     controller_model: onnx.ModelProto | None = field(default=None, metadata=HIDDEN, repr=False)
@@ -67,6 +73,7 @@ def synthesize(
     best_rate: bool = False,
     method: str = "auto",
     controller_out: PathLike | None = None,
+    certificate: PathLike | None = None,
     seed: int = 0,
     timeout: float | None = None,
     threads: int | None = None,
@@ -80,6 +87,7 @@ def synthesize(
         best_rate: Go on from the first proof, to as large an eps2 as can be proved.
         method: "auto", or "paper" for the two training algorithms of Dai et al. (2020).
         controller_out: Tune the problem's controller if need be, and write it here.
+        certificate: If proved, the file to write the proof to, for `check`.
         seed: The same seed gives the same networks.
     """
     if method not in ("auto", "paper"):
@@ -88,36 +96,55 @@ def synthesize(
         raise InputError("--method paper has no --best-rate or --controller-out. Leave one out.")
     with session(timeout, threads, progress) as budget:
         system = load_problem(problem)
-        destination = Destination.checked(output, controller_out, problem=system)
-        outcome = strategy.synthesize(
-            system,
-            budget,
-            widths=None if widths is None else _checked_widths(widths),
-            published=method == "paper",
-            best_rate=best_rate,
-            tune_controller=controller_out is not None,
-            seed=checked_seed(seed),
+        destination = Destination.checked(
+            output, controller_out, problem=system, certificate=certificate
         )
-        motion, best = outcome.hopeless, outcome.best
-        if motion is not None and motion.exponent > 0:
-            summary = (
-                f"The equilibrium is unstable: {motion.describe(system.discrete)}. This was "
-                f"checked in {motion.arithmetic} arithmetic, so no Lyapunov function exists."
+        try:
+            outcome = strategy.synthesize(
+                system,
+                budget,
+                widths=None if widths is None else _checked_widths(widths),
+                published=method == "paper",
+                best_rate=best_rate,
+                tune_controller=controller_out is not None,
+                seed=checked_seed(seed),
             )
-            return Synthesis(verdict=Verdict.REFUTED, summary=summary, evidence=motion)
-        written = destination.write(best.network, best.controller, best.proved)
-        findings, lines = _findings(system, outcome, budget)
-        moved = None
-        if system.controller is not None and best.controller is not None:
-            moved = movement(system, system.controller.network, best.controller)
-            lines.append(moved.describe("The controller"))
-        return Synthesis(
-            summary="\n".join(lines + written.remarks),
-            units=best.network.graph.kinks,
-            controller_moved=moved,
-            **findings,
-            **vars(written),
+        except OutOfReach as limit:
+            summary = f"Whether the modes cover the states is undecided: {limit}."
+            return Synthesis(verdict=Verdict.UNKNOWN, summary=summary, advice="Allow more time.")
+        result = _report(system, outcome, destination, budget)
+        return with_certificate_of_models(result, certificate, system, budget)
+
+
+def _report(
+    problem: Problem, outcome: Outcome, destination: Destination, budget: Budget
+) -> Synthesis:
+    """Write the networks, unless the system is unstable, and say what is known."""
+    motion, best = outcome.hopeless, outcome.best
+    if motion is not None and motion.exponent > 0:
+        summary = (
+            f"The equilibrium is unstable: {motion.describe(problem.discrete)}. This was checked "
+            f"in {motion.arithmetic} arithmetic, so no Lyapunov function exists."
         )
+        residual = centre_flows(problem)[1] or None
+        if residual:
+            summary += f"\nThis is about the problem recentred by up to {residual:.3g}."
+        return Synthesis(
+            verdict=Verdict.REFUTED, summary=summary, evidence=motion, residual=residual
+        )
+    written = destination.write(best.network, best.controller, best.proved)
+    findings, lines = _findings(problem, outcome, budget)
+    moved = None
+    if problem.controller is not None and best.controller is not None:
+        moved = movement(problem, problem.controller.network, best.controller)
+        lines.append(moved.describe("The controller"))
+    return Synthesis(
+        summary="\n".join(lines + written.remarks),
+        units=best.network.graph.kinks,
+        controller_moved=moved,
+        **findings,
+        **vars(written),
+    )
 
 
 def _checked_widths(widths: Sequence[int]) -> tuple[int, ...]:
@@ -137,7 +164,8 @@ def _findings(
 ) -> tuple[dict[str, Any], list[str]]:
     """Return the fields that depend on the verdict, and the first lines of the summary."""
     if (proof := outcome.best.verification) is not None:
-        names = ("eps1", "eps2", "residual", "radius", "rate")
+        proof = conclude(proof, budget)
+        names = ("eps1", "eps2", "level", "residual", "radius", "rate")
         facts = {name: getattr(proof, name) for name in names}
         return {"verdict": Verdict.PROVED, "verification": proof, **facts}, [proof.summary]
     run, violation = outcome.slowest.simulated, outcome.best.violation
