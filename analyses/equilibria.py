@@ -31,9 +31,12 @@ class Rest:
     residual: float
 
 
-def nearest_equilibrium(problem: Problem, near: Floats, budget: Budget) -> Rest | None:
-    """Return the equilibrium nearest to `near` among those that Newton's method leads to."""
+def nearest_equilibrium(problem: Problem, budget: Budget) -> Rest | None:
+    """Return the equilibrium nearest to the stated one, of those that Newton's method leads to."""
+    near = problem.equilibrium
     flows, starts = closed_loop(problem), _starts(problem, near)
+    if stated := _at_rest(problem, flows, near):
+        return stated
     with np.errstate(all="ignore"):
         roots = np.vstack([_roots(problem, flow, starts, budget) for flow in flows])
     for _ in range(_MOST_TRIED):
@@ -42,7 +45,8 @@ def nearest_equilibrium(problem: Problem, near: Floats, budget: Budget) -> Rest 
         root = roots[np.abs(roots - near).sum(1).argmin()]
         rests = [rest for x in _spellings(root) if (rest := _at_rest(problem, flows, x))]
         if rests:
-            return min(rests, key=lambda rest: rest.residual)
+            least = min(rest.residual for rest in rests)
+            return next(rest for rest in rests if rest.residual <= 100 * least)
         roots = roots[np.abs(roots - root).max(1) > _NEGLIGIBLE * np.abs(root).max()]
     return None
 
@@ -62,8 +66,7 @@ def describe(problem: Problem, rest: Rest | None) -> str:
 
 def suggestion(problem: Problem) -> str:
     """Look for an equilibrium to put in the place of a wrong one."""
-    budget = Budget().within(_ADVICE_SECONDS)
-    return describe(problem, nearest_equilibrium(problem, problem.equilibrium, budget))
+    return describe(problem, nearest_equilibrium(problem, Budget().within(_ADVICE_SECONDS)))
 
 
 def diagnosis(problem: Problem, flows: Sequence[SnappedFlow]) -> str:

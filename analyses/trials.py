@@ -82,12 +82,16 @@ class Trials:
         self.centred, self.budget, self.engine, self.nodes = centred, budget, engine, 0
         self.observe, self.level = observe, level
 
-    def attempt(self, condition: Condition, eps: float | None) -> Trial[Evidence]:
+    def decide(self, condition: Condition, eps: float | None) -> tuple[list[Obligation], Decision]:
         build = positivity_obligations if condition == "positivity" else decrease_obligations
         obligations = below(build(self.centred, eps), self.centred.lyapunov, self.level)
         decision = self.engine([obligation.query for obligation in obligations], self.budget)
         self.nodes += decision.nodes
         self.observe(condition, eps, decision)
+        return obligations, decision
+
+    def attempt(self, condition: Condition, eps: float | None) -> Trial[Evidence]:
+        obligations, decision = self.decide(condition, eps)
         if decision.witness is None or decision.index is None:
             return Trial(eps, decision.verdict, Evidence(obligations, decision, None))
         obligation = obligations[decision.index]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lyapcert.core.arrays import Floats
+from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network
 from lyapcert.core.sets import Box, Polytope
 
@@ -53,3 +54,14 @@ class Problem:
     @property
     def discrete(self) -> bool:
         return self.time == "discrete"
+
+
+class EquilibriumOutside(InputError):
+    """The stated equilibrium is not inside the region. `problem` is valid otherwise."""
+
+    def __init__(self, message: str, problem: Problem) -> None:
+        super().__init__(message)
+        self.problem = problem
+
+    def __reduce__(self) -> tuple[type[InputError], tuple[str]]:
+        return InputError, (str(self),)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lyapcert.core.arrays import Floats
+from lyapcert.core.arrays import Floats, Ints
 from lyapcert.core.builder import Builder
 from lyapcert.core.graph import Graph
 from lyapcert.core.sets import Box, Directions
@@ -34,23 +34,23 @@ def walls(box: Box) -> list[Box]:
 
 def overshoots(flow: Flow, box: Box) -> list[Graph]:
     """Return, for each of the `walls`, how far x' lies beyond it, and the rows of the guard."""
-    graphs = []
-    for axis in range(len(box.lower)):
-        for side, wall in ((1.0, box.upper[axis]), (-1.0, box.lower[axis])):
-            builder = Builder(len(box.lower))
-            successor = builder.call(flow.field, builder.input)
-            excess = builder.combine((side, successor[[axis]]), bias=-side * wall)
-            graphs.append(builder.finish(excess, builder.call(flow.guard, builder.input)))
-    return graphs
+    builder = Builder(len(box.lower))
+    excesses, guard = _excesses(builder, flow, box), builder.call(flow.guard, builder.input)
+    return [builder.finish(excess, guard) for excess in excesses[:, None]]
 
 
-def depth_where_reached(graph: Graph, lyapunov: Graph) -> Graph:
-    """Return -V(x), constrained to the feasible states at which `graph` has an objective >= 0."""
-    builder = Builder(graph.inputs)
-    objective, constraints = np.split(builder.call(graph, builder.input), [1])
+def leaving(flow: Flow, box: Box, lyapunov: Graph) -> Graph:
+    """Return -V(x), constrained to the states that `flow` takes to a wall of `box` or beyond."""
+    builder = Builder(lyapunov.inputs)
+    farthest = _excesses(builder, flow, box)
+    while len(farthest) > 1:
+        half = (len(farthest) + 1) // 2
+        first, second = farthest[:half], farthest[-half:]
+        lead = builder.combine((1.0, second), (-1.0, first), left=0.0)
+        farthest = builder.combine((1.0, first), (1.0, lead))
     value = builder.call(lyapunov, builder.input)
-    negated = builder.combine((-1.0, np.concatenate([value, objective])))
-    return builder.finish(negated, constraints)
+    negated = builder.combine((-1.0, np.concatenate([value, farthest])))
+    return builder.finish(negated, builder.call(flow.guard, builder.input))
 
 
 def widened(flow: Flow, equilibrium: Floats, angles: Floats) -> Flow:
@@ -61,3 +61,9 @@ def widened(flow: Flow, equilibrium: Floats, angles: Floats) -> Flow:
     weight = np.hstack([np.eye(len(rows)), -np.outer(angles, np.ones(len(distances)))])
     guard = builder.finish(builder.affine(np.concatenate([rows, distances]), weight))
     return Flow(flow.mode, flow.field, guard)
+
+
+def _excesses(builder: Builder, flow: Flow, box: Box) -> Ints:
+    successor = np.repeat(builder.call(flow.field, builder.input), 2)
+    limits = np.column_stack([-box.upper, box.lower]).ravel()
+    return builder.combine((np.resize([1.0, -1.0], len(limits)), successor), bias=limits)

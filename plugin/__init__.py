@@ -16,9 +16,11 @@ if TYPE_CHECKING:
     from lyapcert.milp import MILP as MILP
     from lyapcert.modules import to_module as to_module
     from lyapcert.problem import Problem as Problem
+    from lyapcert.verbs.attraction import attraction as attraction
     from lyapcert.verbs.bound import bound as bound
     from lyapcert.verbs.check import check as check
     from lyapcert.verbs.encode import encode as encode
+    from lyapcert.verbs.equilibrium import equilibrium as equilibrium
     from lyapcert.verbs.export import export as export
     from lyapcert.verbs.finetune import finetune as finetune
     from lyapcert.verbs.lipschitz import certified_radii as certified_radii
@@ -40,10 +42,12 @@ _HOMES = {
     "Result": "core.result",
     "Verdict": "core.result",
     "attach": "hook",
+    "attraction": "verbs.attraction",
     "bound": "verbs.bound",
     "certified_radii": "verbs.lipschitz",
     "check": "verbs.check",
     "encode": "verbs.encode",
+    "equilibrium": "verbs.equilibrium",
     "export": "verbs.export",
     "finetune": "verbs.finetune",
     "incremental_constraint": "verbs.lipschitz",

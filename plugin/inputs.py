@@ -14,10 +14,11 @@ import lyapcert.adapters.onnx  # noqa: F401
 from lyapcert.adapters.files import PathLike
 from lyapcert.adapters.networks import NetworkLike, load_network
 from lyapcert.adapters.problem_file import read_problem
+from lyapcert.analyses.equilibria import suggestion
 from lyapcert.core.arrays import Floats
 from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network
-from lyapcert.core.problem import Problem
+from lyapcert.core.problem import EquilibriumOutside, Problem
 from lyapcert.core.sets import Box
 
 __all__ = [
@@ -43,7 +44,10 @@ def load_problem(source: ProblemLike) -> Problem:
             "A problem is the path of a YAML or JSON file, or a lyapcert.Problem, "
             f"not {type(source).__name__}."
         )
-    return read_problem(source)
+    try:
+        return read_problem(source)
+    except EquilibriumOutside as error:
+        raise EquilibriumOutside(f"{error} {suggestion(error.problem)}", error.problem) from None
 
 
 def load_numbers(name: str, values: ArrayLike) -> Floats:

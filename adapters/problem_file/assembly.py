@@ -12,7 +12,7 @@ from lyapcert.adapters.problem_file import schema
 from lyapcert.core.arrays import Floats
 from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network
-from lyapcert.core.problem import Controller, Mode, Problem
+from lyapcert.core.problem import Controller, EquilibriumOutside, Mode, Problem
 from lyapcert.core.sets import Box, Polytope
 
 
@@ -23,7 +23,9 @@ def build_problem(document: Any, name: str, folder: Path) -> Problem:
         _check_question(problem)
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
-    return replace(problem, name=name)
+    problem = replace(problem, name=name)
+    _check_equilibrium(problem)
+    return problem
 
 
 def _assemble(keys: schema.ProblemKeys, folder: Path) -> Problem:
@@ -188,13 +190,18 @@ def _check_question(problem: Problem) -> None:
             f"eps2 is {problem.eps2}, but in discrete time V(x') <= (1 - eps2) V(x) can only hold "
             "for eps2 <= 1. It is the share of V that each step must remove."
         )
+
+
+def _check_equilibrium(problem: Problem) -> None:
     if (region := problem.region) is not None:
         outside = (problem.equilibrium <= region.lower) | (problem.equilibrium >= region.upper)
         if outside.any():
             at = outside.argmax()
-            raise InputError(
+            raise EquilibriumOutside(
+                f"{problem.name}: "
                 f"the equilibrium must lie in the interior of the region, but equilibrium[{at}] = "
                 f"{problem.equilibrium[at]} is not strictly between {region.lower[at]} and "
                 f"{region.upper[at]}. Widen 'region', or correct 'equilibrium' (the origin by "
-                "default)."
+                "default).",
+                problem,
             )

@@ -38,14 +38,14 @@ def plot_verification(
         space, history = figure.subplots(1, 2, width_ratios=(5, 4))
         layers.draw_values(space, plane, lyapunov)
         layers.draw_pieces(space, plane, network.graph)
-        _draw_problem(space, plane, problem)
-        violation = _violations(plane, problem, lyapunov, flows)
+        draw_problem(space, plane, problem)
+        violation = violations(plane, problem, lyapunov, flows)
         layers.shade(space, plane, violation, layers.RED, "a condition fails (sampled)")
 
         def position(x: Floats) -> Floats:
             return x[..., plane.shown] if problem.states > 1 else np.append(x, lyapunov(x), -1)
 
-        times, states = _trajectories(problem, flows, plane, witness)
+        times, states = trajectories(problem, flows, plane, _starts(plane, witness))
         layers.draw_paths(space, position(states), problem.discrete)
         _draw_history(history, times, lyapunov(states)[..., 0], problem, witness is not None)
         space.plot(*position(problem.equilibrium), "k+", markersize=10, label="equilibrium")
@@ -68,14 +68,15 @@ def _window(problem: Problem, anchor: Floats) -> Box:
     return Box(centre - radii, centre + radii)
 
 
-def _draw_problem(axes: Axes, plane: Plane, problem: Problem) -> None:
+def draw_problem(axes: Axes, plane: Plane, problem: Problem) -> None:
+    """Draw the boundaries of the modes and of the region."""
     domains = [mode.domain for mode in problem.modes]
     layers.draw_outlines(axes, plane, domains, color=layers.ORANGE, label="mode boundaries")
     if problem.region is not None:
         layers.draw_outlines(axes, plane, [problem.region.polytope], color="k", label="region")
 
 
-def _violations(plane: Plane, problem: Problem, lyapunov: Graph, flows: Sequence[Flow]) -> Floats:
+def violations(plane: Plane, problem: Problem, lyapunov: Graph, flows: Sequence[Flow]) -> Floats:
     """Sample the worst violation, less a margin so that rounding at a tie is not tinted."""
     conditions = [positivity(lyapunov, problem.equilibrium, problem.eps1 or 0.0)]
     conditions += [decrease(lyapunov, f, problem.discrete, problem.eps2 or 0.0) for f in flows]
@@ -89,16 +90,20 @@ def _violations(plane: Plane, problem: Problem, lyapunov: Graph, flows: Sequence
     return plane.sample(worst)
 
 
-def _trajectories(
-    problem: Problem, flows: Sequence[Flow], plane: Plane, witness: Floats | None
-) -> tuple[Floats, Floats]:
-    """Return times and states. The run from the counterexample, if any, is the last."""
+def _starts(plane: Plane, witness: Floats | None) -> Floats:
+    """Return states on a ring, and then the counterexample, if any."""
     angles = 2 * np.pi * (np.arange(_STARTS) + 0.25) / _STARTS
     circle = np.column_stack([np.cos(angles), np.sin(angles)])[:, : len(plane.shown)]
     extent = plane.window.upper - plane.window.lower
     starts = plane.embed(plane.window.centre[plane.shown] + 0.42 * extent[plane.shown] * circle)
-    if witness is not None:
-        starts = np.vstack([starts, witness])
+    return starts if witness is None else np.vstack([starts, witness])
+
+
+def trajectories(
+    problem: Problem, flows: Sequence[Flow], plane: Plane, starts: Floats
+) -> tuple[Floats, Floats]:
+    """Return the times and states of runs, for as long as one is in sight and away from x*."""
+    extent = plane.window.upper - plane.window.lower
     dt = None if problem.discrete else time_step(flows, starts, problem.equilibrium)
     states = simulate(flows, starts, _STEPS, dt=dt).states
     distance = (np.abs(states - problem.equilibrium) / extent).max(-1)

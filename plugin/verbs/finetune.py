@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnx
 
+from lyapcert.analyses.guarantees import conclude
 from lyapcert.analyses.repair.movement import Movement, movement
 from lyapcert.analyses.repair.training import Trained
 from lyapcert.analyses.repair.tuning import repair
@@ -32,7 +33,7 @@ class Repair(Result):
 
     Attributes:
         moved, controller_moved: How far V and the controller are from the originals.
-        eps1, eps2, residual, radius: As in `verification`, the proof of the networks as stored.
+        eps1, eps2, level, residual, radius: As in `verification`, the proof of the stored networks.
         violation: If unknown, the worst violation found, relative to V or to |x - x*|_1.
         output, controller_output, certificate: The files that were written.
         model, controller_model: The tuned networks.
@@ -43,6 +44,7 @@ class Repair(Result):
     controller_moved: Movement | None = None
     eps1: float | None = None
     eps2: float | None = None
+    level: float | None = None
     residual: float | None = None
     radius: float | None = None
     violation: float | None = None
@@ -109,7 +111,8 @@ def _moves(problem: Problem, original: Network, trained: Trained) -> dict[str, M
 def _findings(problem: Problem, trained: Trained, budget: Budget) -> tuple[dict[str, Any], str]:
     """Return the fields that depend on the verdict, and the first lines of the summary."""
     if (proof := trained.verification) is not None:
-        facts = {name: getattr(proof, name) for name in ("eps1", "eps2", "residual", "radius")}
+        proof, names = conclude(proof, budget), ("eps1", "eps2", "level", "residual", "radius")
+        facts = {name: getattr(proof, name) for name in names}
         return {"verdict": Verdict.PROVED, "verification": proof, **facts}, proof.summary
     if budget.expired:
         reason, advice = budget.reason, "Allow more time, or go on from the unproved network."

@@ -5,6 +5,7 @@ from typing import Any
 
 from lyapcert.analyses import verification
 from lyapcert.analyses.certification import certify
+from lyapcert.analyses.guarantees import conclude
 from lyapcert.analyses.resuming import Checkpoint
 from lyapcert.analyses.trials import Engine
 from lyapcert.analyses.verification import Verification
@@ -81,6 +82,7 @@ def verify(
             result = verify_by_milp(
                 system, lyapunov, budget, solver=solver, bounds=bounds, best_rate=best_rate
             )
+        result = conclude(result, budget)
         make = partial(certify, system, lyapunov, result, budget)
         result = with_certificate(result, certificate, make)
         if plot is not None:

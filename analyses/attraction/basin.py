@@ -1,0 +1,78 @@
+"""The part of a sublevel set that surrounds x*, as rays from x* sample it. Nothing here proves."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lyapcert.core.arrays import Floats
+from lyapcert.core.graph import Graph
+from lyapcert.core.sets import Box, Directions
+from lyapcert.encoders.sublevel import walls
+
+_RAYS = 384
+_STOPS = 192
+_LEVELS = 64
+_WALL_SAMPLES = 256
+_SHARE_SAMPLES = 20
+"""In thousands."""
+
+
+@dataclass(frozen=True, eq=False)
+class Rays:
+    """Segments from `centre` to `ends` on the walls of a box.
+
+    Attributes:
+        stops: Shares of a segment, from 0 to 1.
+        heights: (rays, stops), the highest V met so far.
+    """
+
+    centre: Floats
+    ends: Floats
+    stops: Floats
+    heights: Floats
+
+    @classmethod
+    def cast(cls, lyapunov: Graph, centre: Floats, box: Box, nearest: float = 1e-6) -> "Rays":
+        """Sample V from the share `nearest` of each segment on."""
+        size = len(centre)
+        directions = Directions(size).sample(np.random.default_rng(0), _RAYS)
+        directions = np.vstack([np.eye(size), -np.eye(size), directions])
+        offsets = directions * np.where(directions > 0, box.upper - centre, centre - box.lower)
+        stops = np.append(0.0, np.geomspace(nearest, 1, _STOPS))
+        values = np.array([lyapunov(centre + stop * offsets)[:, 0] for stop in stops]).T
+        return cls(centre, centre + offsets, stops, np.maximum.accumulate(values, 1))
+
+    def extent(self, level: float) -> Box:
+        """Return the box around the states at which the rays first reach `level`."""
+        shares = np.array([np.interp(level, heights, self.stops) for heights in self.heights])
+        states = self.centre + shares[:, None] * (self.ends - self.centre)
+        return Box(states.min(0), states.max(0))
+
+
+def fence(lyapunov: Graph, centre: Floats, box: Box, outlier: Floats) -> Box | None:
+    """If V dips again at `outlier`, return a part of `box` without it, with V high on its walls."""
+    path = lyapunov(centre + np.linspace(0, 1, _STOPS)[:, None] ** 2 * (outlier - centre))[:, 0]
+    if not path.max() > 1.02 * max(path[-1], 0.0):
+        return None
+    reach = (np.abs(outlier - centre) / (box.upper - box.lower)).max()
+    rays = Rays.cast(lyapunov, centre, box, 1e-2 * reach)
+    fences = [
+        Box(np.maximum(found.lower, box.lower), np.minimum(found.upper, box.upper))
+        for found in map(rays.extent, path.max() * np.linspace(0, 1, _LEVELS + 1)[1:] ** 0.5)
+        if ((found.lower < centre) & (centre < found.upper)).all() and not found.contains(outlier)
+    ]
+    return max(fences, key=lambda found: _lowest_on_walls(lyapunov, centre, found), default=None)
+
+
+def share(lyapunov: Graph, level: float, box: Box, region: Box) -> float:
+    """Estimate how much of the volume of `region` lies in its part `box` and has V <= level."""
+    rng = np.random.default_rng(0)
+    inside = np.mean([lyapunov(box.sample(rng, 1000)) <= level for _ in range(_SHARE_SAMPLES)])
+    return float(inside * np.prod((box.upper - box.lower) / (region.upper - region.lower)))
+
+
+def _lowest_on_walls(lyapunov: Graph, centre: Floats, box: Box) -> float:
+    rng = np.random.default_rng(0)
+    states = [wall.sample(rng, _WALL_SAMPLES) for wall in walls(box)]
+    states += [centre.clip(wall.lower, wall.upper) for wall in walls(box)]
+    return float(lyapunov(np.vstack(states)).min())
