@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
-from lyapcert.analyses.repair.layers import trainable
-from lyapcert.analyses.repair.starts import random_start, teacher_frame
+from lyapcert.analyses.repair.imitation import imitate, round_frame
+from lyapcert.analyses.repair.layers import random_bowl, trainable
 from lyapcert.analyses.repair.training import Trained, better, train
 from lyapcert.core.budget import Budget
 from lyapcert.core.graph import Graph
@@ -30,23 +31,21 @@ def fit(
     """Train networks with these hidden `widths` until one is proved, or else return the best.
 
     Args:
-        teacher: A V with V(x*) = 0, proved or not, whose shape the starts imitate.
+        teacher: A V with V(x*) = 0, proved or not. A start that fails imitates it and tries again.
+        best_rate: Try every slope, and keep the highest proved rate.
         attempts: The most starts; without it, only the budget ends a search that fails.
     """
     rng, best = np.random.default_rng(seed), None
-    frame = np.eye(problem.states) if teacher is None else teacher_frame(problem, teacher, rng)
-    for attempt in itertools.count():
-        graph = random_start(problem, widths, _SLOPES[attempt % len(_SLOPES)], frame, rng)
-        trained = train(
-            problem,
-            trainable(graph),
-            budget,
-            seed=int(rng.integers(2**32)),
-            tune_controller=tune_controller,
-            best_rate=best_rate,
-        )
+    run = partial(train, problem, rng=rng, tune_controller=tune_controller, best_rate=best_rate)
+    frame = np.eye(problem.states) if teacher is None else round_frame(problem, teacher, rng)
+    for attempt in itertools.count(1):
+        slope = _SLOPES[(attempt - 1) % len(_SLOPES)]
+        start = trainable(random_bowl(problem, widths, slope, frame, rng))
+        trained = run(start, budget)
+        if teacher is not None and not (trained.proved or budget.expired):
+            trained = better(trained, run(imitate(problem, start, teacher, rng, budget), budget))
         best = better(best or trained, trained)
-        done = best.proved and (not best_rate or attempt + 1 >= len(_SLOPES))
-        if done or budget.expired or attempt + 1 == attempts:
+        done = best.proved and (not best_rate or attempt >= len(_SLOPES))
+        if done or budget.expired or attempt == attempts:
             break
-    return best
+    return best or trained

@@ -60,7 +60,7 @@ def train(
     network: Network,
     budget: Budget,
     *,
-    seed: int = 0,
+    rng: np.random.Generator,
     tune_controller: bool = False,
     best_rate: bool = False,
     least_change: bool = False,
@@ -72,7 +72,7 @@ def train(
         least_change: Go on from the first proof, back towards the original weights.
     """
     centre(problem, network)
-    trainer = _Trainer(problem, network, budget, seed, tune_controller)
+    trainer = _Trainer(problem, network, budget, rng, tune_controller)
     trained, iterate = trainer.prove(trainer.descent.run(trainer.design.start))
     if trained.proved and least_change and trainer.descent.steps:
         closer, _ = trainer.prove(trainer.retreat(iterate))
@@ -84,7 +84,12 @@ def train(
 
 class _Trainer:
     def __init__(
-        self, problem: Problem, network: Network, budget: Budget, seed: int, tune_controller: bool
+        self,
+        problem: Problem,
+        network: Network,
+        budget: Budget,
+        rng: np.random.Generator,
+        tune_controller: bool,
     ) -> None:
         self.design = design(problem, network, tune_controller)
         if len(self.design.start) > MOST_PARAMETERS:
@@ -92,7 +97,7 @@ class _Trainer:
                 f"{network.name} has {len(self.design.start):,} parameters to train, and the "
                 f"limit is {MOST_PARAMETERS:,}. Use a smaller network."
             )
-        self.descent = Descent(self.design, np.random.default_rng(seed), budget)
+        self.descent = Descent(self.design, rng, budget)
         self._problem, self._budget = problem, budget
 
     def prove(self, iterate: Iterate, eps2: float | None = None) -> tuple[Trained, Iterate]:

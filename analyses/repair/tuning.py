@@ -1,12 +1,14 @@
 """Repairing someone's network: the smallest change is tried first, and bolder ones if it fails."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
 import numpy as np
 
-from lyapcert.analyses.repair.design import tensor_scales
-from lyapcert.analyses.repair.pins import drawn_in, kinks_through, pin
+from lyapcert.analyses.repair.design import design, tensor_scales
+from lyapcert.analyses.repair.imitation import imitate
+from lyapcert.analyses.repair.pins import drawn_in, kinks_through
 from lyapcert.analyses.repair.training import Trained, better, train
 from lyapcert.analyses.verification import verify
 from lyapcert.core.budget import Budget
@@ -15,8 +17,8 @@ from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 from lyapcert.core.result import Verdict
 
-_SHAKES = (0.01, 0.03, 0.1, 0.1, 0.2, 0.3, 0.5, 0.5, 1.0, 1.0)
-"""The noise added to the weights for each restart, relative to their tensors."""
+_SLIGHT_NOISE = (0.01, 0.03, 0.1)
+_HEAVY_NOISE = (0.1, 0.2, 0.3, 0.5, 1.0, 1.0)
 
 
 def repair(
@@ -33,40 +35,57 @@ def repair(
             "be stored tensors that a Gemm, MatMul or Conv node applies to the input."
         )
     rng, best = np.random.default_rng(seed), Trained(network, controller, None, math.inf)
-    for start in _starts(problem, network, rng):
-        if best.proved or budget.expired:
+    for start in _starts(problem, network, rng, budget):
+        if budget.expired:
             break
         trained = train(
-            problem,
-            start,
-            budget,
-            seed=int(rng.integers(2**32)),
-            tune_controller=tune_controller,
-            least_change=True,
+            problem, start, budget, rng=rng, tune_controller=tune_controller, least_change=True
         )
         best = better(best, trained)
+        if best.proved:
+            break
     return best
 
 
-def _starts(problem: Problem, network: Network, rng: np.random.Generator) -> Iterator[Network]:
-    """Yield the network, then with ever more kinks drawn onto x*, then with ever more noise.
+def _starts(
+    problem: Problem, network: Network, rng: np.random.Generator, budget: Budget
+) -> Iterator[Network]:
+    """Yield networks to train from, in order of their likely distance from `network`."""
+    bases = []
+    for base in _with_kinks_at_equilibrium(problem, network):
+        bases.append(base)
+        yield base
+    ends = [bases[0], bases[-1]]
+    for base, noise in zip(itertools.cycle(ends), _SLIGHT_NOISE):
+        yield _shaken(problem, base, noise, rng)
+    # Imported late: few repairs get this far, and the constructions bring heavy packages.
+    from lyapcert.analyses.synthesis.construction import construct
 
-    With fewer kinks at x* than states, V is linear along a line through x* and so not positive.
+    teacher = construct(problem, budget, int(rng.integers(2**32)), best_rate=False).network.graph
+    for base, noise in zip(itertools.cycle(ends), _HEAVY_NOISE):
+        shaken = _shaken(problem, base, noise, rng)
+        yield imitate(problem, shaken, teacher, rng, budget)
+        yield shaken
+
+
+def _with_kinks_at_equilibrium(problem: Problem, network: Network) -> Iterator[Network]:
+    """Yield the network, and then the same with ever more of its kinks drawn onto x*.
+
+    With fewer kinks there than states, V is linear along a line through x*, and so not positive.
     """
-    x, scales = problem.equilibrium, tensor_scales(network)
-    through = len(kinks_through(network, x))
+    through = len(kinks_through(network, problem.equilibrium))
     others, count = network.graph.kinks - through, problem.states
-    if through >= problem.states:
+    if through >= problem.states or not others:
         yield network
-    while count < 2 * others:
-        yield drawn_in(network, x, scales, count)
+    while others:
+        yield drawn_in(network, problem.equilibrium, tensor_scales(network), count)
+        if count >= others:
+            break
         count *= 2
-    for turn, shake in enumerate(_SHAKES):
-        base = (
-            network
-            if through >= problem.states and turn % 2 == 0
-            else drawn_in(network, x, scales, others)
-        )
-        pins = pin(base, x, scales)
-        noise = pins.project(rng.normal(size=(1, len(scales))), base.parameters)[0]
-        yield pins.stored(pins.restore(base.parameters + shake * scales * noise))
+
+
+def _shaken(problem: Problem, network: Network, noise: float, rng: np.random.Generator) -> Network:
+    """Return the network with Gaussian `noise`, relative to each tensor, that keeps its pins."""
+    layout = design(problem, network, False)
+    step = layout.parts[0].project(rng.normal(size=(1, len(layout.start))), layout.start)[0]
+    return layout.stored(layout.restore(layout.start + noise * layout.scales * step))[0]
