@@ -15,6 +15,7 @@ VERSION = 1
 MAX_BYTES = 2**31
 """The most that a checkpoint may unpack to."""
 _MARK = "lyapcert-checkpoint"
+_DAMAGE = (OSError, ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
 def write_checkpoint(path: PathLike, arrays: Mapping[str, np.ndarray]) -> None:
@@ -39,7 +40,7 @@ def read_checkpoint(path: PathLike) -> dict[str, np.ndarray]:
             }
         if arrays.pop(_MARK, np.array(0)).tolist() != VERSION:
             raise ValueError(f"it lacks the mark of format {VERSION}")
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+    except _DAMAGE as error:
         raise InputError(
             f"{path} is not a checkpoint that this release can read ({error}). Give another path."
         ) from None

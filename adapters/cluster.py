@@ -38,9 +38,10 @@ class Cluster:
             future.cancel()
             return future
 
-    @staticmethod
-    def lost(future: Future[Any]) -> bool:
-        """Whether the cluster gave up on a finished future, whose work must then be done here."""
+    def lost(self, future: Future[Any]) -> bool:
+        """Whether the cluster will never give this result, so that its work must be done here."""
+        if not future.done():
+            return self._client.status != "running"
         return future.cancelled() or isinstance(future.exception(), KilledWorker | CancelledError)
 
 

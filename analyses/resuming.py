@@ -18,6 +18,8 @@ from lyapcert.core.sets import Box
 from lyapcert.engines import search
 from lyapcert.engines.search.tasks import Task
 
+_PARTS = ("tasks", "basis", "log", "ends")
+
 
 class Checkpoint:
     """An engine that is the search, starting from the file at `path` if there is one."""
@@ -29,7 +31,7 @@ class Checkpoint:
     def __call__(self, queries: Sequence[Query], budget: Budget) -> Decision:
         key = digest(queries) + ("-recorded" if self._record else "")
         names = [f"{key}.{index}" for index in range(len(queries))]
-        known = all(f"{name}.tasks" in self._arrays for name in names)
+        known = all(f"{name}.{part}" in self._arrays for name in names for part in _PARTS)
         resume = [_unpacked(self._arrays, name, i) for i, name in enumerate(names)] if known else []
         decision = search.decide(queries, budget, self._record, resume)
         remainders = decision.remainders
@@ -56,9 +58,7 @@ def _packed(name: str, remainder: search.Remainder) -> dict[str, np.ndarray]:
 
 
 def _unpacked(arrays: Mapping[str, np.ndarray], name: str, index: int) -> search.Remainder:
-    rows, basis, log, ends = (
-        arrays[f"{name}.{part}"] for part in ("tasks", "basis", "log", "ends")
-    )
+    rows, basis, log, ends = (arrays[f"{name}.{part}"] for part in _PARTS)
     tasks = tuple(
         Task(index, Box(*row[3:].reshape(2, -1)), float(row[0]), int(row[1]), secant=bool(row[2]))
         for row in rows

@@ -159,7 +159,8 @@ def recentring_remark(residual: float) -> str:
 def _remarks(facts: dict[str, Any]) -> list[str]:
     remarks = []
     if rate := facts["rate"]:
-        remarks.append(f"The best eps2 lies in [{rate.lower:.6g}, {rate.upper:.6g}].")
+        bracket = f"The best eps2 lies in [{rate.lower:.6g}, {rate.upper:.6g}]."
+        remarks.append(bracket if rate.upper else "No positive eps2 works.")
     if residual := facts["residual"]:
         remarks.append(recentring_remark(residual))
     return remarks

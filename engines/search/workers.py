@@ -65,13 +65,14 @@ class Workers:
 
     def outcome(self, job: Job, future: Future[Outcome | None]) -> Outcome | None:
         """Wait for a walk. Return None if the budget ends first."""
-        while not (future.done() or self._budget.expired):
-            wait([future], _POLL_SECONDS)
-        if not future.done():
-            return None
-        if self._budget.cluster is not None and self._budget.cluster.lost(future):
-            return self.outcome(job, self._pool.submit(self._run, job))
-        return future.result()
+        cluster = self._budget.cluster
+        while not self._budget.expired:
+            done = future.done() or bool(wait([future], _POLL_SECONDS).done)
+            if cluster is not None and cluster.lost(future):
+                cluster, future = None, self._pool.submit(self._run, job)
+            elif done:
+                return future.result()
+        return None
 
 
 @cache

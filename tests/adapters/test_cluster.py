@@ -1,0 +1,60 @@
+import itertools
+import os
+import signal
+
+import pytest
+from distributed import Client, LocalCluster
+
+import lyapcert
+from tests.support.searches import long_proof
+
+# Dask leaves the sockets of a killed worker for the garbage collector.
+pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
+
+
+@pytest.fixture(scope="module")
+def client():
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 100}
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
+        Client(cluster) as client,
+    ):
+        yield client
+
+
+def at_report(number, action):
+    count = itertools.count(1)
+    return lambda _: next(count) == number and action()
+
+
+def test_workers_give_the_answers_of_one_machine(client):
+    for eps2 in (0.01, 0.3):
+        here = lyapcert.verify(*long_proof(eps2))
+        there = lyapcert.verify(*long_proof(eps2), scheduler=client.scheduler.address)
+        assert (there.verdict, there.nodes, there.summary) == (
+            here.verdict,
+            here.nodes,
+            here.summary,
+        )
+    assert sum(client.run(lambda dask_worker: dask_worker.state.executed_count).values()) > 20
+
+
+def test_the_part_of_a_killed_worker_is_redone(client):
+    victim = next(iter(client.run(os.getpid).values()))
+    kill = at_report(1, lambda: os.kill(victim, signal.SIGKILL))
+    result = lyapcert.verify(*long_proof(), scheduler=client, progress=kill)
+    assert victim not in client.run(os.getpid).values()
+    assert (result.verdict, result.nodes) == ("proved", lyapcert.verify(*long_proof()).nodes)
+
+
+def test_work_goes_on_here_when_the_client_is_closed(client):
+    other = Client(client.scheduler.address, set_as_default=False)
+    result = lyapcert.verify(
+        *long_proof(), scheduler=other, progress=at_report(1, other.close), timeout=60
+    )
+    assert (result.verdict, result.nodes) == ("proved", lyapcert.verify(*long_proof()).nodes)
+
+
+def test_an_address_that_is_no_schedulers_is_bad_input():
+    with pytest.raises(lyapcert.InputError, match="No Dask scheduler answers"):
+        lyapcert.verify(*long_proof(), scheduler="nonsense://127.0.0.1")

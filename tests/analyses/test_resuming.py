@@ -1,0 +1,68 @@
+import itertools
+import threading
+from functools import partial
+
+import numpy as np
+import pytest
+
+import lyapcert
+from lyapcert.adapters.checkpoint_file import read_checkpoint
+from lyapcert.analyses.resuming import Checkpoint
+from lyapcert.analyses.verification import verify
+from lyapcert.core.budget import Budget
+from lyapcert.engines import search
+from lyapcert.engines.search.tree import CLOSED, OPEN, SPLIT, STALLED
+from lyapcert.inputs import load_network
+from tests.support.searches import long_proof
+
+
+def stopped_after(walks):
+    interrupt, count = threading.Event(), itertools.count(1)
+    return Budget(progress=lambda _: next(count) < walks or interrupt.set(), interrupt=interrupt)
+
+
+@pytest.mark.parametrize("record", [False, True])
+def test_stopped_runs_add_up_to_the_whole_proof(tmp_path, record):
+    (problem, model), path = long_proof(), tmp_path / "search.checkpoint"
+    network, runs = load_network(model), []
+    whole = verify(problem, network, Budget(), engine=partial(search.decide, record=record))
+    while not runs or runs[-1].verdict == "unknown":
+        runs.append(verify(problem, network, stopped_after(3), engine=Checkpoint(path, record)))
+    assert len(runs) > 2 and runs[-1].verdict == whole.verdict == "proved"
+    assert sum(run.nodes for run in runs) == whole.nodes
+    assert len(runs[-1].proofs) == len(whole.proofs)
+    for (_, resumed), (_, direct) in zip(runs[-1].proofs, whole.proofs, strict=True):
+        for tree, expected in zip(resumed.trees, direct.trees, strict=True):
+            kinds = np.bincount(tree & 7, minlength=6)
+            assert kinds[OPEN] == 0 and kinds[CLOSED] + kinds[STALLED] == kinds[SPLIT] + 1
+            assert np.array_equal(tree, expected)
+
+
+def test_the_checkpoint_of_another_problem_is_not_used(tmp_path):
+    (problem, model), path = long_proof(), tmp_path / "search.checkpoint"
+    engine = Checkpoint(path)
+    assert verify(problem, load_network(model), Budget(), engine=engine).verdict == "proved"
+    verify(problem, load_network(model), Budget().within(0), engine=engine)
+    assert lyapcert.verify(problem, model, checkpoint=path).nodes == 0
+    assert lyapcert.verify(problem.replace(eps2=0.3), model, checkpoint=path).verdict == "refuted"
+
+
+def test_a_damaged_checkpoint_is_refused_or_reads_the_same(tmp_path):
+    (problem, model), path = long_proof(), tmp_path / "search.checkpoint"
+    verify(problem, load_network(model), stopped_after(5), engine=Checkpoint(path))
+    data, arrays = path.read_bytes(), read_checkpoint(path)
+    for place in np.random.default_rng(0).integers(len(data), size=60):
+        path.write_bytes(data[:place] + bytes([data[place] ^ 4]) + data[place + 1 :])
+        try:
+            damaged = read_checkpoint(path)
+        except lyapcert.InputError as error:
+            assert "not a checkpoint" in str(error)
+        else:
+            assert all(np.array_equal(array, arrays[name]) for name, array in damaged.items())
+
+
+def test_a_file_that_is_no_checkpoint_is_left_alone(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(lyapcert.InputError, match=r"notes\.txt is not a checkpoint"):
+        lyapcert.verify(*long_proof(), checkpoint=tmp_path / "notes.txt", timeout=1e-3)
+    assert (tmp_path / "notes.txt").read_text() == "mine"
