@@ -83,6 +83,7 @@ class Abstraction:
             nonnegative=np.append(~self.equality, False),
         )
 
+    @np.errstate(over="ignore", invalid="ignore")
     def bound(self, direction: Floats, y: Floats) -> float:
         """Return the upper bound on `direction @ outputs` that any variables `y` prove.
 
@@ -106,14 +107,14 @@ class Abstraction:
         return np.append(row[:-1] / scale, 0.0), scale, row[-1]
 
 
-def lmi_size(layers: Layers) -> int:
-    """Return the order of the matrix that `abstraction` leads to."""
+def _order(layers: Layers) -> int:
+    """Return the length of v."""
     return 1 + sum(int(_varying(layer.values).sum()) for layer in layers[:-1])
 
 
 def abstraction(layers: Layers, within: Polytope | None = None) -> Abstraction:
     """Return the quadratic constraints of `layers`, on the states that also lie `within`."""
-    size = lmi_size(layers)
+    size = _order(layers)
     axes = Forms(np.eye(size), np.zeros(size))
     one, scaled = axes[np.array([-1])], axes[np.arange(size - 1)]
     products = [(one + scaled, one + scaled.times(-1.0), False)]

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.sparse import csr_array
+from scipy.sparse import csc_matrix, csr_array, diags_array, eye_array, vstack
 
-from lyapcert.core.arrays import Bools, Floats
+from lyapcert.core.arrays import Bools, Floats, Ints
 from lyapcert.core.rounding import growth, longest_row, magnitude, matrix_magnitude
 
 
@@ -45,12 +45,18 @@ class LMI:
         rounding = growth(len(self.offset) + longest_row(self.weights))
         return 0.5 * (product + product.T), 0.5 * rounding * (scale + scale.T)
 
-    def entries(self) -> tuple[Floats, csr_array]:
-        """Return (constant, basis), so that the flattened matrix is `constant + basis @ y`."""
+    def conic(self, rows: Ints, columns: Ints) -> tuple[csc_matrix, Floats]:
+        """Return (A, b), such that b - A y lies in a nonnegative cone and a semidefinite one.
+
+        The second cone lists the entries at `rows` and `columns`, which cover one triangle, with
+        those off the diagonal times the root of 2.
+        """
         outer = _outer_products(csr_array(self.first), csr_array(self.second)).T.tocsr()
-        transposed = np.arange(self.size**2).reshape(self.size, self.size).T.ravel()
-        symmetric = 0.5 * (outer + outer[transposed])
-        return symmetric @ self.offset, symmetric @ self.weights
+        both = outer[rows * self.size + columns] + outer[columns * self.size + rows]
+        triangle = diags_array(np.where(rows == columns, 0.5, np.sqrt(0.5))) @ both
+        signs = -eye_array(len(self.cost), format="csr")[self.nonnegative]
+        side = np.concatenate([np.zeros(signs.shape[0]), -(triangle @ self.offset)])
+        return csc_matrix(vstack([signs, triangle @ self.weights])), side
 
 
 def _outer_products(first: csr_array, second: csr_array) -> csr_array:

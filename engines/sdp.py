@@ -1,8 +1,8 @@
-"""Bounds by DeepSDP: solved by Clarabel, then proved from its multipliers."""
+"""Bounds by DeepSDP: solved by Clarabel or SCS, then proved from its multipliers."""
 
 import numpy as np
 
-from lyapcert.adapters.clarabel import solve_lmi
+from lyapcert.adapters.sdp import solve_lmi
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
@@ -13,8 +13,8 @@ from lyapcert.encoders.relaxation import count_unstable
 from lyapcert.engines.crown.condensing import condensed
 from lyapcert.engines.crown.propagation import crown, relax
 
-LARGEST_ORDER = 128
-"""An interior-point step on a matrix of order n stores about n**4 / 4 numbers."""
+LARGEST_ORDER = 256
+"""A program of order n stores about n**3 numbers, and each step takes an eigendecomposition."""
 
 
 def sdp_bounds(

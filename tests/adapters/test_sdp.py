@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.sparse import csr_array
 
-from lyapcert.adapters.clarabel import solve_lmi
+from lyapcert.adapters.sdp import solve_lmi
 from lyapcert.core.budget import Budget
 from lyapcert.core.rational import rationals
 from lyapcert.encoders.lmi import LMI
@@ -20,9 +20,11 @@ def eigenvalue_program(matrix):
 MATRIX = np.random.default_rng(0).normal(size=(5, 5))
 
 
-def test_the_solver_finds_the_largest_eigenvalue():
-    (y,) = solve_lmi(eigenvalue_program(MATRIX), Budget())
-    assert y == pytest.approx(np.linalg.eigvalsh(MATRIX + MATRIX.T)[-1] / 2, abs=1e-6)
+@pytest.mark.parametrize(("size", "accuracy"), [(5, 1e-6), (45, 1e-3)], ids=["clarabel", "scs"])
+def test_each_solver_finds_the_largest_eigenvalue(size, accuracy):
+    matrix = np.random.default_rng(0).normal(size=(size, size))
+    (y,) = solve_lmi(eigenvalue_program(matrix), Budget())
+    assert y == pytest.approx(np.linalg.eigvalsh(matrix + matrix.T)[-1] / 2, rel=accuracy)
 
 
 def test_the_matrix_is_within_its_error_of_the_exact_one():
