@@ -5,8 +5,9 @@ import numpy as np
 from lyapcert.adapters.highs import solve_lp
 from lyapcert.core.arrays import Bools, Floats
 from lyapcert.core.budget import Budget
+from lyapcert.core.rounding import FLOOR
 from lyapcert.core.sets import Box
-from lyapcert.encoders.milp.program import Solution, Status
+from lyapcert.encoders.milp.program import Status
 from lyapcert.encoders.relaxation import Layers, hidden_spans
 from lyapcert.engines.branching.nodes import Nodes
 from lyapcert.engines.crown.descent import Choice, estimate
@@ -29,14 +30,15 @@ def settle(
     ]
     forms, split = np.vstack([*walls, _forms(layers, conditions)]), np.flatnonzero(sides)
     is_goal = np.arange(len(forms)) >= len(split)
-    solution = _widest_margin(forms, is_goal, layers[0].z, budget)
-    x = None if solution.x is None else solution.x[:-1].clip(layers[0].z.lower, layers[0].z.upper)
-    if solution.status == Status.INFEASIBLE:
+    status, x, duals = _widest_margin(forms, is_goal, layers[0].z, budget)
+    if status == Status.INFEASIBLE:
         conditions = conditions[:0]
-        solution = _widest_margin(forms[~is_goal], ~is_goal[~is_goal], layers[0].z, budget)
-    if solution.duals is None:
+        _, _, duals = _widest_margin(
+            forms[~is_goal], np.ones(len(split), bool), layers[0].z, budget
+        )
+    if duals is None:
         return False, x
-    duals, push = solution.duals.clip(0), np.zeros_like(leaf.sides)
+    push = np.zeros_like(leaf.sides)
     push[0, split] = sides[split] * duals[: len(split)]
     objective = duals[len(split) :] @ conditions
     choice = Choice(leaf.choice.mix, push, np.zeros((1, 1)))
@@ -54,9 +56,23 @@ def _forms(layers: Layers, objective: Floats) -> Floats:
     return np.column_stack([dual.coefficients[0], dual.constant])
 
 
-def _widest_margin(forms: Floats, soft: Bools, box: Box, budget: Budget) -> Solution:
-    """Maximise t where the `soft` forms are at least t and the others at least 0."""
-    matrix = np.column_stack([-forms[:, :-1], soft])
-    lower, upper = np.append(box.lower, -np.inf), np.append(box.upper, np.inf)
-    margin = np.arange(len(lower)) == len(box.lower)
-    return solve_lp(margin, matrix, forms[:, -1], lower=lower, upper=upper, budget=budget)
+def _widest_margin(
+    forms: Floats, soft: Bools, box: Box, budget: Budget
+) -> tuple[Status, Floats | None, Floats | None]:
+    """Maximise t where the `soft` forms are at least t and the others at least 0.
+
+    The solver's tolerances are absolute, so it sees the unit box and forms of size 1. The state and
+    the duals come back in the original units.
+    """
+    radius = 0.5 * box.upper - 0.5 * box.lower
+    slopes, values = forms[:, :-1] * radius, forms[:, :-1] @ box.centre + forms[:, -1]
+    sizes = np.abs(slopes).sum(1) + np.abs(values) + FLOOR
+    matrix = np.column_stack([-slopes / sizes[:, None], soft])
+    limits = np.append(np.ones(len(radius)), np.inf)
+    found = solve_lp(
+        np.isinf(limits), matrix, values / sizes, lower=-limits, upper=limits, budget=budget
+    )
+    if found.x is None or found.duals is None:
+        return found.status, None, None
+    x = box.centre + radius * found.x[:-1]
+    return found.status, x.clip(box.lower, box.upper), found.duals.clip(0) / sizes

@@ -27,7 +27,7 @@ def no_attack(monkeypatch):
 @pytest.mark.parametrize("seed", range(8))
 def test_the_verdict_flips_at_the_exact_maximum(seed):
     rng = np.random.default_rng(seed)
-    scale = 10.0 ** rng.integers(-2, 3)
+    scale = 10.0 ** (6 * seed - 18)
     graph, box = tangle(rng, inputs=2, stages=3, scale=scale), random_box(rng, 2, 2 * scale)
     # Every other case has a constraint, which the centre meets.
     rows, limits = np.eye(2)[: 1 + seed % 2], [graph(box.centre)[1] + 1e-3 * scale][: seed % 2]
