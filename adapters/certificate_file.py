@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 import zlib
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -168,7 +169,7 @@ def _certificate(keys: _Version1) -> Certificate:
         slabs = tuple((slab.box, unpacked(slab.tree)) for slab in cover.slabs)
         cone = None
         if cover.cone is not None:
-            basis = np.reshape(cover.cone.basis, (len(cover.cone.faces) // 2,) * 2)
+            basis = np.reshape(cover.cone.basis, (math.isqrt(len(cover.cone.basis)),) * 2)
             cone = Cone(basis, tuple(map(unpacked, cover.cone.faces)))
         covers.append(Cover(cover.condition, cover.mode, cover.wall, cover.secant, slabs, cone))
     sublevel = None if keys.sublevel is None else Sublevel(keys.sublevel.box, keys.sublevel.level)

@@ -88,8 +88,7 @@ def _covers(proofs: Sequence[tuple[Obligation, Proof]], states: int) -> tuple[Co
             if isinstance(domain := obligation.query.domain, Box):
                 slabs.append((domain, trees[0] if trees else _WHOLE))
             else:
-                basis = np.eye(states) if proof.basis is None else proof.basis
-                cone = Cone(basis, trees or (_WHOLE,) * 2 * states)
+                cone = Cone(np.eye(states) if proof.basis is None else proof.basis, trees)
         secant = any(obligation.query.secant is not None for obligation, _ in group)
         covers.append(Cover(condition, mode, None, secant, tuple(slabs), cone))
     return tuple(covers)

@@ -35,7 +35,10 @@ class Step(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class Cone:
-    """A tree for each face of the unit box in y, where x - x* = basis @ y."""
+    """A tree for each face of the unit box in y, where x - x* = basis @ y.
+
+    With no trees, the linear pieces of the whole cone are listed.
+    """
 
     basis: Floats
     faces: tuple[Tree, ...]

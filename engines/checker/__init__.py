@@ -1,8 +1,8 @@
 """Checking a certificate in exact arithmetic.
 
 This is a second implementation, on purpose: it shares no code with the encoders, the analyses or
-the other engines. Read it in this order: `system`, `circuits`, `claims`, `farkas`, `bounds`,
-`pieces`, `trees`, `proof`.
+the other engines. Read it in this order: `system`, `circuits`, `claims`, `programs`, `farkas`,
+`bounds`, `pieces`, `trees`, `proof`.
 """
 
 from lyapcert.engines.checker.proof import Checked, check_proof

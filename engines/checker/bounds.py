@@ -1,77 +1,22 @@
 """Linear upper bounds over a box, in integers.
 
-Kinks are positively homogeneous, so each signal can be scaled until all weights and slopes are
-whole numbers. A box is scaled likewise, and the constant signal with it. Nothing is rounded, except
-in choosing the slope of a line, and any slope is sound.
+The box is scaled until its corners are whole, and the constant signal with it. Nothing is rounded,
+except in choosing the slope of a line, and any slope is sound.
 """
 
 import math
-from dataclasses import dataclass
-from itertools import groupby
+from functools import cached_property
 
 import numpy as np
-from flint import fmpq
 
 from lyapcert.core.arrays import Ints, Rationals
 from lyapcert.core.sets import Box
-from lyapcert.engines.checker.circuits import Form
-from lyapcert.engines.checker.claims import Violation
 from lyapcert.engines.checker.farkas import contradictory
-from lyapcert.engines.checker.system import ONE
+from lyapcert.engines.checker.programs import Layer, Program
 
-_SLOPE_BITS = 24
 _PLANE_BITS = 60
 _GRID = 2**16
 """How much finer than a box's own corners those of its parts may be."""
-
-
-@dataclass(frozen=True, eq=False)
-class Layer:
-    """The inputs of `signals` are `weight @ reads`."""
-
-    signals: Ints
-    reads: Ints
-    weight: Rationals
-
-
-class Program:
-    """A violation in integers: layers of the kinks that it depends on, and then its rows."""
-
-    def __init__(self, violation: Violation) -> None:
-        circuit, self.at_zero = violation.circuit, violation.at_zero
-        self.width = 1 + circuit.size
-        self.signals = self.width + len(circuit.kinks)
-        self._scales, depths = [ONE] * self.width, [0] * self.width
-        self.slopes: dict[int, tuple[int, int]] = {}
-        self.gates = {signal: kink.gates for signal, kink in circuit.kinks.items()}
-        rows = {}
-        for signal, kink in circuit.kinks.items():
-            rows[signal], scale = self._whole(kink.z)
-            factor = math.lcm(int(kink.left.q), int(kink.right.q))
-            factor <<= max(0, _SLOPE_BITS - int((kink.right - kink.left) * factor).bit_length())
-            self.slopes[signal] = int(kink.left * factor), int(kink.right * factor)
-            self._scales.append(scale * factor)
-            depths.append(1 + max((depths[s] for s in (*kink.z, *kink.gates)), default=0))
-        needed = {signal for row in violation.rows for signal in row}
-        for signal, kink in reversed(circuit.kinks.items()):
-            needed.update((*kink.z, *kink.gates) if signal in needed else ())
-        order = sorted((depths[s], circuit.kinks[s].group, s) for s in needed & rows.keys())
-        groups = ([s for *_, s in group] for _, group in groupby(order, lambda item: item[:2]))
-        self.layers = [_layer(group, [rows[signal] for signal in group]) for group in groups]
-        self.rows = _layer([], [self._whole(row)[0] for row in violation.rows])
-
-    def _whole(self, form: Form) -> tuple[dict[int, int], fmpq]:
-        """Return a positive multiple of `form` over the scaled signals, and the factor."""
-        row = {signal: weight / self._scales[signal] for signal, weight in form.items()}
-        common = math.gcd(*(int(weight.p) for weight in row.values())) or 1
-        scale = fmpq(math.lcm(*(int(weight.q) for weight in row.values())), common)
-        return {signal: int(weight * scale) for signal, weight in row.items()}, scale
-
-
-def _layer(signals: list[int], rows: list[dict[int, int]]) -> Layer:
-    reads = sorted(set().union(*rows))
-    weight = np.array([[row.get(signal, 0) for signal in reads] for row in rows], object)
-    return Layer(np.array(signals, np.int64), np.array(reads, np.int64), weight)
 
 
 class Bounds:
@@ -80,6 +25,7 @@ class Bounds:
     Attributes:
         scale: The value of the constant signal, and the factor on each coordinate.
         sides: For each kink, 1 or -1 if it keeps its right or its left slope, else 0.
+        layers: Those of the program, or shorter ones that equal them in the box.
         planes: For each row, an upper bound that is linear in (1, the scaled coordinates).
     """
 
@@ -94,9 +40,10 @@ class Bounds:
         if parent:
             self._lines[:2] = parent._lines[:2]
         self._ranges: dict[int, tuple[int, int]] = {}
-        for index, layer in enumerate(program.layers):
+        self.layers: list[Layer] = parent._shorter_layers if parent else program.layers
+        for index, layer in enumerate(self.layers[:-1]):
             self._tighten(index, layer, parent)
-        self.planes = self._substitute(program.rows.weight, program.rows.reads, len(program.layers))
+        self.planes = self._planes(self.layers[-1].weight, len(self.layers) - 1)
 
     @property
     def kinks(self) -> int:
@@ -128,74 +75,96 @@ class Bounds:
     def _tighten(self, index: int, layer: Layer, parent: "Bounds | None") -> None:
         """Bound the inputs of the layer's open kinks, and enclose each kink between two lines."""
         rows = []
-        for row in np.flatnonzero(self.sides[layer.signals] == 0):
-            signal = layer.signals[row]
-            sides = {self.sides[gate] for gate in self.program.gates[signal]}
-            if sides in ({1}, {-1}):
-                self._settle(signal, sides.pop())
+        for row in np.flatnonzero(self.sides[layer.signals] == 0).tolist():
+            gates = self.program.gates[layer.signals[row]]
+            if gates and {self.sides[gate] for gate in gates} in ({1}, {-1}):
+                self._settle(layer.signals[row], self.sides[gates[0]])
             else:
                 rows.append(row)
         if not rows:
             return
         weight = layer.weight[rows]
-        planes = self._substitute(np.vstack([weight, -weight]), layer.reads, index)
+        planes = self._planes(np.vstack([weight, -weight]), index)
         slopes = planes[:, 1:]
         peaks = planes[:, 0] + (slopes * np.where(slopes > 0, self._upper, self._lower)).sum(1)
-        for signal, high, low in zip(layer.signals[rows], peaks, -peaks[len(rows) :], strict=False):
+        highs, lows = peaks[: len(rows)], -peaks[len(rows) :]
+        for signal, low, high in zip(layer.signals[rows].tolist(), lows, highs, strict=True):
             if parent:
-                least, most = (z * (self.scale // parent.scale) for z in parent._ranges[signal])
-                low, high = max(low, least), min(high, most)
-            if not self.program.gates[signal] and (low > 0 or high < 0):
-                self._settle(signal, 1 if low > 0 else -1)
-            else:
+                (least, most), factor = parent._ranges[signal], self.scale // parent.scale
+                low, high = max(low, least * factor), min(high, most * factor)
+            gated = bool(self.program.gates[signal])
+            if gated or low <= 0 <= high:
                 self._ranges[signal] = low, high
-                gated = bool(self.program.gates[signal])
                 self._lines[:, signal] = _lines(*self.program.slopes[signal], low, high, gated)
+            else:
+                self._settle(signal, 1 if low > 0 else -1)
 
     def _settle(self, signal: int, side: int) -> None:
         self.sides[signal] = side
         self._lines[:2, signal] = self.program.slopes[signal][int(side > 0)]
 
-    def _substitute(self, weight: Rationals, reads: Ints, layers: int) -> Rationals:
-        """Bound `weight @ reads` from above, replacing kinks by lines from the last layer down."""
-        coefficients = np.zeros((len(weight), self.program.signals), object)
-        coefficients[:, reads] = weight
-        reached = np.zeros(self.program.signals, bool)
-        reached[reads] = True
-        offsets = np.zeros(len(weight), object)
-        for layer in reversed(self.program.layers[:layers]):
-            if reached[layer.signals].any():
-                block, lines = coefficients[:, layer.signals], self._lines[:, layer.signals]
-                positive = block > 0
-                offsets += (block * np.where(positive, lines[2], lines[3])).sum(1)
-                on_inputs = block * np.where(positive, lines[0], lines[1])
-                coefficients[:, layer.reads] += on_inputs.dot(layer.weight)
-                reached[layer.reads] = True
+    def _planes(self, weight: Rationals, index: int) -> Rationals:
+        """Bound from above some rows over the reads of layer `index`."""
+        coefficients, offsets = self._substitute(weight, index, self._lines)
         coefficients[:, 0] = coefficients[:, 0] * self.scale + offsets
         return coefficients[:, : self.program.width]
 
+    def _substitute(
+        self, weight: Rationals, index: int, lines: Rationals
+    ) -> tuple[Rationals, Rationals]:
+        """Replace kinks by `lines`, latest first. Return all coefficients, and the offsets.
+
+        A kink takes its upper line if its coefficient is positive, else its lower one.
+        """
+        coefficients = np.zeros((len(weight), self.program.signals), object)
+        reached, offsets = np.zeros(self.program.signals, bool), np.zeros(len(weight), object)
+        coefficients[:, self.layers[index].reads], reached[self.layers[index].reads] = weight, True
+        for layer in reversed(self.layers[:index]):
+            if reached[layer.signals].any():
+                block = coefficients[:, layer.signals]
+                upper, lower, above, below = lines[:, layer.signals]
+                positive = block > 0
+                offsets += (block * np.where(positive, above, below)).sum(1)
+                on_inputs = block * np.where(positive, upper, lower)
+                coefficients[:, layer.reads] += on_inputs.dot(layer.weight)
+                reached[layer.reads] = True
+        return coefficients, offsets
+
+    @cached_property
+    def _shorter_layers(self) -> list[Layer]:
+        """The layers with the settled kinks multiplied out, once there are enough to repay it."""
+        if 2 * len(self._ranges) >= sum(len(layer.signals) for layer in self.layers):
+            return self.layers
+        kept, layers = self.sides == 0, []
+        settled_lines = np.where(kept, 0, self._lines)
+        for index, layer in enumerate(self.layers):
+            rows = kept[layer.signals]
+            weight = layer.weight[rows] if len(layer.signals) else layer.weight
+            if len(weight):
+                coefficients = self._substitute(weight, index, settled_lines)[0]
+                reads = np.flatnonzero(kept & (coefficients != 0).any(0))
+                layers.append(Layer(layer.signals[rows], reads, coefficients[:, reads]))
+        return layers
+
 
 def _lines(left: int, right: int, low: int, high: int, gated: bool) -> tuple[int, int, int, int]:
-    """Return the slopes and offsets of lines above and below a kink with low <= z <= high.
+    """Return the slopes, then the offsets, of lines above and below a kink with z in [low, high].
 
-    Its graph lies in the convex hull of the `corners`, and the offsets put the lines beyond them.
+    The kink less a line has its extremes at the ends of the range, or at z = 0 if it bends there.
     """
-    least, most = min(left, right), max(left, right)
-    above, span = max(high, 0), max(high, 0) + max(-low, 0) or 1
+    least, most = (left, right) if left < right else (right, left)
+    above = max(high, 0)
+    span = above + max(-low, 0) or 1
     chord = (most - least) * above // span
-    tangent = left + (right - left) * min(max(12 * above - 5 * span, 0), 2 * span) // (2 * span)
-    upper = least + chord if gated or left < right else tangent
-    lower = most - chord if gated or left > right else tangent
+    upper, lower = least + chord, most - chord
     if gated:
-        corners = [(z, slope * z) for z in (low, high) for slope in (left, right)]
+        ends = [(slope, z) for slope in (left, right) for z in (low, high)]
     else:
-        corners = [(z, (left if z < 0 else right) * z) for z in (low, 0, high)]
-    return (
-        upper,
-        lower,
-        max(y - upper * z for z, y in corners),
-        min(y - lower * z for z, y in corners),
-    )
+        ends = [(left, low), (right, high), (0, 0)]
+        tangent = left + (right - left) * min(max(12 * above - 5 * span, 0), 2 * span) // (2 * span)
+        upper, lower = (upper, tangent) if left < right else (tangent, lower)
+    rise = max([(slope - upper) * z for slope, z in ends])
+    return upper, lower, rise, min([(slope - lower) * z for slope, z in ends])
 
 
 def _shortened(plane: Rationals) -> Rationals:

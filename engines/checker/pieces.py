@@ -1,21 +1,23 @@
-"""Closing a box by listing the linear pieces in it, which ends even at ties."""
+"""Listing linear pieces, which ends even at ties."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lyapcert.core.arrays import Rationals
+from lyapcert.core.arrays import Ints, Rationals
 from lyapcert.core.budget import Budget
 from lyapcert.core.sets import Box
 from lyapcert.engines.checker.bounds import Bounds
 from lyapcert.engines.checker.farkas import contradictory
+from lyapcert.engines.checker.programs import Layer, Program
 from lyapcert.engines.checker.rejection import require_time
 
 
 @dataclass(frozen=True, eq=False)
 class Cell:
     """The states at which the `weak` rows are >= 0 and the `strict` ones > 0.
+
+    Rows act on positive multiples of (1, x).
 
     Attributes:
         piece: Rows that are > 0 inside the piece of V whose gradient is meant. That piece need
@@ -35,54 +37,60 @@ class Cell:
         return replace(self, weak=(*self.weak, *rows))
 
 
-def exclude_pieces(bounds: Bounds, box: Box, budget: Budget) -> bool:
-    """Whether no linear piece has a violation in `box`. Each gated kink must have one gate."""
+def exclude_in_box(bounds: Bounds, box: Box, budget: Budget) -> bool:
+    """Whether no linear piece has a violation in `box`."""
     program, (lower, upper) = bounds.program, bounds.corners(box)
     one, *axes = np.eye(program.width, dtype=object)
     walls = [axis - low * one for axis, low in zip(axes, lower, strict=True)]
     walls += [high * one - axis for axis, high in zip(axes, upper, strict=True)]
-
-    def violating(cell: Cell, rows: Rationals) -> Cell:
-        return cell.where(*rows[1:]).where(rows[0], strictly=not program.at_zero)
-
-    forms = np.zeros((program.signals, program.width), object)
-    forms[: program.width] = [bounds.scale * one, *axes]
-    root = violating(Cell(tuple(walls), (one,), (one,)), bounds.planes)
-    return all(
-        violating(cell, program.rows.weight.dot(forms[program.rows.reads])).empty()
-        for cell in _cells(bounds, root, forms, budget)
-    )
+    root = _violating(program, Cell(tuple(walls), (one,), (one,)), bounds.planes)
+    return _exclude(program, bounds.layers, bounds.sides, bounds.scale, root, budget)
 
 
-def _cells(bounds: Bounds, root: Cell, forms: Rationals, budget: Budget) -> Iterator[Cell]:
-    """Yield cells that cover `root`, each while `forms` holds every signal as it is there.
+def exclude_everywhere(program: Program, budget: Budget) -> bool:
+    """Whether no linear piece has a violation at all."""
+    one, unknown = np.eye(program.width, dtype=object)[0], np.zeros(program.signals, np.int64)
+    return _exclude(program, program.layers, unknown, 1, Cell((), (one,), (one,)), budget)
 
-    The order is depth first, so the forms before a waiting kink are still in place.
+
+def _violating(program: Program, cell: Cell, rows: Rationals) -> Cell:
+    return cell.where(*rows[1:]).where(rows[0], strictly=not program.at_zero)
+
+
+def _exclude(
+    program: Program, layers: list[Layer], known: Ints, scale: int, root: Cell, budget: Budget
+) -> bool:
+    """Split `root` at each kink whose side is not `known`. A gated kink must have just one gate.
+
+    Row i of `forms` is signal i on the cell at hand. The order is depth first, so the forms before
+    a waiting kink are still in place.
     """
-    program, sides = bounds.program, bounds.sides.copy()
+    forms, sides = np.eye(program.signals, program.width, dtype=object), known.copy()
+    forms[0, 0] = scale
     gates = {gate for choosers in program.gates.values() for gate in choosers}
+    *hidden, rows = layers
     kinks = [
-        (signal, layer.reads, weight)
-        for layer in program.layers
-        for signal, weight in zip(layer.signals, layer.weight, strict=True)
+        (s, at.reads, row) for at in hidden for s, row in zip(at.signals, at.weight, strict=True)
     ]
     waiting = [(0, 0, root)]
     while waiting:
         require_time(budget)
         index, side, cell = waiting.pop()
         if index == len(kinks):
-            yield cell
+            if not _violating(program, cell, rows.weight.dot(forms[rows.reads])).empty():
+                return False
             continue
         signal, reads, weight = kinks[index]
-        z = np.zeros(program.width, object) + weight.dot(forms[reads])
+        z = weight.dot(forms[reads])
         if program.gates[signal]:
             side = sides[program.gates[signal][0]]
-        if side := side or bounds.sides[signal]:
+        if side := side or known[signal]:
             sides[signal], forms[signal] = side, z * program.slopes[signal][int(side > 0)]
             waiting.append((index + 1, 0, cell))
         else:
             parts = _touching(cell, z) if signal in gates else _halves(cell, z)
             waiting += [(index, side, part) for side, part in parts]
+    return True
 
 
 def _halves(cell: Cell, z: Rationals) -> list[tuple[int, Cell]]:

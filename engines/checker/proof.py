@@ -14,10 +14,11 @@ from lyapcert.core.certificate import Certificate, Cover, Tree
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 from lyapcert.core.sets import Box, Directions
-from lyapcert.engines.checker.bounds import Program
 from lyapcert.engines.checker.circuits import Circuit, Form
 from lyapcert.engines.checker.claims import Claim, Violation, claims
 from lyapcert.engines.checker.farkas import contradictory
+from lyapcert.engines.checker.pieces import exclude_everywhere
+from lyapcert.engines.checker.programs import Program
 from lyapcert.engines.checker.rejection import Rejected, require, require_time
 from lyapcert.engines.checker.system import ONE, ZERO, System, exact
 from lyapcert.engines.checker.trees import Walker, require_whole
@@ -138,16 +139,15 @@ def _check_centre(claim: Claim, cover: Cover, rest: Box | None, walker: Walker) 
         return
     if cover.cone is None:
         raise Rejected("nothing covers the states next to the equilibrium")
-    basis, faces = cover.cone.basis, Directions(size).faces()
-    require(
-        basis.shape == (size, size) and len(cover.cone.faces) == 2 * size,
-        "a cone has the wrong size",
-    )
-    require(
-        fmpq_mat(size, size, [*map(exact, basis.flat)]).det() != 0, "a cone's basis is singular"
-    )
-    _cone(local)
-    _follow(claim, basis, cover.secant, tuple(zip(faces, cover.cone.faces, strict=True)), walker)
+    cone, basis, trees = _cone(local), cover.cone.basis, cover.cone.faces
+    if not trees:
+        holds = exclude_everywhere(Program(cone), walker.budget)
+        require(holds, "the condition fails next to the equilibrium")
+        return
+    require(basis.shape == (size, size) and len(trees) == 2 * size, "a cone has the wrong size")
+    require(fmpq_mat(size, size, [*map(exact, basis.flat)]).det() != 0, "a basis is singular")
+    faces = tuple(zip(Directions(size).faces(), trees, strict=True))
+    _follow(claim, basis, cover.secant, faces, walker)
 
 
 def _cone(local: Violation) -> Violation:

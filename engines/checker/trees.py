@@ -7,8 +7,9 @@ import numpy as np
 from lyapcert.core.budget import Budget
 from lyapcert.core.certificate import Step, Tree
 from lyapcert.core.sets import Box
-from lyapcert.engines.checker.bounds import Bounds, Program
-from lyapcert.engines.checker.pieces import exclude_pieces
+from lyapcert.engines.checker.bounds import Bounds
+from lyapcert.engines.checker.pieces import exclude_in_box
+from lyapcert.engines.checker.programs import Program
 from lyapcert.engines.checker.rejection import Rejected, require, require_time
 
 MAX_DEPTH = 4096
@@ -34,7 +35,7 @@ class Walker:
     """Checks trees, and counts the `leaves` and clipped parts, and those that it `refined`."""
 
     def __init__(self, budget: Budget) -> None:
-        self._budget, self.leaves, self.refined = budget, 0, 0
+        self.budget, self.leaves, self.refined = budget, 0, 0
 
     def follow(self, tree: Tree, root: Box, program: Program, plain: Callable[[], Program]) -> None:
         """Close `root`, starting on `program`. `plain` gives the same without secants."""
@@ -64,19 +65,15 @@ class Walker:
             waiting.append((parts[upper], program, bounds))
 
     def _bound(self, program: Program, box: Box, parent: Bounds | None) -> Bounds:
-        require_time(self._budget)
+        require_time(self.budget)
         return Bounds(program, box, parent)
 
     def _close(self, box: Box, bounds: Bounds, plain: Callable[[], Program], asked: bool) -> None:
         self.leaves += 1
-        self._budget.progress(f"{self.leaves:,} leaves checked")
+        self.budget.progress(f"{self.leaves:,} leaves checked")
         if not bounds.exclude(box):
             self.refined += not asked
-            # At a tie halving does not close boxes. It only spreads the kinks, in few dimensions.
-            free = max(1, int((box.lower < box.upper).sum()))
-            self._refine(
-                box, bounds, plain, MAX_HALVINGS // free**2 if asked else MAX_HALVINGS, asked
-            )
+            self._refine(box, bounds, plain, 0 if asked else MAX_HALVINGS, asked)
 
     def _refine(
         self, box: Box, parent: Bounds, plain: Callable[[], Program], halvings: int, asked: bool
@@ -92,7 +89,7 @@ class Walker:
         if bounds.program is not plain():
             bounds = self._bound(plain(), box, None)
         within_reach = asked or bounds.kinks <= MAX_KINKS
-        if not (within_reach and exclude_pieces(bounds, box, self._budget)):
+        if not (within_reach and exclude_in_box(bounds, box, self.budget)):
             fault = "the condition fails" if within_reach else "the bounds do not close"
             raise Rejected(f"{fault} on the box from {box.lower.tolist()} to {box.upper.tolist()}")
 
