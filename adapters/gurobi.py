@@ -82,7 +82,7 @@ def add_to(model: gurobipy.Model, program: Program, names: Sequence[str] = ()) -
 def _solution(model: gurobipy.Model, variables: gurobipy.MVar) -> Solution:
     name = _NAMES[model.Status]
     status = _STATUSES.get(name, Status.FAILED)
-    x, value = (variables.X, model.ObjVal) if model.SolCount else (None, -np.inf)
+    x, value = (np.asarray(variables.X), model.ObjVal) if model.SolCount else (None, -np.inf)
     bound = {Status.OPTIMAL: value, Status.INFEASIBLE: -np.inf}.get(status, np.inf)
     if model.IsMIP and status in (Status.OPTIMAL, Status.STOPPED):
         bound = getattr(model, "ObjBound", np.inf)

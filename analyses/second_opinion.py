@@ -1,6 +1,6 @@
 """Verification in which a MILP solver answers first, and the search only confirms."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from lyapcert.analyses.obligations import Condition
@@ -56,7 +56,7 @@ def verify_by_milp(
     engine = partial(decide, solver=solver, bounds=bounds)
     result = verify(problem, network, budget, best_rate=best_rate, engine=engine, observe=record)
     last = {run.condition: str(run) for run in runs}
-    changes = {"summary": "\n".join([result.summary, *last.values()]), "milp": tuple(runs)}
+    result = replace(result, summary="\n".join([result.summary, *last.values()]))
     if result.verdict == Verdict.UNKNOWN and runs:
-        changes["advice"] = _ADVICE
-    return MilpVerification(**vars(result) | changes)
+        result = replace(result, advice=_ADVICE)
+    return MilpVerification(**vars(result), milp=tuple(runs))

@@ -1,8 +1,9 @@
 """Bounds on the inputs of units, from auto_LiRPA's IBP, CROWN and alpha-CROWN."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
+from io import StringIO
 from types import ModuleType
 from typing import Any
 
@@ -51,7 +52,7 @@ def graph_bounds(graph: Graph, boxes: Sequence[Box], method: str, threads: int =
     if not len(units):
         return known
     padding = np.array([_PADDING * extent(bounds)[units] for bounds in known])
-    with auto_lirpa() as library, _torch_settings(torch.float64, threads):
+    with auto_lirpa() as library, _settings(torch.float64, threads):
         module = UnitInputs(hidden)
         gates = folded.signals[module.gates]
         example = torch.zeros(len(boxes), graph.inputs + len(gates))
@@ -72,15 +73,16 @@ def module_bounds(bounded: Any, box: Box) -> list[tuple[Floats, Floats]]:
     """Return CROWN's bounds over `box` on the input of each activation of a `BoundedModule`."""
     activations = [node for node in bounded.children() if type(node).__name__ in _ACTIVATIONS]
     for node in activations:
-        if type(node).__name__ == "BoundLeakyRelu" and not 0 <= node.alpha <= 1:
+        slope = (node.attr or {}).get("alpha", 0)
+        if not 0 <= slope <= 1:
             raise InputError(
-                f"auto_LiRPA's bounds are unsound for the leaky ReLU slope {node.alpha:g} of this "
+                f"auto_LiRPA's bounds are unsound for the leaky ReLU slope {slope:g} of this "
                 'BoundedModule. Pass bounds="crown", which rewrites such units.'
             )
     example = bounded.global_input
     example = (example[0] if isinstance(example, tuple) else example)[:1]
     layers = []
-    with auto_lirpa() as library, _torch_settings(example.dtype, 1), torch.no_grad():
+    with auto_lirpa() as library, _settings(example.dtype, 1), torch.no_grad():
         x = _perturbed(library, box.lower, box.upper, example)
         for node in activations:
             found = bounded.compute_bounds(
@@ -112,13 +114,13 @@ def _array(tensor: torch.Tensor) -> Floats:
 
 
 @contextmanager
-def _torch_settings(dtype: torch.dtype, threads: int) -> Iterator[None]:
-    """auto_LiRPA makes tensors of the default dtype, and alpha-CROWN needs gradients."""
+def _settings(dtype: torch.dtype, threads: int) -> Iterator[None]:
+    """auto_LiRPA makes tensors of the default dtype, and alpha-CROWN needs gradients and prints."""
     before = torch.get_default_dtype(), torch.get_num_threads()
     torch.set_default_dtype(dtype)
     torch.set_num_threads(threads)
     try:
-        with torch.enable_grad():
+        with torch.enable_grad(), redirect_stdout(StringIO()):
             yield
     finally:
         torch.set_default_dtype(before[0])

@@ -63,6 +63,6 @@ class _Stage(nn.Module):
 
 
 def _linear(weight: Floats, bias: Floats) -> nn.Linear:
-    layer = nn.Linear(*weight.shape[::-1], device="meta")
+    layer = nn.Linear(weight.shape[1], len(weight), device="meta")
     layer.weight, layer.bias = (nn.Parameter(torch.tensor(array)) for array in (weight, bias))
     return layer

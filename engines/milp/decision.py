@@ -7,7 +7,7 @@ from lyapcert.core.budget import Budget
 from lyapcert.core.query import Decision, Query
 from lyapcert.core.result import Verdict
 from lyapcert.engines import search
-from lyapcert.engines.milp.optimum import Optimum, maximize
+from lyapcert.engines.milp.optimum import Optimum, boxes_of, ceiling, maximize
 from lyapcert.engines.milp.polish import witness_near
 
 
@@ -35,7 +35,8 @@ def decide(
     if not optimum.finished:
         cause = budget.reason if budget.expired else f"it reported {optimum.message!r}"
         reason = f"{solver} did not finish, as {cause}"
-        return Opinion(Verdict.UNKNOWN, index, reason=reason, optimum=optimum)
+        upper = max(ceiling(query, part) for query in queries for part in boxes_of(query))
+        return Opinion(Verdict.UNKNOWN, index, reason=reason, upper=upper, optimum=optimum)
     checked = search.decide(queries, budget)
     if checked.witness is None or optimum.bound >= 0:
         return Opinion(**vars(checked), optimum=optimum)

@@ -110,6 +110,11 @@ def boxes_of(query: Query) -> list[Box]:
     return query.domain.faces() if isinstance(query.domain, Directions) else [query.domain]
 
 
+def ceiling(query: Query, box: Box, known: Box | None = None) -> float:
+    """Bound the objective of `query` on `box` by intervals, with no solver."""
+    return float(interval_bounds(query.graph, box, known).values.upper[query.graph.outputs[0]])
+
+
 def _promise(part: Part) -> float:
     """Samples only order the parts: a good first optimum makes the other programs infeasible."""
     with np.errstate(all="ignore"):
@@ -137,6 +142,5 @@ def _solved(best: Optimum, part: Part, method: BigM, budget: Budget) -> Optimum:
 
 
 def _skipped(best: Optimum, part: Part, budget: Budget) -> Optimum:
-    graph = part.query.graph
-    bound = interval_bounds(graph, part.box, part.known).values.upper[graph.outputs[0]]
+    bound = ceiling(part.query, part.box, part.known)
     return replace(best, status=Status.STOPPED, message=budget.reason, bound=max(best.bound, bound))

@@ -48,7 +48,7 @@ def _inwards(graph: Graph, box: Box, x: Floats, sides: Floats) -> Floats:
     The boundaries are the constraints and, where the objective jumps, those of the piece.
     """
     inputs, _, slopes = linearise(graph, x[None], sides[:, None])
-    guards, kinks = graph.outputs[1:], graph.kink_signals if graph.gated else []
+    guards, kinks = graph.outputs[1:], graph.kink_signals if graph.gated else np.empty(0, int)
     forms = np.vstack([inputs[guards, 0] * slopes[guards], -inputs[kinks, 0] * sides[kinks, None]])
     width = (box.upper - box.lower).max()
     sizes = np.abs(forms[:, 1:]).sum(1) * width

@@ -68,7 +68,8 @@ def snapshot():
 snapshot()
 before, rng = snapshot(), np.random.default_rng(0)
 graph_bounds(perceptron(rng, 2, 4, 4, 1), [random_box(rng, 2)], "alpha-crown")
-assert snapshot() == before
+changed = [index for index, now in enumerate(snapshot()) if now != before[index]]
+assert not changed, changed
 """
 
 
