@@ -6,16 +6,17 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lyapcert.adapters.fingerprints import network_fingerprint, problem_fingerprint
-from lyapcert.analyses.centring import centre
+from lyapcert.analyses.centring import Centred, centre
 from lyapcert.analyses.obligations import Obligation, obligations
 from lyapcert.analyses.verification import Verification
 from lyapcert.core.budget import Budget
-from lyapcert.core.certificate import Certificate, Condition, Cone, Cover, Step, Tree
+from lyapcert.core.certificate import Certificate, Cone, Cover, Step, Sublevel, Tree
 from lyapcert.core.errors import LyapcertError
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
@@ -23,7 +24,11 @@ from lyapcert.core.result import Verdict
 from lyapcert.core.sets import Box
 from lyapcert.engines import search
 from lyapcert.engines.search import tree
-from lyapcert.engines.search.deciding import Proof
+
+if TYPE_CHECKING:
+    from lyapcert.analyses.attraction.analysis import Attraction
+
+_Proofs: TypeAlias = Sequence[tuple[Obligation, search.Proof]]
 
 recording_search = partial(search.decide, record=True)
 
@@ -49,19 +54,25 @@ def certify(
     centred, proofs = proved.centred, proved.proofs
     if centred is None or not proofs or eps2 != proved.eps2:
         centred = centre(problem, network)
-        proofs = record(obligations(centred, eps1, eps2), budget)
-    return Certificate(
-        problem=problem_fingerprint(problem),
-        network=network_fingerprint(network),
-        eps1=eps1,
-        eps2=eps2,
-        sublevel=None,
-        misses=frozenset(float(abs(miss)) for miss in centred.misses),
-        covers=_covers(proofs, problem.states),
-    )
+        proofs = _record(obligations(centred, eps1, eps2), budget)
+    return _certificate(problem, network, (eps1, eps2), None, centred, proofs)
 
 
-def record(proved: list[Obligation], budget: Budget) -> tuple[tuple[Obligation, Proof], ...]:
+def certify_attraction(
+    problem: Problem, network: Network, proved: "Attraction", budget: Budget
+) -> Certificate | None:
+    """Return the certificate of a `proved` region, or None if time left it without its eps."""
+    if proved.eps1 is None or proved.eps2 is None or proved.centred is None:
+        return None
+    sublevel = Sublevel(proved.box, proved.level) if proved.box and proved.level else None
+    # In discrete time the jumps alone show that no state leaves.
+    spare = ("invariance", None) if problem.discrete else None
+    proofs = _record([o for o in proved.claim if (o.condition, o.mode) != spare], budget)
+    constants = proved.eps1, proved.eps2
+    return _certificate(problem, network, constants, sublevel, proved.centred, proofs)
+
+
+def _record(proved: list[Obligation], budget: Budget) -> _Proofs:
     """Prove `proved` once more, and keep the proofs.
 
     That ended before, so it ignores the deadline and a first Ctrl-C, which would lose the proof.
@@ -76,22 +87,38 @@ def record(proved: list[Obligation], budget: Budget) -> tuple[tuple[Obligation, 
     return tuple(zip(proved, decision.proofs, strict=True))
 
 
-def _covers(proofs: Sequence[tuple[Obligation, Proof]], states: int) -> tuple[Cover, ...]:
-    groups: dict[tuple[Condition, int | None], list[tuple[Obligation, Proof]]] = defaultdict(list)
+def _certificate(
+    problem: Problem,
+    network: Network,
+    constants: tuple[float, float],
+    sublevel: Sublevel | None,
+    centred: Centred,
+    proofs: _Proofs,
+) -> Certificate:
+    groups = defaultdict(list)
     for obligation, proof in proofs:
         groups[obligation.condition, obligation.mode].append((obligation, proof))
     covers = []
-    for (condition, mode), group in groups.items():
-        slabs, cone = [], None
-        for obligation, proof in group:
-            trees = tuple(map(_words, proof.trees))
-            if isinstance(domain := obligation.query.domain, Box):
-                slabs.append((domain, trees[0] if trees else _WHOLE))
-            else:
-                cone = Cone(np.eye(states) if proof.basis is None else proof.basis, trees)
-        secant = any(obligation.query.secant is not None for obligation, _ in group)
-        covers.append(Cover(condition, mode, None, secant, tuple(slabs), cone))
-    return tuple(covers)
+    for (condition, _), group in groups.items():
+        if condition == "invariance":
+            covers += [_cover([pair], wall) for wall, pair in enumerate(group)]
+        else:
+            covers.append(_cover(group, None))
+    fingerprints = problem_fingerprint(problem), network_fingerprint(network)
+    misses = frozenset(float(abs(miss)) for miss in centred.misses)
+    return Certificate(*fingerprints, *constants, sublevel, misses, tuple(covers))
+
+
+def _cover(proofs: _Proofs, wall: int | None) -> Cover:
+    slabs, cone = [], None
+    for obligation, proof in proofs:
+        trees, domain = tuple(map(_words, proof.trees)), obligation.query.domain
+        if isinstance(domain, Box):
+            slabs.append((domain, trees[0] if trees else _WHOLE))
+        else:
+            cone = Cone(np.eye(domain.size) if proof.basis is None else proof.basis, trees)
+    secant = any(obligation.query.secant is not None for obligation, _ in proofs)
+    return Cover(obligation.condition, obligation.mode, wall, secant, tuple(slabs), cone)
 
 
 def _words(log: NDArray[np.int32]) -> Tree:

@@ -22,14 +22,15 @@ _Trained = TypeVar("_Trained", "Repair", "Synthesis")
 
 
 def with_certificate(
-    result: _Answer, path: PathLike | None, make: Callable[[], Certificate]
+    result: _Answer, path: PathLike | None, make: Callable[[], Certificate | None]
 ) -> _Answer:
     """If there is a `path`, write the certificate of a proved `result` there, and say so."""
     if path is None:
         return result
-    if result.verdict != Verdict.PROVED:
+    certificate = make() if result.verdict == Verdict.PROVED else None
+    if certificate is None:
         return replace(result, summary=f"{result.summary}\nNo certificate was written.")
-    write_certificate(make(), path)
+    write_certificate(certificate, path)
     summary = f"{result.summary}\nThe certificate is in {path}."
     return replace(result, summary=summary, certificate=Path(path))  # type: ignore[call-arg]
 

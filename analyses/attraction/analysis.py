@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -45,6 +46,7 @@ class Attraction(Result):
         share: The share of the region's volume that the set covers, estimated by sampling.
         eps1, eps2: The constants that were proved on the set.
         residual, radius: As in `Verification`.
+        certificate: The file that the proof was written to.
         centred: If proved, the recentred problem and V, with `box` for its region.
     """
 
@@ -60,6 +62,7 @@ class Attraction(Result):
     radius: float | None = None
     reason: str | None = None
     nodes: int = 0
+    certificate: Path | None = None
     centred: Centred | None = field(default=None, metadata=HIDDEN, repr=False)
 
     @property
