@@ -7,6 +7,8 @@ from typing import Literal
 from lyapcert.analyses.cones import Cone
 from lyapcert.core.arrays import Floats
 
+_ROUNDING = 2.0**-50
+
 
 @dataclass(frozen=True, eq=False)
 class Leg:
@@ -74,7 +76,8 @@ class Evidence:
 
     def rate(self, discrete: bool) -> float:
         """Return the eps2 that no Lyapunov function can exceed, given this motion."""
-        return -math.expm1(self.exponent) if discrete else -self.exponent
+        rate = -math.expm1(self.exponent) if discrete else -self.exponent
+        return rate + _ROUNDING * abs(rate)
 
     def describe(self, discrete: bool) -> str:
         """Say in words what was found."""

@@ -37,6 +37,7 @@ class Synthesis(Result):
     Attributes:
         eps1, eps2, level, residual, radius: As in `verification`, the proof of the stored networks.
         rate: An eps2 that is proved for the network, and one that fails.
+        ceiling: An eps2 that no Lyapunov function exceeds, if the search for one was made.
         units: The number of V's hidden units.
         evidence: Checked motion that grows or, if unknown, that decays more slowly than eps2.
         trajectory: If unknown, a simulated trajectory that grew. It proves nothing.
@@ -51,6 +52,7 @@ class Synthesis(Result):
     residual: float | None = None
     radius: float | None = None
     rate: Bracket | None = None
+    ceiling: float | None = None
     units: int | None = None
     evidence: Evidence | None = None
     trajectory: Evidence | None = None
@@ -134,13 +136,17 @@ def _report(
         )
     written = destination.write(best.network, best.controller, best.proved)
     findings, lines = _findings(problem, outcome, budget)
-    moved = None
+    slowest, ceiling, moved = outcome.slowest.checked, None, None
+    if slowest is not None and best.controller is None:
+        ceiling = slowest.rate(problem.discrete) + 0.0
+        lines.append(f"Some motion decays at {ceiling:.6g}, so no V has a larger eps2.")
     if problem.controller is not None and best.controller is not None:
         moved = movement(problem, problem.controller.network, best.controller)
         lines.append(moved.describe("The controller"))
     return Synthesis(
         summary="\n".join(lines + written.remarks),
         units=best.network.graph.kinks,
+        ceiling=ceiling,
         controller_moved=moved,
         **findings,
         **vars(written),
@@ -192,9 +198,7 @@ def _findings(
 def _obstacle(problem: Problem, outcome: Outcome, budget: Budget) -> tuple[str, str]:
     """Return why there is no proof, and what to try."""
     if outcome.hopeless is not None:
-        limit = outcome.hopeless.rate(problem.discrete) + 0.0
-        reason = f"some motion decays so slowly that none can have an eps2 above {limit:.6g}"
-        return reason, "Lower eps2, or change the system."
+        return f"eps2 = {problem.eps2} is out of reach", "Lower eps2, or change the system."
     if budget.expired:
         return budget.reason, "Allow more time, or `lyapcert finetune` the unproved network."
     options = ["another --seed", "other --widths", "a smaller eps2"]
