@@ -25,8 +25,9 @@ class SolverRun(Optimum):
 
     def __str__(self) -> str:
         return (
-            f"{self.solver} on {self.condition}: {self.status}, worst violation {self.value:.6g}, "
-            f"bound {self.bound:.6g}, {self.seconds:.3g} s ({self.bounds} bounds)."
+            f"{self.solver} on {self.condition} at eps {self.eps or 0}: {self.status}, worst "
+            f"violation {self.value:.6g}, bound {self.bound:.6g}, {self.seconds:.3g} s "
+            f"({self.bounds} bounds)."
         )
 
 
