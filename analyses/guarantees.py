@@ -4,12 +4,12 @@ import math
 import threading
 import time
 from dataclasses import replace
-from decimal import ROUND_FLOOR, Context
 
 from lyapcert.analyses.invariance import exit_level
 from lyapcert.analyses.radius import convergence_radius, describe_radius
 from lyapcert.analyses.verification import Verification
 from lyapcert.core.budget import Budget
+from lyapcert.core.rounding import shortened
 
 _TOLERANCE = 0.03
 _GRACE_SECONDS = 0.4
@@ -23,7 +23,7 @@ def conclude(proof: Verification, budget: Budget) -> Verification:
     budget, region = with_grace(budget), centred.problem.region
     lines, level, radius = [proof.summary], math.inf, None
     if region is not None:
-        level = _three_digits(max(exit_level(centred, region, budget, _TOLERANCE), 0.0))
+        level = shortened(max(0.0, exit_level(centred, region, budget, _TOLERANCE)), 3, up=False)
         lines.append(
             f"So every state of the region with V(x) <= {level} stays in it and converges to x*."
             if level > 0
@@ -41,8 +41,3 @@ def with_grace(budget: Budget) -> Budget:
     if budget.remaining > _GRACE_SECONDS:
         return budget
     return replace(budget, deadline=time.monotonic() + _GRACE_SECONDS, interrupt=threading.Event())
-
-
-def _three_digits(level: float) -> float:
-    """Round down, so that the level as printed is proved too."""
-    return float(Context(3, ROUND_FLOOR).create_decimal_from_float(level))

@@ -136,12 +136,16 @@ def _cover(
     secant: Graph | None = None,
 ) -> list[Obligation]:
     x, region = problem.equilibrium, problem.region
-    local = localise(graph, x)
+    shape = np.ones(len(x)) if region is None else np.maximum(x - region.lower, region.upper - x)
+    shape /= shape.max()
+    local = localise(graph, x, shape)
     boxes, scale = [], 1.0
     if region is not None:
         clearance = min((x - region.lower).min(), (region.upper - x).min())
-        scale = math.ldexp(0.5, math.frexp(min(local.radius, 0.75 * clearance))[1])
-        boxes = _around(region, _hole(problem, local.radius)) if local.radius < math.inf else []
+        reach = 0.75 * min(local.radius * shape.min(), clearance)
+        scale = math.ldexp(0.5, math.frexp(reach)[1])
+        if local.radius < math.inf:
+            boxes = _around(region, _hole(problem, local.radius, shape))
     elif local.radius < math.inf:
         subject = "V" if mode is None else f"mode {mode}"
         raise NeedsRegion(
@@ -158,11 +162,11 @@ def _cover(
     return found + [Obligation(condition, mode, query, origin) for query in queries]
 
 
-def _hole(problem: Problem, radius: float) -> Box:
-    """Return a box with x* in its interior that lies within `radius` of it."""
-    x = problem.equilibrium
-    lower = np.array([round_up(Fraction(value) - Fraction(radius)) for value in x])
-    upper = np.array([round_down(Fraction(value) + Fraction(radius)) for value in x])
+def _hole(problem: Problem, radius: float, shape: Floats) -> Box:
+    """Return a box with x* in its interior that lies within `radius * shape` of it."""
+    x, reach = problem.equilibrium, Fraction(radius) * rationals(shape)
+    lower = np.array([round_up(value) for value in rationals(x) - reach])
+    upper = np.array([round_down(value) for value in rationals(x) + reach])
     if not ((lower < x) & (x < upper)).all():
         raise InputError(
             f"{problem.name}: a kink lies closer to the equilibrium than float64 can resolve "

@@ -23,7 +23,14 @@ from lyapcert.core.graph import Graph
 from lyapcert.core.intervals import interval_bounds, part
 from lyapcert.core.rational import round_up
 from lyapcert.core.result import Verdict
-from lyapcert.core.rounding import growth, longest_row, magnitude, stage_magnitudes, upward
+from lyapcert.core.rounding import (
+    growth,
+    longest_row,
+    magnitude,
+    shortened,
+    stage_magnitudes,
+    upward,
+)
 from lyapcert.core.sets import Box
 from lyapcert.encoders.sublevel import widened
 
@@ -58,7 +65,8 @@ def describe_radius(radius: float) -> str:
         return "The stored system converges to x* itself (radius 0)."
     if radius == math.inf:
         return "No ball was proved that the stored system converges to."
-    return f"The stored system converges to within {radius * 1.01:.3g} of x*, in the 1-norm."
+    shown = shortened(radius, 3, up=True)
+    return f"The stored system converges to within {shown} of x*, in the 1-norm."
 
 
 def _drift(flow: SnappedFlow) -> Floats:

@@ -1,5 +1,7 @@
 """A-priori bounds on the rounding of float64 sums and products."""
 
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -57,3 +59,9 @@ def orthogonality_error(rows: Floats) -> float:
 def upward(values: Floats) -> Floats:
     """Return an upper bound on results of one rounded operation. Overflow gives infinity."""
     return np.where(np.isfinite(values), np.nextafter(values, np.inf), np.inf)
+
+
+def shortened(bound: float, digits: int, *, up: bool) -> float:
+    """Round a bound to a few decimal `digits`, in the direction that keeps it true."""
+    context = Context(digits, ROUND_CEILING if up else ROUND_FLOOR)
+    return float(context.create_decimal_from_float(bound))

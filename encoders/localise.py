@@ -5,54 +5,50 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lyapcert.core.arrays import Floats, Matrix, diagonals
-from lyapcert.core.graph import Graph
+from lyapcert.core.arrays import Floats, Ints, Rationals
+from lyapcert.core.graph import Graph, Stage
 from lyapcert.core.rational import exact_trace
+from lyapcert.core.rounding import magnitude, stage_magnitudes
 
 _SAFETY = 1 - 2.0**-20
 """Covers the rounding of the sums of positive numbers behind a radius."""
-_HUGE = 1e300
+_CANCELLATION = 2.0**-28
+"""Covers the rounding of signed sums with up to 2**24 terms in all, relative to their sizes."""
 
 
 @dataclass(frozen=True, eq=False)
 class Localised:
-    """For |d|_inf <= radius, the query graph at x + d is `cone` at d.
+    """Wherever each |d_i| <= radius * shape_i, the query graph at x + d is `cone` at d.
 
     Constraints that are slack throughout are dropped. `cone` is None if one fails throughout.
+    The radius is infinite only if that holds for every d.
     """
 
     cone: Graph | None
     radius: float
 
 
-def localise(graph: Graph, x: Floats) -> Localised:
+def localise(graph: Graph, x: Floats, shape: Floats | None = None) -> Localised:
     """Localise at `x` a query graph whose objective is zero there, if `x` is feasible.
 
     Units that bend at `x` stay, and the others keep the slope that they have there. That is right
-    until the first of them changes sign, which their Lipschitz constants put a floor under.
+    until the first of them changes sign, which bounds on their changes put a floor under.
+
+    Args:
+        shape: The proportions of the box about `x`; a cube by default.
     """
     if not x.any() and not graph.biased:
         return Localised(graph, math.inf)
     before, values = exact_trace(graph, x)
-    signs = np.sign(before).astype(int)
-    rates = np.ones(graph.signals)
-    stages, radius = [], math.inf
-    for stage, span in zip(graph.stages, graph.spans, strict=True):
-        side = signs[span if stage.gates is None else stage.gates]
-        rate = _rate(abs(stage.weight), rates[stage.reads])
-        if stage.gates is None:
-            settled = stage.bends & (side != 0)
-            radius = min(radius, _reach(before[span][settled], rate[settled]))
-        local = replace(
-            stage,
-            bias=np.zeros(stage.size),
-            left=np.where(side > 0, stage.right, stage.left),
-            right=np.where(side < 0, stage.left, stage.right),
-            exact={name: array for name, array in stage.exact.items() if name != "bias"},
-            origin={},
-        )
-        rates[span] = _rate(diagonals(local.steepest[None]), rate)
-        stages.append(local)
+    signs = np.sign([z.numerator for z in before]).astype(int)
+    stages = tuple(
+        _settled(stage, signs[span if stage.gates is None else stage.gates])
+        for stage, span in zip(graph.stages, graph.spans, strict=True)
+    )
+    shape = np.ones(len(x)) if shape is None else shape
+    input_rates, rates = _rates(replace(graph, stages=stages), shape)
+    settled = graph.kink_signals[signs[graph.kink_signals] != 0]
+    radius = _reach(before[settled], input_rates[settled])
     constraints = graph.outputs[1:]
     failing = constraints[values[constraints] > 0]
     if len(failing):
@@ -61,20 +57,50 @@ def localise(graph: Graph, x: Floats) -> Localised:
     slack = constraints[values[constraints] < 0]
     outputs = np.append(graph.outputs[0], constraints[values[constraints] == 0])
     radius = min(radius, _reach(values[slack], rates[slack]))
-    return Localised(Graph(graph.inputs, tuple(stages), outputs), radius)
+    return Localised(Graph(graph.inputs, stages, outputs), radius)
 
 
-def _rate(gains: Matrix, rates: Floats) -> Floats:
-    """Return `gains @ rates`, kept from underflowing and from meeting infinity with zero."""
-    with np.errstate(over="ignore"):
-        product = gains @ np.minimum(rates, _HUGE)
-    product[gains @ (rates > _HUGE) > 0] = np.inf
-    return np.where(gains @ (rates > 0) > 0, np.maximum(product, 1 / _HUGE), 0.0)
+def _settled(stage: Stage, sides: Ints) -> Stage:
+    """Drop the bias, and keep one slope of each unit whose side is not zero."""
+    return replace(
+        stage,
+        bias=np.zeros(stage.size),
+        left=np.where(sides > 0, stage.right, stage.left),
+        right=np.where(sides < 0, stage.left, stage.right),
+        exact={name: array for name, array in stage.exact.items() if name != "bias"},
+        origin={},
+    )
 
 
-def _reach(values: np.ndarray, rates: Floats) -> float:
+@np.errstate(over="ignore", invalid="ignore")
+def _rates(graph: Graph, shape: Floats) -> tuple[Floats, Floats]:
+    """Bound each signal's input and value, in a graph without biases, where |d| <= `shape`.
+
+    A signal is `linear` @ d, plus what came through kinks. Column 0 of `sizes` bounds the latter,
+    and column 1 the sum of all terms, which covers the rounding of `linear`. Overflow may give NaN.
+    """
+    linear, sizes = np.zeros((graph.signals, graph.inputs)), np.zeros((graph.signals, 2))
+    linear[: graph.inputs], sizes[: graph.inputs, 1] = np.diag(shape), magnitude(shape)
+    inputs = sizes[:, 1].copy()
+    for stage, span in zip(graph.stages, graph.spans, strict=True):
+        straight = stage.weight @ linear[stage.reads]
+        size = stage_magnitudes(stage)[0] @ sizes[stage.reads]
+        inputs[span] = _total(straight, size)
+        size[:, 0] = np.where(stage.bends, inputs[span], size[:, 0])
+        linear[span] = straight * np.where(stage.bends, 0.0, stage.right)[:, None]
+        sizes[span] = magnitude(magnitude(size) * magnitude(stage.steepest)[:, None])
+    return inputs, _total(linear, sizes)
+
+
+def _total(linear: Floats, sizes: Floats) -> Floats:
+    return np.abs(linear).sum(1) + sizes[:, 0] + _CANCELLATION * sizes[:, 1]
+
+
+@np.errstate(over="ignore")
+def _reach(values: Rationals, rates: Floats) -> float:
     """Return a distance within which no value, changing at its rate, gets to zero."""
     moving = rates != 0
-    return (
-        float((np.abs(values[moving].astype(float)) / rates[moving]).min(initial=np.inf)) * _SAFETY
-    )
+    if not moving.any():
+        return math.inf
+    distances = np.abs(values[moving].astype(float)) / rates[moving]
+    return float(np.nan_to_num(distances.min(), nan=0.0)) * _SAFETY

@@ -26,6 +26,7 @@ from lyapcert.core.budget import Budget
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 from lyapcert.core.result import HIDDEN, Result, Verdict
+from lyapcert.core.rounding import shortened
 from lyapcert.core.sets import Box
 from lyapcert.engines.exact import OutOfReach
 
@@ -159,8 +160,8 @@ def _proved(problem: Problem, levels: Levels, budget: Budget) -> Attraction:
         lines.append(f"There V(x) >= {eps1} |x - x*|_1 and dV(x) <= -{eps2} V(x).")
     covered = radius = None
     if problem.region is not None:
-        covered = share(centred.lyapunov, level, box, problem.region)
-        amount = f"about {100 * covered:.3g}%" if covered else "too little to measure"
+        covered = share(centred.lyapunov, problem.equilibrium, level, box, problem.region)
+        amount = f"about {100 * covered:.3g}%" if covered else "next to none"
         lines.append(f"It covers {amount} of the region (by sampling).")
     lines += _limit(levels)
     if centred.residual:
@@ -198,7 +199,8 @@ def _limit(levels: Levels) -> list[str]:
             "decrease": f"V does not decrease enough under mode {found.mode}",
             "invariance": "the set meets a wall" if found.mode is None else "the state jumps out",
         }[found.condition]
-        lines.append(f"Level {levels.upper:.6g} fails: {fault} at x = {found.x.tolist()}.")
+        shown = shortened(levels.upper, 6, up=True)
+        lines.append(f"Level {shown} fails: {fault} at x = {found.x.tolist()}.")
     if levels.upper > levels.lower * (1 + TOLERANCE):
         lines.append(f"A higher level may hold: {levels.reason or 'the search was cut short'}.")
     return lines

@@ -1,11 +1,12 @@
 """The part of a sublevel set that surrounds x*, as rays from x* sample it. Nothing here proves."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
 
 from lyapcert.core.arrays import Floats
 from lyapcert.core.graph import Graph
+from lyapcert.core.intervals import intersection
 from lyapcert.core.sets import Box, Directions
 from lyapcert.encoders.sublevel import walls
 
@@ -13,8 +14,7 @@ _RAYS = 384
 _STOPS = 192
 _LEVELS = 64
 _WALL_SAMPLES = 256
-_SHARE_SAMPLES = 20
-"""In thousands."""
+_BATCHES, _BATCH = 20, 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,18 +57,26 @@ def fence(lyapunov: Graph, centre: Floats, box: Box, outlier: Floats) -> Box | N
     reach = (np.abs(outlier - centre) / (box.upper - box.lower)).max()
     rays = Rays.cast(lyapunov, centre, box, 1e-2 * reach)
     fences = [
-        Box(np.maximum(found.lower, box.lower), np.minimum(found.upper, box.upper))
+        intersection(found, box)
         for found in map(rays.extent, path.max() * np.linspace(0, 1, _LEVELS + 1)[1:] ** 0.5)
         if ((found.lower < centre) & (centre < found.upper)).all() and not found.contains(outlier)
     ]
     return max(fences, key=lambda found: _lowest_on_walls(lyapunov, centre, found), default=None)
 
 
-def share(lyapunov: Graph, level: float, box: Box, region: Box) -> float:
-    """Estimate how much of the volume of `region` lies in its part `box` and has V <= level."""
-    rng = np.random.default_rng(0)
-    inside = np.mean([lyapunov(box.sample(rng, 1000)) <= level for _ in range(_SHARE_SAMPLES)])
-    return float(inside * np.prod((box.upper - box.lower) / (region.upper - region.lower)))
+def share(lyapunov: Graph, centre: Floats, level: float, box: Box, region: Box) -> float:
+    """Estimate how much of the volume of `region` lies in its part `box` and has V <= level.
+
+    Half of the samples come from a box close around the set, so that a small set is measured too.
+    """
+    rng, extent = np.random.default_rng(0), Rays.cast(lyapunov, centre, box).extent(level)
+    close = intersection(box, Box(*(centre + 1.2 * (end - centre) for end in astuple(extent))))
+    counts = np.zeros(2)
+    for _ in range(_BATCHES):
+        near, far = close.sample(rng, _BATCH), box.sample(rng, _BATCH)
+        counts += [(lyapunov(x) <= level).sum() for x in (near, far[~close.contains(far)])]
+    volumes = [np.prod((b.upper - b.lower) / (region.upper - region.lower)) for b in (close, box)]
+    return min(1.0, float(counts @ volumes) / (_BATCHES * _BATCH))
 
 
 def _lowest_on_walls(lyapunov: Graph, centre: Floats, box: Box) -> float:

@@ -1,0 +1,43 @@
+from fractions import Fraction
+
+import numpy as np
+import pytest
+
+import lyapcert
+from lyapcert.adapters.onnx import read_network
+from lyapcert.analyses.centring import centre
+from lyapcert.core.rational import evaluate_exactly, rationals
+from tests.support.loops import random_loop
+from tests.support.models import mlp_model
+
+
+@pytest.mark.parametrize("time", ["discrete", "continuous"])
+@pytest.mark.parametrize(("dtype", "largest"), [(np.float32, 1e-6), (np.float64, 1e-15)])
+def test_recentring_is_exact_at_the_equilibrium_and_slight_elsewhere(time, dtype, largest):
+    loop = random_loop(1, 3, time, dtype=dtype, modes=2)
+    centred, x = centre(loop.problem, read_network(loop.model)), loop.problem.equilibrium
+    assert 0 < centred.residual < largest and evaluate_exactly(centred.lyapunov, x) == [0]
+    states = loop.problem.region.sample(np.random.default_rng(0), 50)
+    assert centred.lyapunov(states)[:, 0] == pytest.approx(loop.value(states), abs=20 * largest)
+    for flow in centred.flows:
+        assert evaluate_exactly(flow.guard, x) == [0]
+        assert (evaluate_exactly(flow.field, x) == rationals(x) * (time == "discrete")).all()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "gap", "moved"),
+    [(np.float32, 2**-22, True), (np.float32, 2**-16, False), (np.float64, 2**-22, False)],
+)
+def test_a_kink_moves_only_as_far_as_its_dtype_explains(dtype, gap, moved):
+    problem = lyapcert.Problem(time="discrete", modes=[{"A": [[0.5]], "c": [0.5]}], equilibrium=[1])
+    model = mlp_model([[[1.0], [-1.0]], [[1.0, 1.0]]], [[gap - 1, 1], None], dtype=dtype)
+    assert centre(problem, read_network(model)).misses == ({Fraction(gap)} if moved else set())
+
+
+def test_a_mode_that_does_not_hold_the_equilibrium_may_move_it():
+    modes = [{"A": [[0.5]]}, {"A": [[0.5]], "c": [-1.0], "P": [[-1.0]], "q": [-1e-12]}]
+    network = read_network(mlp_model([[[1.0]]]))
+    assert centre(lyapcert.Problem(time="discrete", modes=modes), network).residual == 0
+    modes[1]["q"] = [0.0]
+    with pytest.raises(lyapcert.InputError, match="mode 1 moves it by 1,"):
+        centre(lyapcert.Problem(time="discrete", modes=modes), network)

@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+import yaml
+from click.testing import CliRunner
+
+import lyapcert
+from lyapcert.cli import main
+from tests.support.loops import random_loop
+from tests.support.models import mlp_model, norm_model, saved
+
+ABS = norm_model([[1.0]])
+
+
+def refusal(problem, model=ABS):
+    with pytest.raises(lyapcert.InputError) as caught:
+        lyapcert.verify(problem, model)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_equilibrium_in_the_message_is_accepted_when_pasted(seed):
+    time, dtype = ("discrete", "continuous")[seed % 2], (np.float64, np.float32)[seed // 2 % 2]
+    loop = random_loop(seed, 1 + seed % 3, time, dtype=dtype, modes=1 + seed // 6, width=0.2)
+    wrong = loop.problem.replace(equilibrium=loop.problem.equilibrium + 0.01)
+    line = refusal(wrong, loop.model).splitlines()[-1]
+    pasted = wrong.replace(**yaml.safe_load(line))
+    assert pasted.equilibrium == pytest.approx(loop.problem.equilibrium, abs=1e-6)
+    assert lyapcert.verify(pasted, loop.model).verdict in ("proved", "refuted")
+
+
+@pytest.mark.parametrize(("guess", "nearest"), [(0.3, 0.0), (1.7, 2.0), (-40.0, -2.0)])
+def test_the_nearest_of_several_is_found(guess, nearest):
+    controller = {"onnx": mlp_model([[[-1.0]]]), "lower": -1, "upper": 1}
+    modes = [{"A": [[0.5]], "B": [[1.0]]}]
+    keys = {"modes": modes, "controller": controller, "equilibrium": [guess]}
+    assert lyapcert.equilibrium(lyapcert.Problem(time="continuous", **keys)).x == [nearest]
+
+
+def test_a_velocity_at_rest_is_exactly_zero():
+    modes = [{"A": [[0, 1], [-0.7, -0.3]], "c": [0, 0.1]}]
+    problem = lyapcert.Problem(time="continuous", modes=modes, equilibrium=[0.3, 0.9])
+    assert lyapcert.equilibrium(problem).x.tolist() == [pytest.approx(1 / 7), 0]
+
+
+def test_a_system_that_never_rests_is_said_to_have_none():
+    problem = lyapcert.Problem(time="discrete", modes=[{"A": [[1.0]], "c": [1e-9]}])
+    assert "No equilibrium was found" in refusal(problem)
+    assert lyapcert.equilibrium(problem).verdict == "unknown"
+
+
+def test_a_zero_outside_its_mode_is_not_offered():
+    modes = [{"A": [[-1.0]], "c": [1.0], "P": [[1.0]], "q": [0.5]}]
+    modes.append({"A": [[-1.0]], "c": [3.0], "P": [[-1.0]], "q": [-0.5]})
+    assert refusal(lyapcert.Problem(time="continuous", modes=modes)).endswith("equilibrium: [3.0]")
+
+
+def test_a_relay_is_named_as_sliding():
+    modes = [{"A": [[0.0]], "c": [side], "P": [[side]]} for side in (1.0, -1.0)]
+    assert "only sliding" in refusal(lyapcert.Problem(time="continuous", modes=modes))
+
+
+@pytest.mark.parametrize(
+    ("region", "words"), [("1, upper: 3", "must lie in the interior"), ("-1, upper: 1", "`region`")]
+)
+def test_a_region_that_misses_the_stated_or_the_true_one_is_named(tmp_path, region, words):
+    path, model = tmp_path / "p.yaml", saved(ABS, tmp_path / "V.onnx")
+    path.write_text(f"time: discrete\nmodes: [{{A: [[0.5]], c: [1]}}]\nregion: {{lower: {region}}}")
+    refused = CliRunner().invoke(main, ["verify", str(path), str(model)])
+    assert refused.exit_code == 2 and words in refused.stderr
+    found = CliRunner().invoke(main, ["equilibrium", str(path)])
+    assert found.exit_code == 0
+    assert "\nequilibrium: [2.0]\n" in refused.stderr and "\nequilibrium: [2.0]\n" in found.stdout

@@ -1,0 +1,38 @@
+import numpy as np
+import pytest
+
+from lyapcert.adapters.onnx import read_network
+from lyapcert.analyses.centring import centre
+from lyapcert.analyses.obligations import decrease_obligations, invariance_obligations
+from lyapcert.core.sets import Box
+from tests.support.loops import random_loop
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_cone_and_the_boxes_give_the_true_violation_at_every_state(seed):
+    loop, rng = random_loop(seed, 2 + seed % 2), np.random.default_rng(seed)
+    problem = loop.problem
+    cone, *slabs = decrease_obligations(centre(problem, read_network(loop.model)), 0.25)
+    d = (problem.region.sample(rng, 2000) - problem.equilibrium) * rng.uniform(0, 1, (2000, 1)) ** 3
+    x = problem.equilibrium + d
+    boxed = np.any([slab.query.domain.contains(x) for slab in slabs], 0)
+    found = np.where(boxed, slabs[0].query.graph(x)[:, 0], cone.query.graph(d)[:, 0])
+    assert 0 < boxed.mean() < 1
+    assert found == pytest.approx(loop.value(loop.step(x)) - 0.75 * loop.value(x), abs=1e-12)
+
+
+def test_invariance_asks_about_each_wall_and_each_jump_over_one():
+    loop = random_loop(0)
+    centred, box = (
+        centre(loop.problem, read_network(loop.model)),
+        Box(*np.array([[1, 2], [3, 5.0]])),
+    )
+    queries = [o.query for o in invariance_obligations(centred.lyapunov, centred.flows, box, 0.5)]
+    corners = [[*query.domain.lower, *query.domain.upper] for query in queries[:4]]
+    assert corners == [[3, 2, 3, 5], [1, 2, 1, 5], [1, 5, 3, 5], [1, 2, 3, 2]]
+    x = box.centre[None]
+    (first, second), excess = loop.step(x)[0], loop.value(x)[0] - 0.5
+    overshoots = [first - 3, 1 - first, second - 5, 2 - second]
+    expected = [-excess] * 4 + [number for beyond in overshoots for number in (beyond, excess)]
+    assert np.hstack([query.graph(x[0]) for query in queries]) == pytest.approx(expected)
+    assert [query.strict for query in queries] == [True] * 4 + [False] * 4
