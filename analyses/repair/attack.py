@@ -19,6 +19,8 @@ from lyapcert.engines.pieces import Vertices, climb
 
 _NUDGE = 1e-7
 """A move off a vertex, relative to its distance from x*, that only chooses an adjacent piece."""
+_CLOSEST = 1e-7
+"""Nearer to x* than this share of the region, float64 cannot evaluate a ratio."""
 _STARTS = 80
 _SAMPLES_PER_STATE = 512
 
@@ -47,7 +49,12 @@ class Attack:
 
     def remember(self, x: Floats, mode: int | None) -> None:
         """Start from the counterexample `x` in every later attack. Positivity has no mode."""
-        index = 0 if mode is None else 1 + mode
+        problem, index = self._problem, 0 if mode is None else 1 + mode
+        if not (offset := x - problem.equilibrium).any():
+            return
+        if problem.region is not None:
+            share = np.abs(offset / (problem.region.upper - problem.region.lower)).max()
+            x = problem.equilibrium + offset * max(1.0, min(self._nearest, _CLOSEST) / share)
         self._hints[index] = np.vstack([x, self._hints[index][:63]])
 
     def __call__(self, parameters: Floats, effort: int, budget: Budget) -> list[Peaks]:

@@ -49,12 +49,12 @@ class Pins:
         scales = self.scales if scales is None else scales
         for _ in range(_NEWTON_STEPS):
             misses, normals = self._linearised(parameters, scales)
-            if not misses.any():
+            if not len(misses):
                 break
             step = np.linalg.pinv(normals, rtol=_NEGLIGIBLE) @ misses
             moved = parameters - scales * step
             # At the origin a pin asks for a bias of exactly zero, which steps only approach.
-            parameters = np.where(np.abs(moved) < _NEGLIGIBLE * np.abs(parameters), 0.0, moved)
+            parameters = np.where(np.abs(moved) < _NEGLIGIBLE * scales, 0.0, moved)
             if np.abs(step).max(initial=0.0) < _NEGLIGIBLE:
                 break
         return parameters

@@ -1,5 +1,6 @@
 """Training to a proof: descend until the attack finds nothing, then ask the verifier."""
 
+import itertools
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,7 +18,9 @@ from lyapcert.core.result import Verdict
 MOST_PARAMETERS = 100_000
 
 _PROOF_ATTEMPTS = 40
-_MOST_EFFORT = 6
+_UNEXPLAINED = 4
+"""How many proofs may fail on a network in which the attack, even when told, finds no fault."""
+_MOST_EFFORT = 4
 _RETREATS = 10
 _RATE_ROUNDS = 12
 
@@ -106,23 +109,29 @@ class _Trainer:
         An `eps2` replaces the problem's.
         """
         descent, problem = self.descent, replace(self._problem, eps2=eps2 or self._problem.eps2)
-        for _ in range(_PROOF_ATTEMPTS):
+        unexplained = 0
+        for attempt in itertools.count(1):
+            stored = self.design.stored(iterate.parameters)
+            trained = Trained(*stored, None, descent.violation(iterate))
             if descent.excess(iterate) >= 0 or self._budget.expired:
                 break
-            network, controller = self.design.stored(iterate.parameters)
-            answer = verify(with_controller(problem, controller), network, self._budget)
+            loop = with_controller(problem, trained.controller)
+            answer = verify(loop, trained.network, self._budget)
             if answer.verdict == Verdict.PROVED:
-                return Trained(network, controller, answer, descent.violation(iterate)), iterate
-            if answer.counterexample is not None:
-                descent.attack.remember(answer.counterexample.x, answer.counterexample.mode)
-            iterate = descent.assess(iterate.parameters)
+                return replace(trained, verification=answer), iterate
+            if (found := answer.counterexample) is not None:
+                descent.attack.remember(found.x, found.mode)
+                trained = replace(trained, violation=max(trained.violation, found.violation))
+            if self._budget.expired or attempt == _PROOF_ATTEMPTS or unexplained == _UNEXPLAINED:
+                break
             descent.effort = min(descent.effort + 1, _MOST_EFFORT)
-            if descent.clears(iterate):
+            iterate = descent.assess(iterate.parameters)
+            if descent.excess(iterate) < 0:
                 # Only rounding, or a margin too thin to decide, can have stopped the proof.
-                descent.margin = -4 * descent.excess(iterate)
+                descent.margin = max(2 * descent.margin, -4 * descent.excess(iterate))
+                unexplained += 1
             iterate = descent.run(iterate.parameters)
-        stored = self.design.stored(iterate.parameters)
-        return Trained(*stored, None, descent.violation(iterate)), iterate
+        return trained, iterate
 
     def retreat(self, iterate: Iterate) -> Iterate:
         """Return an iterate that also clears the aims, as near the start as can be found."""

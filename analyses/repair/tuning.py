@@ -29,6 +29,11 @@ def repair(
     answer = verify(problem, network, budget)
     if answer.verdict == Verdict.PROVED:
         return Trained(network, controller, answer, 0.0)
+    if not network.graph.kinks:
+        raise InputError(
+            f"{network.name} is affine, so no weights make it positive. Give it ReLU layers, or "
+            "use `lyapcert synthesize`."
+        )
     if not any(tensor_scales(n).any() for n in (network, controller) if n is not None):
         raise InputError(
             f"{network.name} is not proved, and has no weight that can change. Its weights must "
