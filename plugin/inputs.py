@@ -14,7 +14,6 @@ import lyapcert.adapters.onnx  # noqa: F401
 from lyapcert.adapters.files import PathLike
 from lyapcert.adapters.networks import NetworkLike, load_network
 from lyapcert.adapters.problem_file import read_problem
-from lyapcert.analyses.equilibria import suggestion
 from lyapcert.core.arrays import Floats
 from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network
@@ -47,6 +46,9 @@ def load_problem(source: ProblemLike) -> Problem:
     try:
         return read_problem(source)
     except EquilibriumOutside as error:
+        # Not at the top: `check` must reach its verdict without the analyses.
+        from lyapcert.analyses.equilibria import suggestion
+
         raise EquilibriumOutside(f"{error} {suggestion(error.problem)}", error.problem) from None
 
 

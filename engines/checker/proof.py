@@ -64,7 +64,7 @@ def _within(problem: Problem, box: Box) -> Problem:
     inside = (region.lower <= box.lower) & (box.upper <= region.upper)
     require(bool(inside.all()), "its box reaches outside the region")
     require(bool(((box.lower < x) & (x < box.upper)).all()), "its box leaves out the equilibrium")
-    return replace(problem, region=box)
+    return Problem(**vars(problem) | {"region": box})
 
 
 def _check_modes(system: System, budget: Budget) -> None:

@@ -1,0 +1,111 @@
+"""Small proved problems, their certificates, and forged ones.
+
+The certificates in tests/data are bound to the numbers in `saturated` and `small_steps`.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+import lyapcert
+from lyapcert.analyses.certification import certify, recording_search
+from lyapcert.analyses.verification import verify
+from lyapcert.core.budget import Budget
+from lyapcert.core.certificate import Certificate, Cone, Cover, Step
+from lyapcert.engines.checker import Rejected, check_proof
+from lyapcert.inputs import load_network
+from tests.support.models import mlp_model, norm_model
+
+HEXAGON = [[1, 0.25], [-0.25, 1], [0.5, 0.5]]
+CENTRE = np.array([0.1, -0.3])
+
+
+def switched(time="discrete", **keys):
+    """Two modes that turn opposite ways, and a norm that both shrink."""
+    shift = (time == "continuous") * np.eye(2)
+    modes = [
+        {"A": np.array([[0.5, -0.3], [0.3, 0.5]]) - shift, "P": [[1, 0.25]]},
+        {"A": np.array([[0.6, 0.2], [-0.25, 0.4]]) - shift, "P": [[-1, -0.25]]},
+    ]
+    keys = {"time": time, "modes": modes, "eps1": 0.5, "eps2": 0.1} | keys
+    return lyapcert.Problem(**keys), norm_model(HEXAGON)
+
+
+def saturated(time="discrete", reach=1.0, **keys):
+    """An unstable plant under saturated feedback. In float32, all miss CENTRE by rounding."""
+    plant, gain = np.array([[1.125, 0.125], [-0.125, 0.5]]), np.array([[-0.75, -0.125]])
+    shift = (time == "continuous") * np.eye(2)
+    mode = {"A": plant - shift, "B": [[1], [0]], "c": [0.025, -0.1375]}
+    policy = mlp_model([gain], [[0.0375]], dtype=np.float32)
+    rows = np.vstack([HEXAGON, np.negative(HEXAGON)])
+    model = mlp_model(
+        [rows, np.ones((1, 6))],
+        [[-0.025, 0.325, 0.1, 0.025, -0.325, -0.1], [0.7]],
+        dtype=np.float32,
+    )
+    fixed = {
+        "time": time,
+        "modes": [mode],
+        "controller": {"onnx": policy, "lower": [-0.4], "upper": [0.5]},
+        "equilibrium": CENTRE,
+        "region": {"lower": CENTRE - reach, "upper": CENTRE + reach},
+    }
+    return lyapcert.Problem(**fixed | {"eps1": 0.5, "eps2": 0.05} | keys), model
+
+
+def small_steps(**keys):
+    """Three states that barely move in a step, and a V of two layers."""
+    rows = np.array([[4, 1, 0], [-1, 4, 1], [1, -1, 4], [2, 2, 1], [2, -1, -2], [1, -2, 2]]) / 4
+    mixing = [np.ones(12), (np.arange(12) % 5 - 2) / 32, (np.arange(12) % 3 - 1) / 16]
+    model = mlp_model([np.vstack([rows, -rows]), mixing, np.ones((1, 3))], activation="LeakyRelu")
+    step = np.eye(3) + np.array([[-8, 2, 0], [-2, -7, 1], [1, -1, -9]]) / 2**13
+    keys = {"time": "discrete", "modes": [{"A": step}], "eps1": 0.01, "eps2": 1e-4} | keys
+    return lyapcert.Problem(**keys), model
+
+
+def certified(problem, model, best_rate=False):
+    """Return the verification and its certificate."""
+    network = load_network(model)
+    result = verify(problem, network, Budget(), best_rate=best_rate, engine=recording_search)
+    assert result.verdict == "proved"
+    return result, certify(problem, network, result, Budget())
+
+
+def rejection(problem, model, certificate):
+    """Return why the proof is rejected, or None if it holds. Fingerprints play no part."""
+    try:
+        check_proof(problem, load_network(model), certificate, Budget())
+    except Rejected as fault:
+        return str(fault)
+    return None
+
+
+def word(step, axis=0, upper=0, sixteenths=0):
+    return step | upper << 3 | sixteenths << 4 | axis << 8
+
+
+def tree(*words):
+    return np.array(words, np.uint32)
+
+
+def random_words(rng, axes, leaf, depth=2):
+    if not axes or not depth:
+        return [leaf]
+    cut = rng.integers(1, axes + 1), rng.integers(2), rng.integers(16)
+    step = rng.choice([Step.SPLIT, Step.CLIP, Step.PLAIN], p=[0.4, 0.4, 0.2])
+    parts = [random_words(rng, axes, leaf, depth - 1) for _ in range(1 + (step == Step.SPLIT))]
+    return [word(step, *cut), *(entry for part in parts for entry in part)]
+
+
+def forged(problem, eps1, eps2, cone=None, secant=False):
+    """Claim the constants everywhere, with one cone for each condition; by default, no trees."""
+    cone = cone or Cone(np.eye(problem.states), ())
+    keys = [("positivity", None), *(("decrease", mode) for mode in range(len(problem.modes)))]
+    covers = tuple(Cover(*key, None, secant, (), cone) for key in keys)
+    return Certificate("", "", eps1, eps2, None, frozenset(), covers)
+
+
+def with_cover(certificate, index, **changes):
+    covers = list(certificate.covers)
+    covers[index] = replace(covers[index], **changes)
+    return replace(certificate, covers=tuple(covers))
