@@ -88,7 +88,7 @@ class _Task:
         with np.errstate(over="ignore", invalid="ignore"):
             seen = self.graph(self.box.sample(np.random.default_rng(0), 32)) @ self.rows.T
             sizes = np.nan_to_num(np.ptp(seen, axis=0), posinf=0.0)
-        for index in np.flatnonzero(np.isfinite(upper)):
+        for index in np.flatnonzero(np.isfinite(upper)).tolist():
             if self.budget.expired:
                 return
             share = self.budget.within(self.budget.remaining / (len(self.rows) - index))

@@ -1,14 +1,13 @@
 """Rigorous statements about the eigenvalues of a symmetric matrix that is known up to an error."""
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from lyapcert.core.arrays import Floats
 from lyapcert.core.rounding import FLOOR, growth, upward
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def is_negative_definite(matrix: Floats, error: ArrayLike = 0.0) -> bool:
+def is_negative_definite(matrix: Floats, error: Floats | float = 0.0) -> bool:
     """Return True only if every symmetric matrix within `error` of `matrix` is negative definite.
 
     `error` bounds each entry. If Cholesky's method completes on A in float64, then A + E = R'R with
@@ -32,7 +31,7 @@ def is_negative_definite(matrix: Floats, error: ArrayLike = 0.0) -> bool:
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def largest_eigenvalue(matrix: Floats, error: ArrayLike = 0.0) -> float:
+def largest_eigenvalue(matrix: Floats, error: Floats | float = 0.0) -> float:
     """Bound from above the eigenvalues of every symmetric matrix within `error` of `matrix`."""
     if not np.isfinite(matrix).all():
         return np.inf

@@ -19,7 +19,8 @@ class Joined:
 
     Attributes:
         conditions: For each query's index, a matrix (its outputs, all outputs) that picks its
-            objective and its negated constraints. It can fail only where they are all >= 0.
+            objective and its negated constraints. It can fail only where they are all >= 0. A row
+            has one entry, 1 or -1, so a rounded sum with weights >= 0 is still such a sum.
     """
 
     graph: Graph

@@ -53,11 +53,12 @@ class Splitting:
         if isinstance(array, np.ndarray):
             return torch.tensor(array, dtype=torch.float32, device=self.device)
         array = array.sorted_indices()
-        parts = array.indptr.astype(np.int32), array.indices.astype(np.int32), array.data
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
             return torch.sparse_csr_tensor(
-                *map(torch.from_numpy, parts),
+                torch.from_numpy(array.indptr.astype(np.int32)),
+                torch.from_numpy(array.indices.astype(np.int32)),
+                torch.from_numpy(array.data),
                 array.shape,
                 dtype=torch.float32,
                 device=self.device,

@@ -18,24 +18,22 @@ from lyapcert.engines.crown.propagation import selector
 def settle(
     layers: Layers, conditions: Floats, leaf: Nodes, budget: Budget
 ) -> tuple[bool, Floats | None]:
-    """Return whether some condition is proved negative all over `leaf`, and else its best state.
+    """Return whether no state of `leaf` meets all `conditions`, and its most promising state.
 
     The solver only proposes multipliers. An empty leaf is proved so by a bound below zero on the
     objective 0.
     """
-    layers, sides = leaf.restrict(layers), leaf.sides[0]
+    layers, sides, box = leaf.restrict(layers), leaf.sides[0], layers[0].z
     walls = [
         _forms(layers[: index + 1], _signed_picks(sides[span]))
         for index, span in hidden_spans(layers).items()
     ]
     forms, split = np.vstack([*walls, _forms(layers, conditions)]), np.flatnonzero(sides)
     is_goal = np.arange(len(forms)) >= len(split)
-    status, x, duals = _widest_margin(forms, is_goal, layers[0].z, budget)
+    status, x, duals = _widest_margin(forms, is_goal, box, budget)
     if status == Status.INFEASIBLE:
         conditions = conditions[:0]
-        _, _, duals = _widest_margin(
-            forms[~is_goal], np.ones(len(split), bool), layers[0].z, budget
-        )
+        _, _, duals = _widest_margin(forms[~is_goal], np.ones(len(split), bool), box, budget)
     if duals is None:
         return False, x
     push = np.zeros_like(leaf.sides)
