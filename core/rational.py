@@ -11,9 +11,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lyapcert.core.arrays import Rationals, entries
+from lyapcert.core.arrays import Floats, Rationals, entries
 from lyapcert.core.graph import Graph, Stage
 
+_MANY = 64
+"""From this many floats on, array operations beat a loop."""
 _INTEGER_WEIGHTS: WeakKeyDictionary[Stage, tuple[Rationals, int]] = WeakKeyDictionary()
 
 
@@ -26,10 +28,22 @@ def rationals(values: ArrayLike) -> Rationals:
 def integers(values: ArrayLike) -> tuple[Rationals, int]:
     """Return integers and one positive denominator whose quotients are `values`."""
     array = np.asarray(values)
+    if array.size >= _MANY and array.dtype == np.float64 and np.isfinite(array).all():
+        return _dyadic(array)
     ratios = [value.as_integer_ratio() for value in array.ravel().tolist()]
     common = math.lcm(*{denominator for _, denominator in ratios})
     numerators = [numerator * (common // denominator) for numerator, denominator in ratios]
     return np.array(numerators, object).reshape(array.shape), common
+
+
+def _dyadic(array: Floats) -> tuple[Rationals, int]:
+    """Return `integers(array)`, from each float as an odd number times a power of two."""
+    fractions, exponents = np.frexp(array)
+    whole = np.ldexp(fractions, 53).astype(np.int64)
+    zeros = np.maximum(np.frexp(whole & -whole)[1] - 1, 0)
+    powers = np.where(whole, exponents - 53 + zeros, 0)
+    least = min(0, int(powers.min()))
+    return (whole >> zeros).astype(object) << (powers - least).astype(object), 1 << -least
 
 
 def round_up(value: Fraction) -> float:
