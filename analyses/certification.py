@@ -51,7 +51,8 @@ def certify(
     The search is repeated unless it was the `recording_search`.
     """
     eps1, eps2 = proved.eps1 or 0.0, max(proved.eps2 or 0, proved.rate.lower if proved.rate else 0)
-    centred, proofs = proved.centred, proved.proofs
+    centred = proved.centred
+    proofs: _Proofs = proved.proofs
     if centred is None or not proofs or eps2 != proved.eps2:
         centred = centre(problem, network)
         proofs = _record(obligations(centred, eps1, eps2), budget)

@@ -106,5 +106,5 @@ def require_rational(problem: Problem, *networks: Network) -> None:
 
 def networks_in(problem: Problem) -> list[Network]:
     """Return the learned dynamics and the controller, where `problem` has them."""
-    networks = problem.dynamics, problem.controller and problem.controller.network
+    networks = problem.dynamics, problem.controller.network if problem.controller else None
     return [network for network in networks if network is not None]

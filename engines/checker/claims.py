@@ -49,13 +49,13 @@ class Claim:
                 combine(*zip(map(exact, row), axes, strict=True), constant=centre)
                 for row, centre in zip(basis, system.centre, strict=True)
             ]
-        sublevel, rows = self.certificate.sublevel, []
+        sublevel = self.certificate.sublevel
         if self.condition == "positivity":
             value, *rows = self._positivity(circuit, x)
         elif self.condition == "decrease":
             value, *rows = self._decrease(circuit, x, secant)
         else:
-            (value,) = circuit.call(system.lyapunov, x)
+            (value,), rows = circuit.call(system.lyapunov, x), []
         if sublevel is not None and self.wall is not None and system.problem.discrete:
             axis, place, sign = _wall(sublevel.box, self.wall)
             rows = [

@@ -30,9 +30,9 @@ def _multipliers(rows: Rationals, strict: int) -> Rationals:
     tableau[size, :strict] = tableau[size, count] = 1
     tableau[-1] = tableau.sum(0)
     basis, divisor = list(range(-size - 1, 0)), 1
-    while tableau[-1, -1] and (improving := np.flatnonzero(tableau[-1, :-1] > 0)).size:
+    while tableau[-1, -1] and (improving := _positive(tableau[-1, :-1])):
         column, values = tableau[:, improving[0]], tableau[:, -1]
-        row, *others = sorted(np.flatnonzero(column[:-1] > 0), key=basis.__getitem__)
+        row, *others = sorted(_positive(column[:-1]), key=basis.__getitem__)
         for other in others:
             if values[other] * column[row] < values[row] * column[other]:
                 row = other
@@ -44,3 +44,7 @@ def _multipliers(rows: Rationals, strict: int) -> Rationals:
         if variable >= 0:
             y[variable] = tableau[row, -1]
     return y
+
+
+def _positive(entries: Rationals) -> list[int]:
+    return [index for index, entry in enumerate(entries.tolist()) if entry > 0]

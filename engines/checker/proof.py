@@ -64,7 +64,7 @@ def _within(problem: Problem, box: Box) -> Problem:
     inside = (region.lower <= box.lower) & (box.upper <= region.upper)
     require(bool(inside.all()), "its box reaches outside the region")
     require(bool(((box.lower < x) & (x < box.upper)).all()), "its box leaves out the equilibrium")
-    return Problem(**vars(problem) | {"region": box})
+    return replace(problem, region=box)
 
 
 def _check_modes(system: System, budget: Budget) -> None:
@@ -118,7 +118,7 @@ def _peeled(box: Box, slab: Box) -> Box | None:
     starts_later, ends_sooner = slab.lower != box.lower, slab.upper != box.upper
     inside = (box.lower <= slab.lower) & (slab.lower <= slab.upper) & (slab.upper <= box.upper)
     differences = int(starts_later.sum() + ends_sooner.sum())
-    require(inside.all() and differences <= 1, "the slabs leave part of the domain open")
+    require(bool(inside.all()) and differences <= 1, "the slabs leave part of the domain open")
     if not differences:
         return None
     lower = np.where(ends_sooner, slab.upper, box.lower)

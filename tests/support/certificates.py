@@ -13,7 +13,7 @@ from lyapcert.analyses.verification import verify
 from lyapcert.core.budget import Budget
 from lyapcert.core.certificate import Certificate, Cone, Cover, Step
 from lyapcert.engines.checker import Rejected, check_proof
-from lyapcert.inputs import load_network
+from lyapcert.inputs import load_network, load_problem
 from tests.support.models import mlp_model, norm_model
 
 HEXAGON = [[1, 0.25], [-0.25, 1], [0.5, 0.5]]
@@ -74,7 +74,7 @@ def certified(problem, model, best_rate=False):
 def rejection(problem, model, certificate):
     """Return why the proof is rejected, or None if it holds. Fingerprints play no part."""
     try:
-        check_proof(problem, load_network(model), certificate, Budget())
+        check_proof(load_problem(problem), load_network(model), certificate, Budget())
     except Rejected as fault:
         return str(fault)
     return None
