@@ -24,7 +24,7 @@ def train(x, labels, margin):
     optimizer = torch.optim.Adam(classifier.parameters(), lr=0.02)
     if margin:
         lyapcert.attach(optimizer, lyapcert.MarginLoss(classifier, x, labels, radius=1.5 * RADIUS))
-    for _ in range(150):
+    for _ in range(100):
         optimizer.zero_grad()
         nn.functional.cross_entropy(classifier(x), labels).backward()
         optimizer.step()

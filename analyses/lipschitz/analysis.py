@@ -11,7 +11,7 @@ from lyapcert.analyses.lipschitz.climbing import steepest
 from lyapcert.analyses.lipschitz.norms import interval_jacobian
 from lyapcert.analyses.lipschitz.pairs import Pair, steepest_pair
 from lyapcert.analyses.lipschitz.slopes import Slopes
-from lyapcert.analyses.lipschitz.upper import METHODS, PATIENCE, Bound, best_bound
+from lyapcert.analyses.lipschitz.upper import METHODS, Bound, best_bound
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
@@ -21,6 +21,7 @@ from lyapcert.core.rounding import growth
 from lyapcert.core.sets import Box
 
 CHOICES = ("auto", *METHODS, "search")
+_SEARCH_SECONDS = 10.0
 _NORM_NAMES = {1: "1", 2: "2", math.inf: "infinity"}
 
 
@@ -54,7 +55,7 @@ def lipschitz(
     loose = upper.value > (1 + exact.TOLERANCE) * pair.slope(norm)
     if box is not None and loose and not obstacle and method in ("auto", "search"):
         patient = method == "search" or math.isfinite(budget.deadline)
-        share = budget.within(0.95 * budget.remaining if patient else PATIENCE)
+        share = budget.within(0.95 * budget.remaining if patient else _SEARCH_SECONDS)
         value, seeds = exact.search_constant(graph, box, norm, pair, share)
         upper = min(upper, Bound(max(value, 0.0), "search"))
         pair = max(pair, _attained(graph, norm, box, budget, seeds), key=lambda p: p.slope(norm))

@@ -89,7 +89,7 @@ def steepest(
     free = np.ones((graph.inputs, 1)) if box is None else (box.lower < box.upper)[:, None]
     kept = np.empty((0, 1 + 3 * graph.inputs))
     directions = rng.normal(size=x.shape)
-    for _ in range(int(np.clip(_WORK / size / count, 8, 60))):
+    for _ in range(int(np.clip(_WORK / size / count / 2, 4, 60))):
         kept = np.vstack([kept, _measured(graph, x, directions, norm, free, rng)])
         kept = kept[np.argsort(-kept[:, 0], kind="stable")[: count // 2]]
         x, directions, ascent = np.split(np.tile(kept[:, 1:], (2, 1)), 3, axis=1)

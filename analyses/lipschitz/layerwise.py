@@ -147,7 +147,8 @@ def _room(own: Floats, middle: Floats, radius: Floats, rule: Rule) -> tuple[Floa
     """Choose the roots of E, and return a share of E by which it should exceed P[z, z]."""
     scale = np.sqrt(np.diag(own)) if rule.by_unit else np.ones(len(own))
     spare = np.maximum(rule.ease * np.abs(middle) / radius, LEAST_SPARE)
-    roots = scale * np.sqrt(np.linalg.eigvalsh(own / np.outer(scale, scale))[-1] * (1 + spare))
+    top = np.linalg.eigvalsh(own / np.outer(scale, scale))[-1]
+    roots = scale * np.sqrt(top * (1 + spare))
     if not rule.by_unit:
         roots = (radius * roots).max() / radius
     return roots, 0.5 * spare.min() / (1 + spare.min())

@@ -76,6 +76,12 @@ def interval_jacobian(slopes: Slopes, norm: float, budget: Budget) -> float:
     return float(upward(best * (1 + growth(n + len(rows)))))
 
 
+def partial_bounds(slopes: Slopes) -> Floats:
+    """Return (outputs, inputs) Lipschitz constants of each output in each input alone."""
+    identity = np.eye(slopes.graph.inputs)
+    return upward(_largest_increments(slopes, identity, np.zeros_like(identity)))
+
+
 def _largest_increments(slopes: Slopes, centre: Floats, radius: Floats) -> Floats:
     """Bound |dy|, (outputs, batch), for dx in the (inputs, batch) boxes."""
     graph = slopes.graph

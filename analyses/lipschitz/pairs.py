@@ -5,13 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from lyapcert.core.arrays import Floats, entries
+from lyapcert.core.budget import Budget
 from lyapcert.core.graph import Graph
-from lyapcert.core.intervals import interval_bounds, part
+from lyapcert.core.intervals import intersection, interval_bounds, part
 from lyapcert.core.rational import evaluate_exactly, round_down, round_up
 from lyapcert.core.rounding import growth, upward
 from lyapcert.core.sets import Box
+from lyapcert.engines.crown.propagation import crown, relax
 
-_EXACT_WEIGHTS = 300_000
+_EXACT_WEIGHTS = 50_000
+_MOST_DIRECTIONS = 1024
 _STEPS = np.outer([1, -1], 4.0 ** np.arange(-18, 4)).reshape(-1, 1)
 
 
@@ -83,7 +86,15 @@ def _is_exact(graph: Graph) -> bool:
 
 def enclosed_outputs(graph: Graph, x: Floats) -> Box:
     """Enclose the true outputs at one input."""
-    return part(interval_bounds(graph, Box(x, x)).values, graph.outputs)
+    point, count = Box(x, x), len(graph.outputs)
+    rough = part(interval_bounds(graph, point).values, graph.outputs)
+    sharp = (rough.upper - rough.lower).max() <= 1e-5 * np.abs(rough.centre).max()
+    if sharp or count > _MOST_DIRECTIONS or any(stage.smooth for stage in graph.stages):
+        return rough
+    # Intervals amplify rounding at every layer. A backward pass weighs it by its true effect.
+    directions = np.vstack([np.eye(count), -np.eye(count)])
+    upper, against = np.split(crown(relax(graph, point, Budget()).layers, directions, Budget()), 2)
+    return intersection(rough, Box(-against, upper))
 
 
 def _difference(first: Box, second: Box) -> Box:

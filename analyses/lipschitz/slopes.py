@@ -37,9 +37,9 @@ class Slopes:
         free = (box.lower < box.upper).astype(float)
         return cls(graph if free.all() else compose(affine_graph(diagonals(free[None])), graph))
 
-    def along(self, direction: Floats) -> "Slopes":
-        """Return the stand-in for one linear function of the outputs."""
-        return Slopes(compose(self.graph, affine_graph(direction[None])))
+    def along(self, directions: Floats) -> "Slopes":
+        """Return the stand-in for one or several linear functions of the outputs."""
+        return Slopes(compose(self.graph, affine_graph(np.atleast_2d(directions))))
 
 
 def middle_and_radius(stage: Stage) -> tuple[Floats, Floats]:

@@ -12,8 +12,8 @@ from lyapcert.analyses.lipschitz.slopes import Slopes
 from lyapcert.core.budget import Budget
 from lyapcert.core.rounding import upward
 
-PATIENCE = 30.0
-"""The seconds that the default spends on one method, where there is no timeout."""
+_PATIENCE = 30.0
+"""The seconds that the default may spend on LipSDP, where there is no timeout."""
 
 _FLOPS_PER_SECOND = 2e10
 
@@ -48,7 +48,7 @@ METHODS = {"neuron": by_neuron, "layer": by_layer, "closed-form": by_closed_form
 
 def best_bound(slopes: Slopes, budget: Budget) -> Bound:
     """Return the tightest 2-norm bound among the methods that are expected to fit the budget."""
-    seconds = PATIENCE if math.isinf(budget.deadline) else budget.remaining
+    seconds = _PATIENCE if math.isinf(budget.deadline) else budget.remaining
     affordable = seconds * _FLOPS_PER_SECOND
     flops = sweep_flops(slopes.graph)
     bounds = [by_closed_form(slopes, budget)] if flops < affordable else []

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from lyapcert.analyses.reach.frames import Frame
-from lyapcert.analyses.reach.lipschitz_faces import branch_and_bound
+from lyapcert.analyses.reach.lipschitz_faces import Sampled, branch_and_bound
 from lyapcert.analyses.reach.report import Reachability, bounded, hazards_of, report
 from lyapcert.analyses.reach.safety import Finding
 from lyapcert.analyses.reach.stepwise import march
@@ -20,7 +20,7 @@ from lyapcert.core.errors import InputError
 from lyapcert.core.problem import Problem
 from lyapcert.core.rational import rationals
 from lyapcert.core.result import Verdict
-from lyapcert.core.rounding import FLOOR, growth
+from lyapcert.core.rounding import FLOOR, growth, orthogonality_error
 from lyapcert.core.sets import Polytope
 from lyapcert.encoders.trajectories import Hazard, enclosure_query
 from lyapcert.engines.zonotopes import Zonotopes
@@ -74,10 +74,12 @@ def reach_black_box(
     states, images = _simulate(box, system, budget)
 
     def bound(frame: Frame, directions: Floats) -> Floats:
-        constants = box.constant * np.linalg.norm(directions, axis=1) * (1 + growth(system.states))
-        values, cut = partial(box.values, frame.axes), frame.pulled_back(frame.within)
-        accuracy = tolerance or system.default_tolerance
-        return branch_and_bound(values, constants, directions, frame.box, cut, accuracy, budget)
+        stretch = (1 + growth(system.states)) * (1 + orthogonality_error(frame.axes))
+        constants = box.constant * np.linalg.norm(directions, axis=1) * stretch
+        partials = np.outer(constants, np.ones(system.states))
+        function = Sampled(partial(box.values, frame.axes), constants, partials)
+        cut, accuracy = frame.pulled_back(frame.within), tolerance or system.default_tolerance
+        return branch_and_bound(function, directions, frame.box, cut, accuracy, budget)
 
     sets = bounded(march(system, states, bound, budget))
 

@@ -1,11 +1,14 @@
 """ReachLipBnB: faces bounded by branch and bound, from values at points and Lipschitz constants."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
 
 from lyapcert.analyses.lipschitz.layerwise import CHEAP_FLOPS
+from lyapcert.analyses.lipschitz.norms import partial_bounds
+from lyapcert.analyses.lipschitz.pairs import length
 from lyapcert.analyses.lipschitz.semidefinite import solver_flops
 from lyapcert.analyses.lipschitz.slopes import Slopes
 from lyapcert.analyses.lipschitz.upper import best_bound, by_neuron
@@ -29,6 +32,25 @@ _MOST_BOXES = 8192
 _MOST_HALVINGS = 200
 
 
+@dataclass(frozen=True, eq=False)
+class Sampled:
+    """A function known by its values, and by its Lipschitz constants along some directions.
+
+    Attributes:
+        constants: (directions,), in the 2-norm.
+        partials: (directions, n), in each input alone.
+    """
+
+    values: Values
+    constants: Floats
+    partials: Floats
+
+    def reach(self, radius: Floats) -> Floats:
+        """Bound how far it strays from its value at the centre of a box, along each direction."""
+        bound = np.fmin(self.constants * length(radius, 2), self.partials @ radius)
+        return bound * (1 + growth(len(radius))) + FLOOR
+
+
 def network_faces(system: System, tolerance: float, budget: Budget) -> FaceBounds:
     """Bound faces with a constant from LipSDP for each direction, local to the frame."""
 
@@ -37,17 +59,10 @@ def network_faces(system: System, tolerance: float, budget: Budget) -> FaceBound
         for flow, domain in zip(system.flows, system.domains, strict=True):
             graph = compose(affine_graph(frame.axes.T), flow.field)
             slopes = Slopes.on_box(graph, frame.box, budget)
-            constants = [_constant(slopes.along(row), budget) for row in directions]
+            whole = np.array([_constant(slopes.along(row), budget) for row in directions])
+            function = Sampled(_values_of(graph), whole, partial_bounds(slopes.along(directions)))
             cut = frame.pulled_back(domain)
-            found = branch_and_bound(
-                _values_of(graph),
-                np.array(constants),
-                directions,
-                frame.box,
-                cut,
-                tolerance,
-                budget,
-            )
+            found = branch_and_bound(function, directions, frame.box, cut, tolerance, budget)
             supports = np.maximum(supports, found)
         return supports
 
@@ -65,8 +80,7 @@ def _values_of(graph: Graph) -> Values:
 
 
 def branch_and_bound(
-    values: Values,
-    constants: Floats,
+    function: Sampled,
     directions: Floats,
     box: Box,
     cut: Polytope,
@@ -75,8 +89,7 @@ def branch_and_bound(
 ) -> Floats:
     """Bound a function on the part of `box` in `cut`, along `directions` and then against them.
 
-    `constants` are its Lipschitz constants along them. All open boxes have one shape, and one
-    evaluation at a centre serves every face.
+    All open boxes have one shape, and one evaluation at a centre serves every face.
     """
     size = len(box.lower)
     centres, radius = box.centre[:, None], 0.5 * box.upper - 0.5 * box.lower
@@ -88,9 +101,9 @@ def branch_and_bound(
         centres = centres[:, (boxes.mapped(cut.P, -cut.q).range[0] <= 0).all(0)]
         if not centres.size:
             return np.minimum(best, settled)
-        least, most = values(centres).mapped(directions).range
+        least, most = function.values(centres).mapped(directions).range
         at_centres = np.vstack([most, -least])
-        reach = np.tile(constants, 2) * np.linalg.norm(radius + drift) * (1 + growth(size)) + FLOOR
+        reach = np.tile(function.reach(radius + drift), 2)
         supports = upward(at_centres + reach[:, None])
         best = np.minimum(best, np.maximum(settled, supports.max(1)))
         seen = np.maximum(seen, at_centres.max(1))
@@ -98,7 +111,8 @@ def branch_and_bound(
         if not 0 < 2 * loose.sum() <= _MOST_BOXES or (radius <= drift).all() or budget.expired:
             break
         settled = np.maximum(settled, supports[:, ~loose].max(1, initial=-np.inf))
-        step = 0.5 * radius * (np.arange(size) == radius.argmax())
+        blame = (np.fmin(function.partials.T, function.constants) / reach[: len(directions)]).sum(1)
+        step = 0.5 * radius * (np.arange(size) == (blame * radius).argmax())
         centres, radius = centres[:, loose], radius - step
         centres = np.hstack([centres - step[:, None], centres + step[:, None]])
     return best

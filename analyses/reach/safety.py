@@ -187,10 +187,14 @@ def _search(system: System, hazard: Hazard, survey: _Survey, budget: Budget) -> 
 def _paths(survey: _Survey) -> dict[tuple[int, ...], list[int]]:
     """Return the cells of each sequence of modes that ends in a threat, or just too many."""
     paths: dict[tuple[int, ...], list[int]] = {}
-    for step, cell in np.argwhere(survey.threats.T):
-        choices = [np.flatnonzero(modes).tolist() for modes in survey.possible[cell, :step]]
-        for modes in islice(product(*choices), _MOST_QUERIES + 1):
-            paths.setdefault(modes, []).append(cell)
-        if len(paths) > _MOST_QUERIES:
-            break
+    patterns, groups = np.unique(survey.possible, axis=0, return_inverse=True)
+    for group, pattern in enumerate(patterns):
+        members = np.flatnonzero(groups.ravel() == group)
+        choices = [np.flatnonzero(modes).tolist() for modes in pattern]
+        for step in np.flatnonzero(survey.threats[members].any(0)):
+            threatened = members[survey.threats[members, step]].tolist()
+            for modes in islice(product(*choices[:step]), _MOST_QUERIES + 1):
+                paths.setdefault(modes, []).extend(threatened)
+            if len(paths) > _MOST_QUERIES:
+                return paths
     return paths

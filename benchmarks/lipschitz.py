@@ -1,0 +1,84 @@
+"""The Lipschitz methods compared, and our LipSDP solver against a general conic one.
+
+python -m benchmarks.lipschitz [NETWORK ...]
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+import lyapcert
+from lyapcert.adapters.sdp import solve_lmi
+from lyapcert.analyses.lipschitz.semidefinite import solver_flops
+from lyapcert.analyses.lipschitz.slopes import Slopes
+from lyapcert.analyses.lipschitz.upper import METHODS, by_neuron
+from lyapcert.core.builder import Builder
+from lyapcert.core.network import Network
+from lyapcert.encoders.lipsdp import lipsdp
+from lyapcert.inputs import load_network
+from lyapcert.session import session
+
+SHAPES = ((2, 10, 30, 20, 2), (784, 50, 50, 10), (5, *[32] * 6, 5), (*[1000] * 6, 10))
+MOST_FLOPS = 6e11
+
+
+def perceptron(*widths: int) -> Network:
+    """A ReLU network as He's initialisation leaves it."""
+    rng, builder = np.random.default_rng(0), Builder(widths[0])
+    signals = builder.input
+    for layer, (fan, width) in enumerate(pairwise(widths), 2):
+        weight = rng.normal(size=(width, fan)) * np.sqrt(2 / fan)
+        signals = builder.affine(signals, weight, rng.normal(size=width) / 10, layer == len(widths))
+    return Network(builder.finish(signals), "-".join(map(str, widths)))
+
+
+def timed(function: Callable[[], Any]) -> tuple[Any, float]:
+    start = time.process_time()
+    return function(), time.process_time() - start
+
+
+def row(network: Network) -> str:
+    """Each method's bound alone, and then the whole default call with its lower bound."""
+    cells = [network.name]
+    with session(threads=1) as budget:
+        for name, method in reversed(METHODS.items()):
+            if name in ("neuron", "layer") and solver_flops(network.graph) > MOST_FLOPS:
+                cells.append("too large")
+                continue
+            bound, seconds = timed(partial(method, Slopes(network.graph), budget))
+            cells.append(f"{bound.value:.5g} ({seconds:.2f})")
+    result, seconds = timed(partial(lyapcert.lipschitz, network, threads=1))
+    cells.append(f"{result.lipschitz.lower:.5g} to {result.lipschitz.upper:.5g} ({seconds:.2f})")
+    return f"| {' | '.join(cells)} |"
+
+
+def solvers() -> None:
+    print("\n| Network | Our solver, checked | Conic solver, unchecked | Its time over ours |")
+    print("|---" * 4 + "|")
+    for network in (perceptron(4, 16, 16, 2), perceptron(4, 32, 32, 32, 2)):
+        with session(threads=1) as budget:
+            ours, seconds = timed(partial(by_neuron, Slopes(network.graph), budget))
+            y, theirs = timed(partial(solve_lmi, lipsdp(network.graph).lmi, budget))
+        print(f"| {network.name} | {ours.value:.7g} | {y[0] ** 0.5:.7g} | {theirs / seconds:.1f} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("networks", nargs="*", help="ONNX files, in place of the generated ones")
+    given = [load_network(path, smooth=True) for path in parser.parse_args().networks]
+    print("Bounds in the 2-norm, with CPU seconds on one thread in brackets.\n")
+    print(f"| Network | {' | '.join(f'`{name}`' for name in reversed(METHODS))} | Default |")
+    print("|---" * 6 + "|")
+    for network in given or (perceptron(*shape) for shape in SHAPES):
+        print(row(network), flush=True)
+    if not given:
+        solvers()
+
+
+if __name__ == "__main__":
+    main()
