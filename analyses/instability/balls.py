@@ -24,7 +24,7 @@ def balls(values: ArrayLike) -> arb_mat:
     """Enclose a matrix of floats or fractions."""
     exact = rationals(values)
     entries = [arb(fmpq(value.numerator, value.denominator)) for value in exact.ravel()]
-    return arb_mat(*exact.shape, entries)
+    return arb_mat(exact.shape[0], exact.shape[1], entries)
 
 
 def midpoints(matrix: arb_mat) -> Floats:
@@ -34,7 +34,8 @@ def midpoints(matrix: arb_mat) -> Floats:
 
 def floor(value: arb) -> float:
     """Return a float64 that is not above anything in `value`."""
-    return float(np.nextafter(float(value.lower()), -np.inf))
+    nearest = float(value.lower())
+    return nearest if value >= nearest else float(np.nextafter(nearest, -np.inf))
 
 
 def enclose_root(equations: Equations, guess: Floats) -> list[arb] | None:

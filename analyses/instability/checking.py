@@ -101,7 +101,8 @@ def _follow(orbit: Orbit, unknowns: list[arb]) -> _Path:
     """
     size, selector = len(orbit.start), np.eye(len(unknowns))
     start, factor = arb_mat(size, 1, unknowns[:size]), unknowns[size]
-    states, amounts, equations = [start], [], []
+    states, amounts = [start], []
+    equations: list[tuple[arb_mat, arb_mat]] = []
     slope = by_start = balls(selector[:size])
     for leg in orbit.legs:
         column = size + 1 + len(equations)

@@ -56,7 +56,7 @@ def _sliding(first: Cone, second: Cone, wall: int) -> Iterator[Orbit]:
 def returns(run: Run, cones: Sequence[Cone], discrete: bool) -> Iterator[Orbit]:
     """Yield the stretches of `run` that are short, or end nearer their start than shorter ones."""
     cuts = np.arange(len(run.choices)) if discrete else np.flatnonzero(np.diff(run.choices)) + 1
-    legs = [_leg(run, cones, a, b, discrete) for a, b in pairwise(cuts)]
+    legs = [_leg(run, cones, a, b, discrete) for a, b in pairwise(cuts.tolist())]
     last = math.ceil(0.9 * len(legs))
     nearest = np.inf
     for first in range(last - 1, -1 if discrete else max(-1, last - _SHORT), -1):

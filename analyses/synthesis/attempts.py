@@ -44,9 +44,9 @@ class Attempts:
         counterexamples: The states at which candidates failed.
     """
 
-    def __init__(self, problem: Problem, budget: Budget, best_rate: bool) -> None:
+    def __init__(self, problem: Problem, budget: Budget, best_rate: bool, first: Candidate) -> None:
         self.problem, self.budget, self.best_rate = problem, budget, best_rate
-        self.best: Candidate | None = None
+        self.best = first
         self.proof: Proof | None = None
         self.counterexamples: list[Floats] = []
 
@@ -60,7 +60,7 @@ class Attempts:
         while not (self.reached(until) or self.budget.expired):
             if (candidate := next(candidates, None)) is None:
                 return
-            if self.best is None or candidate.rate > self.best.rate:
+            if candidate.rate > self.best.rate:
                 self.best = candidate
             self.budget.progress(
                 f"a network of {candidate.graph.kinks} units decays at {candidate.rate:.4g}; "
@@ -81,8 +81,7 @@ class Attempts:
 
     def relaxed(self) -> "Attempts":
         """Return attempts at any rate at all, starting from the best candidate of these."""
-        attempts = Attempts(replace(self.problem, eps2=None), self.budget, best_rate=True)
-        attempts.best = self.best
-        if self.best is not None and self.best.rate > 0:
+        attempts = Attempts(replace(self.problem, eps2=None), self.budget, True, self.best)
+        if self.best.rate > 0:
             attempts.verify(self.best)
         return attempts

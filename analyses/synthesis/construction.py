@@ -21,7 +21,9 @@ from lyapcert.core.problem import Problem
 
 MOST_STATES = 32
 
+_LARGEST_ENTRY = 1e100
 _STARTS = 128
+_MARGINAL = 1e-9
 _ALL_BUT_BEST = 0.99
 _NEAR_BEST = 0.95
 """The shares of the ceiling at which quick and thorough candidates are no longer tried."""
@@ -36,6 +38,7 @@ class Construction:
         estimate: Its rate, in float64.
         proof: Its proof, which is for a smaller eps2 than the problem's unless `proved`.
         slowest: The least stable motion that was found, if it was looked for.
+        hopeless: That motion was checked, and decays more slowly than eps2 or hardly at all.
     """
 
     network: Network
@@ -43,6 +46,7 @@ class Construction:
     proof: Proof | None
     proved: bool
     slowest: Slowest
+    hopeless: bool
 
 
 def _ceiling(problem: Problem, slowest: Slowest) -> float:
@@ -53,28 +57,22 @@ def _ceiling(problem: Problem, slowest: Slowest) -> float:
 def construct(problem: Problem, budget: Budget, seed: int, best_rate: bool) -> Construction:
     """Try the quick candidates, then look for instability, then try the rest."""
     system, local = _prepared(problem, budget)
-    attempts, slowest = Attempts(problem, budget, best_rate), Slowest(None, None)
-    if not best_rate:
-        attempts.consider(ladder.quick_candidates(system, _goal(system, attempts), budget))
-    if attempts.best is None:
-        attempts.best = next(ladder.quick_candidates(system, _goal(system, attempts), budget))
-    if not attempts.reached():
+    quick = ladder.quick_candidates(system, _modest_goal(system, problem.eps2), budget)
+    attempts = Attempts(problem, budget, best_rate, first := next(quick))
+    attempts.consider(chain([first], () if best_rate else quick))
+    if not attempts.reached() and not attempts.counterexamples:
         # This also raises whatever input error the verifier has, before any other verdict.
         attempts.verify(attempts.best)
+    slowest = Slowest(None, None)
     if best_rate or not attempts.reached():
         slowest = _slowest(system, local, attempts, seed)
-        limit = _ceiling(problem, slowest)
-        if problem.eps2 is not None and 0 < limit < problem.eps2:
-            attempts = attempts.relaxed()
-        if limit > 1e-9 * system.pace:
-            _climb(system, attempts, slowest, seed)
-        if not attempts.reached() and attempts.problem.eps2 is not None:
-            attempts = attempts.relaxed()
-    proof, best = attempts.proof, attempts.best
-    needed = problem.eps2 or 0.0
-    if proof is not None:
-        return Construction(proof.network, proof.rate, proof, proof.rate >= needed, slowest)
-    return Construction(stored(best, problem), best.rate, None, False, slowest)
+        attempts = _climb(system, attempts, slowest, seed)
+    proof, needed = attempts.proof, problem.eps2 or 0.0
+    proved = proof is not None and proof.rate >= needed
+    hopeless = _ceiling(problem, slowest) < max(needed, _MARGINAL * system.pace)
+    network = stored(attempts.best, problem) if proof is None else proof.network
+    estimate = attempts.best.rate if proof is None else proof.rate
+    return Construction(network, estimate, proof, proved, slowest, hopeless and not proved)
 
 
 def _prepared(problem: Problem, budget: Budget) -> tuple[System, LocalSystem]:
@@ -86,29 +84,39 @@ def _prepared(problem: Problem, budget: Budget) -> tuple[System, LocalSystem]:
     flows, _ = centre_flows(problem)
     require_coverage(problem, flows, budget)
     local = local_system(flows, problem.equilibrium)
+    if max(np.abs(cone.matrix).max() for cone in local.cones) > _LARGEST_ENTRY:
+        raise InputError(
+            f"{problem.name} has a gain above {_LARGEST_ENTRY:g}, which synthesis cannot square. "
+            "Rescale the states or the time."
+        )
     outer = () if local.everywhere else flows
     return whitened(System(problem, local.cones, outer, np.eye(problem.states))), local
 
 
-def _goal(system: System, attempts: Attempts, limit: float = math.inf) -> Goal:
-    """Aim at the `limit` for the best rate, and otherwise at a margin that makes proofs quick."""
-    needed = attempts.problem.eps2 or 0.0
-    if attempts.best_rate and limit < math.inf:
-        return Goal(needed, limit, 0.004)
+def _modest_goal(system: System, eps2: float | None, limit: float = math.inf) -> Goal:
+    """Aim at a margin over eps2 that makes proofs quick."""
+    needed = eps2 or 0.0
     enough = min(max(2 * needed, needed + 0.1 * system.pace), limit)
     return Goal(needed, min(enough, 1.0) if system.discrete else enough, 0.1)
 
 
-def _climb(system: System, attempts: Attempts, slowest: Slowest, seed: int) -> None:
-    problem, budget = attempts.problem, attempts.budget
-    limit = _ceiling(problem, slowest)
-    if attempts.best_rate and limit == math.inf:
-        simulated = slowest.simulated.rate(problem.discrete) if slowest.simulated else system.pace
-        limit = max(simulated, 2 * (problem.eps2 or 0.0), 1e-3 * system.pace)
-    goal = _goal(system, attempts, limit)
+def _climb(system: System, attempts: Attempts, slowest: Slowest, seed: int) -> Attempts:
+    """Try the remaining candidates. If eps2 is missed, return attempts at the best rate instead."""
+    limit = _ceiling(system.problem, slowest)
+    if limit <= _MARGINAL * system.pace:
+        return attempts
+    if limit < (attempts.problem.eps2 or 0.0):
+        attempts = attempts.relaxed()
+    eps2, budget = attempts.problem.eps2, attempts.budget
+    goal = _modest_goal(system, eps2, limit)
     if attempts.best_rate:
+        if limit == math.inf:
+            run = slowest.simulated
+            limit = max(run.rate(system.discrete), goal.needed * 2) if run else 1.0
+        goal = Goal(goal.needed, max(limit, _MARGINAL * system.pace), 0.004)
         attempts.consider(ladder.quick_candidates(system, goal, budget), _ALL_BUT_BEST * limit)
     attempts.consider(ladder.thorough_candidates(system, goal, budget, seed), _NEAR_BEST * limit)
+    return attempts if attempts.reached() or eps2 is None else attempts.relaxed()
 
 
 def _slowest(system: System, local: LocalSystem, attempts: Attempts, seed: int) -> Slowest:
@@ -132,7 +140,7 @@ def _expansion(system: System, local: LocalSystem, budget: Budget, seed: int) ->
     backwards = ladder.reversed_in_time(system)
     if backwards is None:
         return None
-    goal = Goal(0.0, 0.1 * system.pace, 0.1)
+    goal = _modest_goal(backwards, None)
     at_origin = replace(system.problem, equilibrium=np.zeros(system.states))
     for candidate in chain(
         ladder.quick_candidates(backwards, goal, budget),

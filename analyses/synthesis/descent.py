@@ -126,7 +126,7 @@ def _descend(
                 break
         slope = _gradient(system.discrete, rows, walls, vertices, samples)
         mean = 0.8 * mean + 0.2 * slope
-        square = 0.95 * square + 0.05 * np.mean(slope**2) if step else np.mean(slope**2)
+        square += (0.05 if step else 1.0) * (float(np.mean(slope**2)) - square)
         pace = 0.02 * 0.05 ** (step / _STEPS) * np.sqrt(np.mean(rows**2))
         rows = rows - pace * mean / (np.sqrt(square) or 1.0)
     return best, best_rate

@@ -22,7 +22,7 @@ _WORST_CONDITION = 1e6
 
 def modal_norms(system: System, goal: Goal, budget: Budget) -> Iterator[Candidate]:
     """Yield the best weighted norm of the problem's own axes, then those of the modes' mixture."""
-    yield _weighted(system.transformed(np.linalg.inv(system.basis)), [], goal, budget)
+    yield _weighted(system.along(system.basis), [], goal, budget)
     # Unequal shares keep eigenvalues apart that each mode alone has in common.
     shares = np.sqrt(2.0 + np.arange(len(system.cones)))
     mixture = np.tensordot(shares / shares.sum(), system.matrices, 1)
@@ -30,7 +30,7 @@ def modal_norms(system: System, goal: Goal, budget: Budget) -> Iterator[Candidat
     forms = [triangular]
     diagonal = _diagonal_basis(mixture)
     if np.linalg.cond(diagonal) < _WORST_CONDITION:
-        forms.insert(0, system.transformed(np.linalg.inv(diagonal)))
+        forms.insert(0, system.along(diagonal))
     for share in (0.1, 0.5, 0.9):
         for form in forms:
             mixed = np.tensordot(shares / shares.sum(), form.matrices, 1)
@@ -62,7 +62,7 @@ def _polygons(form: Floats, discrete: bool, needed: float, share: float) -> list
 
     A regular polygon of k rows loses up to tan(pi / 2k) of the angular speed in continuous time.
     """
-    pairs = []
+    pairs: list[tuple[int, int]] = []
     for first in np.flatnonzero(np.abs(np.diag(form, -1)) > 1e-6 * np.abs(form).max()):
         value = np.linalg.eigvals(form[first : first + 2, first : first + 2])[0]
         if not value.imag or (pairs and pairs[-1][0] == first - 1):

@@ -97,6 +97,6 @@ def _from_construction(problem: Problem, built: Construction, tune_controller: b
     best = Trained(built.network, controller, None, needed - built.estimate)
     if answer is not None and built.proved:
         return Outcome(replace(best, verification=answer), built.slowest)
-    motion = built.slowest.checked
-    binding = motion is not None and not tune_controller and motion.rate(problem.discrete) < needed
-    return Outcome(best, built.slowest, answer and answer.rate, motion if binding else None)
+    reached = None if answer is None else answer.rate
+    motion = built.slowest.checked if built.hopeless and not tune_controller else None
+    return Outcome(best, built.slowest, reached, motion)

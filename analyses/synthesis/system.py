@@ -101,6 +101,10 @@ class System:
         cones = tuple(cone.transformed(basis) for cone in self.cones)
         return replace(self, cones=cones, basis=basis @ self.basis)
 
+    def along(self, axes: Floats) -> "System":
+        """Return the system in the coordinates whose axes are the columns of `axes`."""
+        return self.transformed(np.linalg.inv(axes).astype(float))
+
     def near(self, directions: Floats) -> tuple[Floats, Floats]:
         """Return the states and motions of every cone at each of the `directions` that it holds."""
         states = [directions[cone.holds(directions)] for cone in self.cones]

@@ -175,7 +175,8 @@ def _findings(
         facts = {name: getattr(proof, name) for name in names}
         return {"verdict": Verdict.PROVED, "verification": proof, **facts}, [proof.summary]
     run, violation = outcome.slowest.simulated, outcome.best.violation
-    grew = run if run is not None and run.exponent > 0 and outcome.reached is None else None
+    explained = outcome.reached is not None or outcome.hopeless is not None
+    grew = run if run is not None and run.exponent > 0 and not explained else None
     reason, advice = _obstacle(problem, outcome, budget)
     lines = [f"No network was proved: {reason}."]
     if outcome.reached is not None:
@@ -198,7 +199,7 @@ def _findings(
 def _obstacle(problem: Problem, outcome: Outcome, budget: Budget) -> tuple[str, str]:
     """Return why there is no proof, and what to try."""
     if outcome.hopeless is not None:
-        return f"eps2 = {problem.eps2} is out of reach", "Lower eps2, or change the system."
+        return "the system does not decay fast enough", "Lower eps2, or change the system."
     if budget.expired:
         return budget.reason, "Allow more time, or `lyapcert finetune` the unproved network."
     options = ["another --seed", "other --widths", "a smaller eps2"]

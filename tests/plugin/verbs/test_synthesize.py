@@ -8,9 +8,9 @@ from click.testing import CliRunner
 from scipy.linalg import block_diag
 
 import lyapcert
+from lyapcert.adapters.onnx import model_from_graph
 from lyapcert.cli import main
 from lyapcert.core.builder import affine_graph
-from lyapcert.core.network import Network
 from tests.support.switching import contracting, halves, problem, rotation, sampled_rate
 
 SPIRALS = [[[-0.1, -1], [2, -0.1]], [[-0.1, -2], [1, -0.1]]]
@@ -23,7 +23,7 @@ def spirals(**keys):
 
 def loop(gain, **keys):
     """A saturated double integrator under a constant load, at rest at (0.5, 0)."""
-    policy = Network(affine_graph(np.array([gain]), 0.25 - 0.5 * gain[0]))
+    policy = model_from_graph(affine_graph(np.array([gain]), 0.25 - 0.5 * gain[0]))
     return lyapcert.Problem(
         time="discrete",
         modes=[{"A": [[1, 0.5], [0, 1]], "B": [[0], [0.5]], "c": [0, -0.125]}],
@@ -74,6 +74,15 @@ def test_widths_fix_the_hidden_layers():
     shapes = {tuple(sorted(tensor.dims)) for tensor in result.model.graph.initializer}
     assert result.verdict == "proved"
     assert {(2, 5), (3, 5), (1, 3)} <= shapes
+
+
+def test_a_controller_that_fails_is_tuned_with_v(tmp_path):
+    plant, paths = loop([-0.5, -0.1]), (tmp_path / "V.onnx", tmp_path / "u.onnx")
+    result = lyapcert.synthesize(plant, output=paths[0], controller_out=paths[1], threads=1)
+    tuned = plant.replace(controller={"onnx": paths[1], "lower": [-1], "upper": [1]})
+    assert result.verdict == "proved"
+    assert lyapcert.verify(tuned, paths[0], threads=1).verdict == "proved"
+    assert lyapcert.verify(plant, paths[0], threads=1).verdict == "refuted"
 
 
 def test_a_rate_out_of_reach_is_unknown_with_the_best_rate(tmp_path):
@@ -143,6 +152,7 @@ def test_progress_shows_the_worst_violation():
         (spirals(), {"controller_out": "u.onnx"}, "controller"),
         (problem("discrete", [2 * np.eye(2)], halves(2)[:1]), {}, "cover"),
         (problem("discrete", [np.eye(2) / 2], equilibrium=[1, 0]), {}, "equilibrium"),
+        (problem("discrete", [1e200 * np.eye(2)]), {}, "Rescale"),
         (loop([0.5, -1.25]).replace(region=None), {}, "region"),
     ],
 )
