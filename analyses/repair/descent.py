@@ -16,6 +16,8 @@ from lyapcert.engines.pieces import parameter_gradients
 _ROWS_PER_RATIO = 120
 _WIDEST_RADIUS, _NARROWEST_RADIUS = 0.3, 1e-3
 _GROWTH, _SHRINKAGE = 1.3, 0.6
+_FIRMNESS = 10.0
+"""How many typical rates it costs to let V fall to zero: a flat V is a dead end."""
 _THOROUGH = 3
 _PATIENCE = 15
 """How many steps in a row may fail to lower the worst excess by 2%."""
@@ -65,6 +67,7 @@ class Descent:
     def aim_at(self, rate: float) -> None:
         """Set the eps2 to reach, with a margin to suit it."""
         self.rate, self.margin = rate, max(0.02 * rate, 1e-3 * self._speed)
+        self._exchange = _FIRMNESS * max(rate, self._speed) / self._floor
 
     def assess(self, parameters: Floats, effort: int = 1) -> Iterate:
         """Attack `parameters`, and report the worst violation as progress."""
@@ -79,28 +82,26 @@ class Descent:
 
     def excess(self, iterate: Iterate) -> float:
         """Return the worst violation of the present aims, with both conditions counted as rates."""
-        return max(self._speed * (1 - iterate.height / self._floor), self.rate - iterate.rate)
+        return max(self._exchange * (self._floor - iterate.height), self.rate - iterate.rate)
 
     def run(self, parameters: Floats, steps: int = 500) -> Iterate:
         """Return the first iterate that clears the aims, or the best once progress has stalled."""
         best = iterate = self._confirmed(parameters)
+        size = self._design.size
         radius, damping, idle = _WIDEST_RADIUS, 0.0, 0
         for _ in range(steps):
             if self.clears(best) or idle >= _PATIENCE or self._budget.expired:
                 break
-            step, damping = shortest_step(
-                self._rows(iterate), radius * self._design.size, damping / 30
-            )
-            previous, iterate = iterate, self._moved(iterate, step)
+            step, damping = shortest_step(self._rows(iterate), radius * size, damping / 30)
+            self.steps += 1
+            # A step that does worse is still taken: what it uncovers, the next one mends.
+            previous, iterate = iterate, self._confirmed(self._moved(iterate, step))
             before, now, least = map(self.excess, (previous, iterate, best))
-            if now < before:
-                radius = min(_WIDEST_RADIUS, _GROWTH * radius)
-            else:
-                radius = max(
-                    _NARROWEST_RADIUS,
-                    _SHRINKAGE * min(radius, 2 * np.linalg.norm(step) / self._design.size),
-                )
-            idle = 0 if now < least - 0.02 * abs(least) else idle + 1
+            taken = min(radius, 2 * float(np.linalg.norm(step)) / size)
+            radius = _GROWTH * radius if now < before else _SHRINKAGE * taken
+            radius = min(max(radius, _NARROWEST_RADIUS), _WIDEST_RADIUS)
+            rising = 0 < 1.1 * best.height < iterate.height < self._floor
+            idle = 0 if now < least - 0.02 * abs(least) or (now < least and rising) else idle + 1
             best = iterate if now < least else best
         return best
 
@@ -108,16 +109,14 @@ class Descent:
         """Undo `share` of the way from the start, as far as the linearised conditions allow."""
         back = -share * self._design.displacement(iterate.parameters)
         step, _ = shortest_step(self._rows(iterate).after(back), float(np.linalg.norm(back)))
-        return self._design.restore(iterate.parameters + (back + step) * self._design.scales)
+        return self._moved(iterate, back + step)
 
     def clears(self, iterate: Iterate) -> bool:
+        """Whether `iterate` meets the aims with enough of the margin."""
         return self.excess(iterate) < -self.margin / 3
 
-    def _moved(self, iterate: Iterate, step: Floats) -> Iterate:
-        self.steps += 1
-        return self._confirmed(
-            self._design.restore(iterate.parameters + step * self._design.scales)
-        )
+    def _moved(self, iterate: Iterate, step: Floats) -> Floats:
+        return self._design.restore(iterate.parameters + step * self._design.scales)
 
     def _confirmed(self, parameters: Floats) -> Iterate:
         iterate = self.assess(parameters)
@@ -129,9 +128,7 @@ class Descent:
         aim = self.margin + np.clip(0.1 * (self.rate - iterate.rate), 0.0, 3 * self.margin)
         for index, peaks in enumerate(iterate.peaks):
             vertices = peaks.vertices[:_ROWS_PER_RATIO]
-            weight, level = (
-                (1.0, self.rate) if index else (self._speed / self._floor, 1.01 * self._floor)
-            )
+            weight, level = (1.0, self.rate) if index else (self._exchange, 1.01 * self._floor)
             gradients.append(weight * parameter_gradients(peaks.graph, vertices, count))
             excesses.append(weight * (vertices.value + level) + aim)
         projected = self._design.project(np.vstack(gradients), iterate.parameters)

@@ -1,4 +1,4 @@
-"""Fitting a network to the values of another V, its teacher.
+"""Fitting a network to the values of another V, its teacher, by Levenberg-Marquardt.
 
 Minimising the worst violation easily stalls on a badly scaled system. A least-squares fit does
 not, and ends where little is left to repair.
@@ -17,6 +17,7 @@ from lyapcert.engines.pieces import held, parameter_gradients
 _SAMPLES_PER_STATE = 200
 _WHITENINGS = 8
 _STEPS = 100
+_HEADROOM = 3.0
 
 
 def round_frame(problem: Problem, teacher: Graph, rng: np.random.Generator) -> Floats:
@@ -36,26 +37,28 @@ def round_frame(problem: Problem, teacher: Graph, rng: np.random.Generator) -> F
 def imitate(
     problem: Problem, network: Network, teacher: Graph, rng: np.random.Generator, budget: Budget
 ) -> Network:
-    """Return `network` fitted to a multiple, at least 1, of `teacher`, by Levenberg-Marquardt."""
+    """Return `network` fitted to a multiple of `teacher` that is about its size."""
     layout = design(problem, network, False)
     x = _states(problem, round_frame(problem, teacher, rng), rng)
     targets = teacher(x)[:, 0]
     if not (targets > 0).all():
         return network
-    targets *= max(1.0, float(np.median(layout.lyapunov(x)[:, 0] / targets)))
+    lowest = (targets / np.abs(x - problem.equilibrium).sum(1)).min()
+    own = np.median(np.abs(layout.lyapunov(x)[:, 0]) / targets)
+    targets *= max(own, _HEADROOM * (problem.eps1 or 0.0) / lowest) or 1.0
     parameters, damping = layout.start, 1e-3
     errors = _errors(layout, parameters, x, targets)
-    for step in range(_STEPS):
+    for _ in range(_STEPS):
         if budget.expired or damping > 1e3:
             break
         budget.progress(f"imitating a constructed V: error {np.abs(errors).max():.3g}")
         trial = _improved(layout, parameters, x, targets, damping)
         remaining = _errors(layout, trial, x, targets)
         gain = 1 - np.linalg.norm(remaining) / np.linalg.norm(errors)
-        damping = max(damping / 4, 1e-12) if gain > 0 else 8 * damping
+        damping = max(damping / 4, 1e-14) if gain > 0 else 8 * damping
         if gain > 0:
             parameters, errors = trial, remaining
-        if (0 < gain < 1e-3 and step > 10) or np.abs(errors).max() < 1e-6:
+        if (0 < gain < 1e-3 and damping < 1e-9) or np.abs(errors).max() < 1e-6:
             break
     return layout.stored(parameters)[0]
 

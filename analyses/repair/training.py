@@ -160,7 +160,7 @@ class _Trainer:
         if 0.97 * iterate.rate <= first:
             return trained
         descent.aim_at(0.97 * iterate.rate)
-        quicker, _ = self.prove(iterate, descent.rate)
+        quicker, _ = self.prove(descent.run(iterate.parameters), descent.rate)
         quicker = self._with_rate(quicker) if quicker.proved else trained
         return better(trained, quicker)
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from functools import partial, reduce
 
 import numpy as np
 
@@ -39,27 +40,37 @@ def repair(
             f"{network.name} is not proved, and has no weight that can change. Its weights must "
             "be stored tensors that a Gemm, MatMul or Conv node applies to the input."
         )
-    rng, best = np.random.default_rng(seed), Trained(network, controller, None, math.inf)
-    for start in _starts(problem, network, rng, budget):
-        if budget.expired:
+    if budget.expired:
+        return Trained(network, controller, None, math.inf)
+    rng = np.random.default_rng(seed)
+    run = partial(
+        train, problem, budget=budget, rng=rng, tune_controller=tune_controller, least_change=True
+    )
+    tried, bases = [], []
+    for base in _with_kinks_at_equilibrium(problem, network):
+        changes = [_change(network, trained.network) for trained in tried if trained.proved]
+        if _change(network, base) >= min(changes, default=math.inf):
             break
-        trained = train(
-            problem, start, budget, rng=rng, tune_controller=tune_controller, least_change=True
-        )
-        best = better(best, trained)
-        if best.proved:
+        bases.append(base)
+        tried.append(run(base))
+        if budget.expired or (base is network and tried[-1].proved):
             break
+    if proved := [trained for trained in tried if trained.proved]:
+        return min(proved, key=lambda trained: _change(network, trained.network))
+    best, restarts = reduce(better, tried), _restarts(problem, bases, rng, budget)
+    while not (best.proved or budget.expired) and (start := next(restarts, None)):
+        best = better(best, run(start))
     return best
 
 
-def _starts(
-    problem: Problem, network: Network, rng: np.random.Generator, budget: Budget
+def _change(network: Network, tuned: Network) -> float:
+    return float(np.linalg.norm(tuned.parameters - network.parameters))
+
+
+def _restarts(
+    problem: Problem, bases: list[Network], rng: np.random.Generator, budget: Budget
 ) -> Iterator[Network]:
-    """Yield networks to train from, in order of their likely distance from `network`."""
-    bases = []
-    for base in _with_kinks_at_equilibrium(problem, network):
-        bases.append(base)
-        yield base
+    """Yield networks to train from, in order of their likely distance from the `bases`."""
     ends = [bases[0], bases[-1]]
     for base, noise in zip(itertools.cycle(ends), _SLIGHT_NOISE):
         yield _shaken(problem, base, noise, rng)

@@ -1,0 +1,95 @@
+"""`finetune` against Adam on the training loss, and `synthesize` at the paper's widths.
+
+python -m benchmarks.repair [--seeds N] [--large]
+"""
+
+import argparse
+import copy
+import statistics
+import time
+
+import torch
+from torch.nn.utils import parameters_to_vector
+
+import lyapcert
+from benchmarks.paper_systems import SYSTEMS, WIDTHS
+from benchmarks.problems import fitted, system
+
+CASES = [("continuous", 3, (16, 8)), ("discrete", 3, (16, 8)), ("discrete", 4, (16, 16))]
+LARGE = [("continuous", 4, (32, 16)), ("discrete", 6, (32, 16))]
+ADAM_SECONDS = 10.0
+
+
+def damaged(problem: lyapcert.Problem, module: torch.nn.Module) -> torch.nn.Module:
+    """Return a copy with noise added, 2% of each tensor at a time, until it is refuted."""
+    module, generator = copy.deepcopy(module), torch.Generator().manual_seed(0)
+    while True:
+        with torch.no_grad():
+            for weight in module.parameters():
+                weight += 0.02 * weight.std() * torch.randn(weight.shape, generator=generator)
+        if lyapcert.verify(problem, module, threads=1).verdict == "refuted":
+            return module
+
+
+def adam(problem: lyapcert.Problem, original: torch.nn.Module) -> tuple[bool, float, float]:
+    """Return whether Adam reaches a proof, its CPU seconds, and how far the weights moved."""
+    module, start = copy.deepcopy(original), time.process_time()
+    loss = lyapcert.LyapunovLoss(problem, module, threads=1)
+    optimizer = torch.optim.Adam(module.parameters(), 0.003)
+    lyapcert.attach(optimizer, loss)
+    while not loss.proved and time.process_time() - start < ADAM_SECONDS:
+        optimizer.zero_grad()
+        optimizer.step()
+    before, after = (parameters_to_vector(m.parameters()).detach() for m in (original, module))
+    return loss.proved, time.process_time() - start, float((after - before).norm() / before.norm())
+
+
+def repairs(cases: list[tuple[str, int, tuple[int, ...]]]) -> None:
+    print("| Time | States | Widths | Verdict | CPU s | Weights | Outputs | Adam | Adam / ours |")
+    print("|---|---|---|---|---|---|---|---|---|")
+    for kind, states, widths in cases:
+        problem = lyapcert.Problem(**system(states, kind))
+        module = damaged(problem, fitted(states, *widths))
+        start = time.process_time()
+        result = lyapcert.finetune(problem, module, threads=1, timeout=300)
+        ours = time.process_time() - start
+        proved, theirs, moved = adam(problem, module)
+        print(
+            f"| {kind} | {states} | {widths} | {result.verdict} | {ours:.2f} | "
+            f"{result.moved.weights:.2%} | {result.moved.outputs:.2%} | "
+            f"{'proved' if proved else 'stopped'}, {moved:.2%} | {theirs / ours:.1f} |"
+        )
+
+
+def paper_widths(seeds: int) -> None:
+    print("| Equation | Widths | Proved within 10 s | Median CPU s | Longest CPU s |")
+    print("|---|---|---|---|---|")
+    for number in (23, 24, 26, 27):
+        seconds, proved = [], 0
+        for seed in range(seeds):
+            start = time.process_time()
+            result = lyapcert.synthesize(
+                SYSTEMS[number], widths=WIDTHS[number], seed=seed, threads=1, timeout=10
+            )
+            seconds.append(time.process_time() - start)
+            proved += result.verdict == "proved"
+        print(
+            f"| {number} | {WIDTHS[number]} | {proved} of {seeds} | "
+            f"{statistics.median(seconds):.2f} | {max(seconds):.2f} |"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--large", action="store_true", help="add four and six states")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    lyapcert.synthesize(SYSTEMS[23], widths=WIDTHS[23])  # Imports and compiles, untimed.
+    repairs(CASES + LARGE * options.large)
+    print()
+    paper_widths(options.seeds)
+
+
+if __name__ == "__main__":
+    main()
