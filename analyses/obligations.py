@@ -96,16 +96,19 @@ def invariance_obligations(
     return [Obligation("invariance", mode, query, origin) for mode, query in queries]
 
 
-def below(found: list[Obligation], lyapunov: Graph, level: float) -> list[Obligation]:
+def below(
+    found: list[Obligation], lyapunov: Graph, level: float, above: float = 0.0
+) -> list[Obligation]:
     """Confine obligations to the states with V <= level. Cones stay whole, since V(x*) = 0.
 
-    Level 0 stands for the states next to x*, so only the cones remain.
+    Level 0 stands for the states next to x*, so only the cones remain. The states under the level
+    `above`, if it is set, are left out.
     """
     if level == 0:
         return [o for o in found if isinstance(o.query.domain, Directions)]
     if level == math.inf:
         return found
-    shorten = cache(lambda graph: graph and confined(graph, lyapunov, level))
+    shorten = cache(lambda graph: graph and confined(graph, lyapunov, level, above))
 
     def lower(query: Query) -> Query:
         if isinstance(query.domain, Directions):

@@ -9,12 +9,15 @@ from lyapcert.core.sets import Box, Directions
 from lyapcert.encoders.dynamics import Flow
 
 
-def confined(graph: Graph, lyapunov: Graph, level: float) -> Graph:
-    """Return the query `graph` with one more constraint, V(x) - level."""
+def confined(graph: Graph, lyapunov: Graph, level: float, above: float = 0.0) -> Graph:
+    """Return the query `graph` with the constraints V(x) <= level and, if set, V(x) >= above."""
     builder = Builder(graph.inputs)
     outputs = builder.call(graph, builder.input)
     value = builder.call(lyapunov, builder.input)
-    return builder.finish(outputs, builder.combine((1.0, value), bias=-level))
+    rows = [builder.combine((1.0, value), bias=-level)]
+    if above:
+        rows.append(builder.combine((-1.0, value), bias=above))
+    return builder.finish(outputs, *rows)
 
 
 def depth(lyapunov: Graph, level: float) -> Graph:

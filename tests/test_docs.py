@@ -66,6 +66,9 @@ def scratch(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.filterwarnings(  # The quicker of the two ONNX exporters of torch is the older.
+    "ignore:You are using the legacy TorchScript", "ignore:The feature will be removed"
+)
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_every_snippet_of_a_page_runs(page, scratch):
     run_page(page)

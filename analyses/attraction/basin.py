@@ -12,7 +12,10 @@ from lyapcert.encoders.sublevel import walls
 
 _RAYS = 384
 _STOPS = 192
-_LEVELS = 64
+_SHARES = np.append(np.geomspace(1e-12, 1e-2, 100), np.linspace(1e-2, 1, 200))
+"""Where a ridge is looked for on the way to a dip."""
+_LEVELS = np.append(np.geomspace(1e-4, 0.1, 16), np.sqrt(np.linspace(0.01, 1, 64)))
+"""The shares of its height at which a fence is tried."""
 _WALL_SAMPLES = 256
 _BATCHES, _BATCH = 20, 1000
 
@@ -51,14 +54,14 @@ class Rays:
 
 def fence(lyapunov: Graph, centre: Floats, box: Box, outlier: Floats) -> Box | None:
     """If V dips again at `outlier`, return a part of `box` without it, with V high on its walls."""
-    path = lyapunov(centre + np.linspace(0, 1, _STOPS)[:, None] ** 2 * (outlier - centre))[:, 0]
+    path = lyapunov(centre + _SHARES[:, None] * (outlier - centre))[:, 0]
     if not path.max() > 1.02 * max(path[-1], 0.0):
         return None
     reach = (np.abs(outlier - centre) / (box.upper - box.lower)).max()
-    rays = Rays.cast(lyapunov, centre, box, 1e-2 * reach)
+    rays = Rays.cast(lyapunov, centre, box, 1e-3 * reach * _SHARES[path.argmax()])
     fences = [
         intersection(found, box)
-        for found in map(rays.extent, path.max() * np.linspace(0, 1, _LEVELS + 1)[1:] ** 0.5)
+        for found in map(rays.extent, path.max() * _LEVELS)
         if ((found.lower < centre) & (centre < found.upper)).all() and not found.contains(outlier)
     ]
     return max(fences, key=lambda found: _lowest_on_walls(lyapunov, centre, found), default=None)

@@ -15,6 +15,7 @@ from lyapcert.core.arrays import Floats, Rationals
 from lyapcert.core.budget import Budget
 from lyapcert.core.rational import evaluate_exactly, round_up
 from lyapcert.core.result import Verdict
+from lyapcert.core.rounding import shortened
 from lyapcert.core.sets import Box
 from lyapcert.engines import search
 
@@ -61,10 +62,15 @@ class Levels:
         """Prove some level first, so that a timeout leaves one, and then close the bracket."""
         estimate = self._estimate()
         find_eps(self._attempt, estimate)
+        if self.lower and not self.smaller and self.upper == math.inf:
+            self._attempt(shortened(estimate * 1.0015, 6, up=True) if estimate > 0 else None)
         if self.lower and not self.smaller:
             find_eps(self._attempt, min(max(estimate, self.lower), self.upper), TOLERANCE)
 
     def _attempt(self, level: float | None) -> Trial[None]:
+        """Decide the states between `lower` and `level`. An unknown verdict ends the search."""
+        if self.upper <= self.lower * (1 + TOLERANCE) and self.lower:
+            return Trial(level, Verdict.UNKNOWN, None)
         if level is None or level <= self.lower:
             return Trial(level, Verdict.PROVED, None)
         self._lowest = self._lowest or _LOWEST * level
@@ -74,7 +80,7 @@ class Levels:
         self._budget.progress(f"level {self.lower:.4g} is proved; trying {level:.4g}")
         lyapunov = self.centred.lyapunov
         asked = invariance_obligations(lyapunov, jumps(self.centred), self.box, level)
-        asked += below(self._slabs, lyapunov, level)
+        asked += below(self._slabs, lyapunov, level, above=self.lower)
         decision = search.decide([found.query for found in asked], self._budget)
         self.nodes += decision.nodes
         if decision.witness is None or decision.index is None:
