@@ -106,6 +106,20 @@ def with_controller(problem: Problem, network: Network | None) -> Problem:
     return replace(problem, controller=replace(problem.controller, network=network))
 
 
+def amplified(network: Network, factor: float) -> Network:
+    """Return `network` with the weights of its last trainable layer multiplied by `factor`."""
+    free = np.append(tensor_scales(network) > 0, False)
+    parameters = network.parameters.copy()
+    for stage in network.graph.stages[::-1]:
+        origin = stage.origin.get("weight", np.empty(0, np.int64))
+        if free[origin].any():
+            parameters[origin[free[origin]]] *= factor
+            break
+    with np.errstate(over="ignore"):
+        louder = network.with_parameters(parameters)
+    return louder if np.isfinite(louder.parameters).all() else network
+
+
 def tensor_scales(network: Network) -> Floats:
     """Return the root mean square of each parameter's tensor, or of all where that is zero.
 

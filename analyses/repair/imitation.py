@@ -6,7 +6,7 @@ not, and ends where little is left to repair.
 
 import numpy as np
 
-from lyapcert.analyses.repair.design import Design, design
+from lyapcert.analyses.repair.design import Design, amplified, design
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.graph import Graph
@@ -38,14 +38,15 @@ def imitate(
     problem: Problem, network: Network, teacher: Graph, rng: np.random.Generator, budget: Budget
 ) -> Network:
     """Return `network` fitted to a multiple of `teacher` that is about its size."""
-    layout = design(problem, network, False)
     x = _states(problem, round_frame(problem, teacher, rng), rng)
     targets = teacher(x)[:, 0]
     if not (targets > 0).all():
         return network
     lowest = (targets / np.abs(x - problem.equilibrium).sum(1)).min()
-    own = np.median(np.abs(layout.lyapunov(x)[:, 0]) / targets)
-    targets *= max(own, _HEADROOM * (problem.eps1 or 0.0) / lowest) or 1.0
+    values = network.graph(x)[:, 0] - network.graph(problem.equilibrium)
+    own = float(np.median(np.abs(values) / targets)) or 1.0
+    multiple = max(own, _HEADROOM * (problem.eps1 or 0.0) / lowest)
+    layout, targets = design(problem, amplified(network, multiple / own), False), multiple * targets
     parameters, damping = layout.start, 1e-3
     errors = _errors(layout, parameters, x, targets)
     for _ in range(_STEPS):

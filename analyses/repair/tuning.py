@@ -7,7 +7,8 @@ from functools import partial, reduce
 
 import numpy as np
 
-from lyapcert.analyses.repair.design import design, tensor_scales
+from lyapcert.analyses.repair.attack import sample
+from lyapcert.analyses.repair.design import amplified, design, tensor_scales
 from lyapcert.analyses.repair.imitation import imitate
 from lyapcert.analyses.repair.pins import drawn_in, kinks_through
 from lyapcert.analyses.repair.training import Trained, better, train
@@ -72,6 +73,10 @@ def _restarts(
 ) -> Iterator[Network]:
     """Yield networks to train from, in order of their likely distance from the `bases`."""
     ends = [bases[0], bases[-1]]
+    x, graph = sample(problem, rng, 256), bases[0].graph
+    heights = (graph(x)[:, 0] - graph(problem.equilibrium)) / np.abs(x - problem.equilibrium).sum(1)
+    if problem.eps1 and 0 < (low := float(np.quantile(heights, 0.1))) < problem.eps1:
+        yield amplified(bases[0], 2 * problem.eps1 / low)
     for base, noise in zip(itertools.cycle(ends), _SLIGHT_NOISE):
         yield _shaken(problem, base, noise, rng)
     # Imported late: few repairs get this far, and the constructions bring heavy packages.
