@@ -140,7 +140,7 @@ def _cover(
 ) -> list[Obligation]:
     x, region = problem.equilibrium, problem.region
     shape = np.ones(len(x)) if region is None else np.maximum(x - region.lower, region.upper - x)
-    shape /= shape.max()
+    shape = np.maximum(shape / shape.max(), np.finfo(float).tiny)
     local = localise(graph, x, shape)
     boxes, scale = [], 1.0
     if region is not None:

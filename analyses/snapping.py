@@ -84,6 +84,7 @@ def snap_flow(problem: Problem, flow: Flow, x: Floats) -> SnappedFlow:
     return SnappedFlow(flow, field, offsets, holds, motion)
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def snap_kinks(graph: Graph, x: Floats, roundoff: float) -> Snapped:
     """Move onto `x` each kink that misses it by no more than rounding explains.
 
@@ -99,8 +100,10 @@ def snap_kinks(graph: Graph, x: Floats, roundoff: float) -> Snapped:
     stages = []
     for stage, span in zip(graph.stages, graph.spans, strict=True):
         z = stage_input(stage, values)
-        terms = abs(stage.weight) @ np.abs(values[stage.reads].astype(float)) + np.abs(stage.bias)
-        inherited = np.sqrt(stage.weight**2 @ errors[stage.reads] ** 2)
+        sizes, passed = abs(stage.weight), errors[stage.reads]
+        terms = sizes @ np.abs(values[stage.reads].astype(float)) + np.abs(stage.bias)
+        # The plain sum is the smaller only where the squares overflow.
+        inherited = np.fmin(np.sqrt(sizes**2 @ passed**2), sizes @ passed)
         tolerance = np.hypot(inherited, _ROUNDINGS * roundoff * terms)
         miss = shifts[span] = np.where(stage.bends & _explained(z, tolerance), z, 0)
         if miss.any():
@@ -125,4 +128,5 @@ def lowered(graph: Graph, amounts: Rationals) -> Graph:
 
 
 def _explained(miss: Rationals, tolerance: Floats) -> Bools:
-    return np.isfinite(tolerance) & (np.abs(miss.astype(float)) <= tolerance)
+    """Compare exactly: a miss that underflows float64 may be scaled up again by a later layer."""
+    return np.abs(miss) <= np.where(np.isfinite(tolerance), tolerance, 0.0)

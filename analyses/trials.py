@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -21,6 +20,7 @@ from lyapcert.analyses.obligations import (
 )
 from lyapcert.core.arrays import Floats, Rationals
 from lyapcert.core.budget import Budget
+from lyapcert.core.errors import InputError
 from lyapcert.core.query import Decision, Query
 from lyapcert.core.rational import evaluate_exactly, rationals
 from lyapcert.core.sets import Directions
@@ -112,7 +112,16 @@ class Trials:
 
     def search(self, condition: Condition, tolerance: float = math.inf) -> Range[Evidence]:
         estimate = _sampled_eps(self.centred, condition, self.level)
-        return find_eps(partial(self.attempt, condition), estimate, tolerance)
+
+        def attempt(eps: float | None) -> Trial[Evidence]:
+            if eps == 0:
+                raise InputError(
+                    f"The {condition} condition allows no eps as large as 5e-324, the least that "
+                    "float64 holds. Rescale the network or the states."
+                )
+            return self.attempt(condition, eps)
+
+        return find_eps(attempt, estimate, tolerance)
 
     def settle(self, condition: Condition, eps: float | None) -> Trial[Evidence]:
         return self.search(condition).trial if eps is None else self.attempt(condition, eps)

@@ -48,15 +48,20 @@ def localise(graph: Graph, x: Floats, shape: Floats | None = None) -> Localised:
     shape = np.ones(len(x)) if shape is None else shape
     input_rates, rates = _rates(replace(graph, stages=stages), shape)
     settled = graph.kink_signals[signs[graph.kink_signals] != 0]
-    radius = _reach(before[settled], input_rates[settled])
+
+    def unbent(signal: int) -> float:
+        """The distance within which the units up to `signal` keep their slopes."""
+        earlier = settled[settled <= signal]
+        return _reach(before[earlier], input_rates[earlier])
+
     constraints = graph.outputs[1:]
     failing = constraints[values[constraints] > 0]
     if len(failing):
-        clearance = max(_reach(values[[row]], rates[[row]]) for row in failing)
-        return Localised(None, min(radius, clearance))
+        clearances = (min(unbent(row), _reach(values[[row]], rates[[row]])) for row in failing)
+        return Localised(None, max(clearances))
     slack = constraints[values[constraints] < 0]
     outputs = np.append(graph.outputs[0], constraints[values[constraints] == 0])
-    radius = min(radius, _reach(values[slack], rates[slack]))
+    radius = min(unbent(graph.signals), _reach(values[slack], rates[slack]))
     return Localised(Graph(graph.inputs, stages, outputs), radius)
 
 

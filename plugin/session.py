@@ -26,13 +26,19 @@ _Answer = TypeVar("_Answer", bound=Result)
 
 
 def verb(function: Callable[_Arguments, _Answer]) -> Callable[_Arguments, _Answer]:
-    """Make `function` stamp its result with `seconds`, and explain a missing optional package."""
+    """Stamp the result of `function` with `seconds`. Explain a missing package or overflow."""
 
     @functools.wraps(function)
     def timed(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Answer:
         start = time.perf_counter()
-        with explaining_missing_packages():
-            result = function(*args, **kwargs)
+        try:
+            with explaining_missing_packages():
+                result = function(*args, **kwargs)
+        except OverflowError as error:
+            raise InputError(
+                "A value of the problem lies beyond 1e308, the range of float64. Rescale the "
+                "network or the states."
+            ) from error
         return replace(result, seconds=time.perf_counter() - start)
 
     return timed

@@ -69,6 +69,13 @@ class Claim:
             rows.append(combine((-ONE, value), constant=exact(sublevel.level)))
         return Violation(circuit, rows, at_zero)
 
+    def barriers(self) -> tuple[Circuit, list[Form]]:
+        """Return the rows of the mode's guard that exclude x*, in a local circuit of their own."""
+        circuit = Circuit(len(self.system.centre), local=True)
+        x = [combine((ONE, {1 + i: ONE}), constant=at) for i, at in enumerate(self.system.centre)]
+        rows = [] if self.mode is None else circuit.call(self.system.flows[self.mode].guard, x)
+        return circuit, [row for row in rows if row.get(0, 0) > 0]
+
     def _positivity(self, circuit: Circuit, x: list[Form]) -> tuple[Form, Form]:
         """V(x), and eps1 |x - x*|_1 - V(x)."""
         distances = Function(len(x))

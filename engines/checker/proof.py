@@ -131,6 +131,9 @@ def _check_centre(claim: Claim, cover: Cover, rest: Box | None, walker: Walker) 
     if rest is not None:
         corners = zip(rest.lower, rest.upper, claim.system.centre, strict=True)
         radii = [max(abs(exact(low) - x), abs(exact(high) - x)) for low, high, x in corners]
+    guard, barriers = claim.barriers()
+    if any(guard.keep_signs([row, *guard.assumed], radii) for row in barriers):
+        return
     local = claim.violation(np.eye(size))
     straight = local.circuit.keep_signs(local.circuit.assumed, radii)
     require(straight, "a kink that misses the equilibrium lies in what the slabs leave open")
