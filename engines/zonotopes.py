@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike
 from lyapcert.core.arrays import Bools, Floats, Ints, Matrix
 from lyapcert.core.graph import Graph, Stage
 from lyapcert.core.rounding import growth, matrix_magnitude
+from lyapcert.core.sets import Polytope
 
 _UNDERFLOW = 2.0**-900
 _FRESH_GENERATORS = 16
@@ -69,6 +70,11 @@ class Zonotopes:
         """Enclose `weight @ x + bias`, even if those are the roundings of the true numbers."""
         return _affine(weight, np.asarray(bias), self.terms, self.slack, self.magnitude)
 
+    def placed(self, polytope: Polytope) -> tuple[Bools, Bools]:
+        """Say which members may meet `polytope`, and which surely lie in it."""
+        least, most = self.mapped(polytope.P, -polytope.q).range
+        return np.asarray((least <= 0).all(0)), np.asarray((most <= 0).all(0))
+
     def plus(self, other: "Zonotopes", position: int) -> "Zonotopes":
         """Enclose the sum with `other`, whose generators go after the first `position`."""
         shape = (len(self.terms), other.width - 1, self.terms.shape[2])
@@ -82,7 +88,8 @@ class Zonotopes:
     def reduced(self, kept: int, spare: int) -> "Zonotopes":
         """Keep the first `kept` generators and the `spare` largest others, and box the rest.
 
-        The box, which takes in the slack, lies along the principal axes of what it replaces.
+        The box, which takes in the slack, lies along the coordinates or along the principal axes
+        of what it replaces, whichever is smaller.
         """
         size = len(self.terms)
         loose = np.concatenate([self.terms[:, 1 + kept :], np.eye(size)[..., None] * self.slack], 1)
@@ -91,16 +98,18 @@ class Zonotopes:
             return Zonotopes(terms, np.zeros_like(self.slack))
         order = np.argsort(-np.abs(loose).sum(0), axis=0)
         loose = np.take_along_axis(loose, order[None], axis=1)
-        box, slack = _principal_box(loose[:, spare:].transpose(2, 0, 1))
+        box, slack = _covering_box(loose[:, spare:].transpose(2, 0, 1))
         parts = [self.terms[:, : 1 + kept], loose[:, :spare], box.transpose(1, 2, 0)]
         return Zonotopes(np.concatenate(parts, axis=1), slack.T)
 
 
-def _principal_box(generators: Floats) -> tuple[Floats, Floats]:
+def _covering_box(generators: Floats) -> tuple[Floats, Floats]:
     """Cover (batch, size, k) generators by `size` of them and a slack, whatever axes are found."""
     _, size, count = generators.shape
     scaled = np.nan_to_num(generators / np.abs(generators).max((1, 2), keepdims=True))
     axes = np.linalg.eigh(scaled @ scaled.mT).eigenvectors
+    upright, turned = (np.log(np.abs(g).sum(2)).sum(1) for g in (scaled, axes.mT @ scaled))
+    axes[upright <= turned] = np.eye(size)
     along = axes.mT @ generators
     box = axes * np.abs(along).sum(2)[:, None, :]
     missed = np.abs(generators - axes @ along).sum(2)

@@ -30,7 +30,7 @@ def product_of_norms(slopes: Slopes, budget: Budget) -> float:
             norm = _spectral_norm(weight, matrix_magnitude(size), budget) * _repetition(
                 stage.reads[columns]
             )
-            total += magnitude(norm) * magnitude(gains[owner])
+            total += float(magnitude(norm) * magnitude(gains[owner]))
         gains.append(total * (1 + growth(len(stops))))
     owners = np.searchsorted(stops, graph.outputs, side="right")
     total = np.hypot.reduce(np.array(gains)[np.unique(owners)]) * _repetition(graph.outputs)

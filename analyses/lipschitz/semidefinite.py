@@ -44,7 +44,7 @@ def least_shift(
     if form is not None:
         scale = (2 + scale) * (np.abs(form).sum(1).max() or 1.0)
     first = scale * np.append(1.0, 1 / start.allowances[program.units])
-    points = []
+    points: list[Floats] = []
     for y in descend(program.condensed() if form is None else program.lmi, first, budget):
         budget.progress(f"semidefinite program, step {len(points)}: objective {y[0]:.8g}")
         points.append(y)

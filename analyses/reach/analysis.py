@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias, get_args
 import numpy as np
 
 from lyapcert.analyses.reach.refinement import enclose
-from lyapcert.analyses.reach.report import Reachability, bounded, hazards_of, report
+from lyapcert.analyses.reach.report import Reachability, hazards_of, report
 from lyapcert.analyses.reach.safety import Finding, examine, narrowed
 from lyapcert.analyses.reach.stepwise import march, semidefinite_faces
 from lyapcert.analyses.reach.system import System, explore
@@ -31,13 +31,13 @@ def reach(
     if method not in get_args(Method):
         raise InputError(f"method must be one of {', '.join(get_args(Method))}, not {method!r}.")
     system = System.of(problem)
-    runs = explore(system, budget)
+    runs = explore(system, budget.within(0.25 * budget.remaining))
     hazards = hazards_of(problem)
     if not _covered(system, budget):
         hazards.insert(0, Hazard("gap", system.domains, np.arange(system.steps)))
     # The verdict matters more than the last digit of a face, so the sets leave it some time.
     share = budget.within(0.5 * budget.remaining) if hazards else budget
-    sets = bounded(_enclose(system, runs, share, method, tolerance))
+    sets = _enclose(system, runs, share, method, tolerance)
 
     boxes = [system.initial, *map(extent_of, sets)]
 

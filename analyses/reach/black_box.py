@@ -8,7 +8,7 @@ import numpy as np
 
 from lyapcert.analyses.reach.frames import Frame
 from lyapcert.analyses.reach.lipschitz_faces import Sampled, branch_and_bound
-from lyapcert.analyses.reach.report import Reachability, bounded, hazards_of, report
+from lyapcert.analyses.reach.report import Reachability, hazards_of, report
 from lyapcert.analyses.reach.safety import Finding
 from lyapcert.analyses.reach.stepwise import march
 from lyapcert.analyses.reach.system import System, random_inputs
@@ -81,7 +81,7 @@ def reach_black_box(
         cut, accuracy = frame.pulled_back(frame.within), tolerance or system.default_tolerance
         return branch_and_bound(function, directions, frame.box, cut, accuracy, budget)
 
-    sets = bounded(march(system, states, bound, budget))
+    sets = march(system, states, bound, budget)
 
     def judge(hazard: Hazard) -> Finding:
         if violation := _confirm(system, hazard, states, images):

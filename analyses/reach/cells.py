@@ -141,7 +141,7 @@ def travel(system: System, cells: Cells) -> Iterator[Stride]:
 
 def _spare(system: System) -> int:
     """Return how many errors keep generators of their own from one step to the next."""
-    return int(np.clip(2 * system.states**2, 8, 64))
+    return int(np.clip(2 * system.states**2, 8, max(64, 4 * system.states)))
 
 
 def _advance(system: System, cells: Cells, last: Stride, step: int) -> Stride:
@@ -171,9 +171,7 @@ def _advance(system: System, cells: Cells, last: Stride, step: int) -> Stride:
 def _meets(x: Zonotopes, polytope: Polytope, watched: int) -> tuple[Bools, Bools, Floats]:
     """Say which enclosures may meet `polytope`, which lie in it, and what makes others straddle."""
     rows = x.mapped(polytope.P, -polytope.q)
-    least, most = rows.range
-    blame = shares(rows, np.where(most > 0, rows.radius, 0.0), watched)
-    return (least <= 0).all(0), (most <= 0).all(0), blame
+    return *x.placed(polytope), shares(rows, np.where(rows.range[1] > 0, rows.radius, 0), watched)
 
 
 def _disturbed(system: System, cells: Cells, x: Zonotopes, watched: int) -> tuple[Zonotopes, int]:

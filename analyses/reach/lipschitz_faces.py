@@ -98,7 +98,7 @@ def branch_and_bound(
     best = -settled
     for _ in range(_MOST_HALVINGS):
         boxes = Zonotopes(centres[:, None], np.tile((radius + drift)[:, None], centres.shape[1]))
-        centres = centres[:, (boxes.mapped(cut.P, -cut.q).range[0] <= 0).all(0)]
+        centres = centres[:, boxes.placed(cut)[0]]
         if not centres.size:
             return np.minimum(best, settled)
         least, most = function.values(centres).mapped(directions).range

@@ -6,6 +6,7 @@ reaches beyond what real trajectories are known to attain.
 
 import math
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 import numpy as np
 
@@ -102,10 +103,10 @@ def enclose(
 ) -> list[Polytope]:
     """Return a polytope for each step, with faces within `tolerance` of the set's width if it can.
 
-    Without a tolerance it aims at the default one, and stops after a fixed amount of work. Steps
-    that the budget does not reach, or that overflow, have infinite faces.
+    Without a tolerance it aims at the default one, and stops after a fixed amount of work. The
+    list ends where the budget or the range of float64 does.
     """
-    faces = _Faces.of(runs, budget)
+    faces = _Faces.of(runs, budget.within(0.25 * budget.remaining))
     work = _DEFAULT_WORK if tolerance is None else math.inf
     tolerance = tolerance or system.default_tolerance
     supports = _refine(system, faces, tolerance, work, budget.within(0.7 * budget.remaining))
@@ -113,7 +114,8 @@ def enclose(
     astray = np.flatnonzero(~(excess.max(1) <= _ASTRAY))
     if len(astray):
         _relay(system, faces, supports, max(1, int(astray[0]) // 2), budget)
-    return [slabs(*pair) for pair in zip(faces.directions, supports, strict=True)]
+    finite = takewhile(lambda row: np.isfinite(row).all(), supports)
+    return [slabs(*pair) for pair in zip(faces.directions, finite, strict=False)]
 
 
 def _relay(system: System, faces: _Faces, supports: Floats, length: int, budget: Budget) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
 
 import numpy as np
 
@@ -45,11 +44,6 @@ def hazards_of(problem: Problem) -> list[Hazard]:
     if problem.goal is not None and len(problem.goal.q):
         hazards.append(Hazard("goal", (problem.goal,), steps[-1:]))
     return hazards
-
-
-def bounded(sets: list[Polytope]) -> list[Polytope]:
-    """Return the sets before the first that has an infinite face."""
-    return list(takewhile(lambda polytope: np.isfinite(polytope.q).all(), sets))
 
 
 def report(
@@ -124,4 +118,5 @@ def _failure(problem: Problem, violation: Violation) -> str:
             "acts. Widen a mode's P and q, or add a mode."
         )
     place = "outside the goal" if violation.obstacle is None else f"in avoid[{violation.obstacle}]"
-    return f"{where}, {place}. This was checked in exact arithmetic."
+    check = "in exact arithmetic" if violation.exact else "with its rounding errors bounded"
+    return f"{where}, {place}. This was checked {check}."

@@ -87,7 +87,7 @@ def examine(system: System, hazard: Hazard, runs: Trajectories, budget: Budget) 
     rng = np.random.default_rng(0)
     allowance = _WORK / cell_cost(system)
     cells = Cells.root(system)
-    for _ in range(_MOST_ROUNDS):
+    while True:
         survey = _survey(system, hazard, cells, budget)
         if survey is None:
             return Finding(Verdict.UNKNOWN, reason=budget.reason)
@@ -98,9 +98,9 @@ def examine(system: System, hazard: Hazard, runs: Trajectories, budget: Budget) 
         allowance -= len(cells) + ROUND_COST
         budget.progress(f"{len(survey.cells)} cells are undecided for `{hazard.condition}`")
         cells, _ = survey.cells.split(survey.axis, survey.fork, len(system.flows))
-        if len(cells) > min(allowance, _MOST_CELLS):
-            break
-    return _search(system, hazard, survey, budget)
+        spent = len(cells) > min(allowance, _MOST_CELLS) or cells.depth.max() > _MOST_ROUNDS
+        if spent or ((survey.cells.lower == survey.cells.upper).all() and survey.fork.max() < 0):
+            return _search(system, hazard, survey, budget)
 
 
 def _survey(system: System, hazard: Hazard, cells: Cells, budget: Budget) -> _Survey | None:
@@ -124,8 +124,8 @@ def _survey(system: System, hazard: Hazard, cells: Cells, budget: Budget) -> _Su
             rows, slope = batch.start + np.flatnonzero(first), slope[: stride.watched]
             axis[rows], fork[rows] = _axis(stride, slope)[first], stride.fork[first]
             corner[rows, : stride.watched] = np.sign(np.nan_to_num(slope[:, first].T))
-    kept = threats.any(1)
-    return _Survey(cells[kept], *(part[kept] for part in (threats, possible, axis, fork, corner)))
+    kept = np.flatnonzero(threats.any(1))
+    return _Survey(cells[kept], threats[kept], possible[kept], axis[kept], fork[kept], corner[kept])
 
 
 def _threat(hazard: Hazard, states: Zonotopes) -> tuple[Bools, Floats]:

@@ -26,9 +26,9 @@ def march(system: System, clouds: Floats, bound: FaceBounds, budget: Budget) -> 
     """Enclose one step after another, along the axes of the simulated `clouds`, while it can."""
     size = system.states
     frame = Frame(np.eye(size), system.initial, Polytope(np.empty((0, size)), np.empty(0)))
-    sets = []
+    sets: list[Polytope] = []
     for cloud in clouds[1:]:
-        if budget.expired or not np.isfinite([frame.box.lower, frame.box.upper]).all():
+        if budget.expired:
             break
         budget.progress(f"step {len(sets) + 1} of {system.steps}")
         axes, _ = principal_axes(cloud)
@@ -38,6 +38,8 @@ def march(system: System, clouds: Floats, bound: FaceBounds, budget: Budget) -> 
             least, most = _enclosure(system.disturbance).mapped(directions).range
             supports = upward(supports + np.append(most, -least))
         frame = Frame.around(directions, supports)
+        if not np.isfinite([*supports, *frame.box.lower, *frame.box.upper]).all():
+            break
         sets.append(frame.within)
     return sets
 
@@ -55,7 +57,7 @@ def semidefinite_faces(system: System, budget: Budget) -> FaceBounds:
                 np.append(frame.within.q, domain.q),
             )
             cut = frame.pulled_back(Polytope(rows, limits))
-            if (_enclosure(frame.box).mapped(cut.P, -cut.q).range[0] <= 0).all():
+            if _enclosure(frame.box).placed(cut)[0].all():
                 graph = compose(affine_graph(frame.axes.T), flow.field)
                 supports = np.maximum(supports, sdp_bounds(graph, frame.box, both, budget, cut))
         return supports

@@ -33,7 +33,7 @@ def template(starts: Floats, points: Floats) -> Floats:
         fitted = _outline(_centred(points), axes / lengths[:, None])
     else:
         # Where the dynamics are affine, these are the images of the faces of the initial box.
-        fitted = np.linalg.lstsq(_centred(points), _centred(starts), rcond=_THINNEST)[0].T
+        fitted = (np.linalg.pinv(_centred(points), _THINNEST) @ _centred(starts)).T
     directions = np.vstack([np.eye(size), axes, fitted])
     norms = np.linalg.norm(directions, axis=1, keepdims=True)
     return np.where(norms > 0, directions / norms, directions[0])

@@ -1,7 +1,7 @@
-"""Trajectories into a hazard, confirmed in exact arithmetic."""
+"""Trajectories into a hazard, confirmed in exact arithmetic or, if long, by enclosures."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,8 +13,11 @@ from lyapcert.core.rational import evaluate_exactly, rationals
 from lyapcert.core.sets import Box
 from lyapcert.encoders.trajectories import Hazard, trajectory_query
 from lyapcert.engines.exact import replay
+from lyapcert.engines.zonotopes import Zonotopes, propagate
 
 _REPLAYS = 3
+_LONGEST_EXACT = 64
+"""Fractions lengthen at every step, so a longer run is first tried with bounded rounding."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,9 +26,10 @@ class Violation:
 
     Attributes:
         x, x_exact: Its start, as the nearest floats and as fractions.
-        states: (step + 1, n), the nearest floats to its exact states.
+        states: (step + 1, n), its states in float64.
         modes: (step,), the mode of each step.
         disturbances, disturbances_exact: (step, n), if the system has any.
+        exact: It was replayed in exact arithmetic, rather than enclosed with its rounding.
     """
 
     condition: str
@@ -37,6 +41,7 @@ class Violation:
     modes: Ints
     disturbances: Floats | None
     disturbances_exact: Rationals | None
+    exact: bool = True
 
     @classmethod
     def of(
@@ -81,12 +86,29 @@ def suspects(hazard: Hazard, states: Floats) -> Iterator[tuple[int, int]]:
 
 
 def confirm(system: System, hazard: Hazard, runs: Trajectories) -> Violation | None:
-    """Return one of `runs` that enters `hazard` in exact arithmetic too."""
+    """Return one of `runs` that enters `hazard` in real arithmetic too."""
     for step, run in suspects(hazard, runs.states):
         modes, inputs = runs.modes[:step, run].tolist(), runs.states[0, run]
         if system.disturbance is not None:
             inputs = np.append(inputs, runs.disturbances[:step, run])
+        if step > _LONGEST_EXACT and _is_enclosed_in(hazard, system, modes, inputs):
+            start, *pushes = rationals(inputs).reshape(-1, system.states)
+            states = np.vstack([start, runs.states[1 : step + 1, run]])
+            found = Violation.of(hazard, states, modes, np.array(pushes) if pushes else None)
+            return replace(found, exact=False)
         query = query_along(system, hazard, modes, system.inputs(step))
         if replay(query, rationals(inputs)) is not None:
             return unfold(system, hazard, modes, rationals(inputs))
     return None
+
+
+def _is_enclosed_in(hazard: Hazard, system: System, modes: Sequence[int], inputs: Floats) -> bool:
+    """Whether enclosures show that the trajectory can take `modes`, and then lies in `hazard`."""
+    x, *pushes = (Zonotopes.of_points(v) for v in inputs.reshape(-1, system.states, 1))
+    for step, mode in enumerate(modes):
+        if not x.placed(system.domains[mode])[1].all():
+            return False
+        x, _ = propagate(system.flows[mode].field, x, watched=0)
+        x = (x.plus(pushes[step], 0) if pushes else x).reduced(0, 2 * system.states)
+    meets, within = np.hstack([x.placed(part) for part in hazard.sets])
+    return bool(within.all() if hazard.inside else not meets.any())

@@ -1,6 +1,8 @@
 """Reachable sets over simulations: projected on the first two states, and against time."""
 
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -27,7 +29,7 @@ def plot_reach(path: PathLike, problem: Problem, result: Reachability) -> None:
         raise ValueError("a problem with no initial set has no reachable sets")
     size, boxes = problem.states, [problem.initial, *result.boxes]
     panels = [] if size == 2 else [str(i) for i in range(min(size, _MOST_PANELS))]
-    layout = [["plane"] * (size > 1) + [panel] for panel in panels] or [["plane"]]
+    layout: Any = [["plane"] * (size > 1) + [panel] for panel in panels] or [["plane"]]
     title = f"{Path(problem.name).name}: {result.verdict}"
     with canvas(path, title, (11, 6.5) if size > 2 else (7, 6.5)) as figure:
         axes = figure.subplot_mosaic(layout)
@@ -85,9 +87,9 @@ def _shadow(polytope: Polytope, window: Box) -> Floats:
     if size > 2:
         angles = np.linspace(0, 2 * np.pi, _SHADOW_FACES, endpoint=False)
         views = np.column_stack([np.cos(angles), np.sin(angles)]) @ np.eye(2, size)
-        limits = {"lower": window.lower, "upper": window.upper}
         views /= window.upper - window.lower
-        tips = [solve_lp(view, polytope.P, polytope.q, **limits).x for view in views]
+        solve = partial(solve_lp, lower=window.lower, upper=window.upper)
+        tips = [solve(view, polytope.P, polytope.q).x for view in views]
         return np.array([tip[:2] for tip in tips if tip is not None])
     (left, bottom), (right, top) = window.lower, window.upper
     corners = np.array([[left, bottom], [right, bottom], [right, top], [left, top]])

@@ -155,6 +155,15 @@ def test_sets_that_just_touch_are_decided_exactly(keys, verdict):
     assert reach(problem({"A": [[0.5]]}, **keys), Budget()).verdict == verdict
 
 
+def test_a_long_trajectory_is_confirmed_by_enclosures_but_not_by_its_rounding():
+    drift = problem({"A": [[1]], "c": [0.1]}, initial={"lower": 0, "upper": 0}, steps=70)
+    found = reach(drift.replace(goal={"upper": 6.9}), Budget()).counterexample
+    assert (found.step, found.exact) == (70, False)
+    # Summed in float64, the steps fall short of 7. Their true sum does not.
+    assert np.cumsum([0.1] * 70)[-1] < 7 < 70 * Fraction(0.1)
+    assert reach(drift.replace(goal={"lower": 7}), Budget()).verdict == "proved"
+
+
 def test_a_mode_that_acts_only_on_a_boundary_counts():
     rare = {"A": [[0]], "c": [9], "P": [[3], [-3]], "q": [1, -1]}
     result = reach(problem({"A": [[1]]}, rare, steps=1, goal=UNIT), Budget())
