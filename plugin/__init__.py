@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from lyapcert.verbs.reach import reach_black_box as reach_black_box
     from lyapcert.verbs.synthesize import synthesize as synthesize
     from lyapcert.verbs.verify import verify as verify
+    from lyapcert.verbs.vnnlib import vnnlib as vnnlib
 
 # Each name is imported on first use, so that nobody waits for torch or a solver they do not call.
 _HOMES = {
@@ -57,6 +58,7 @@ _HOMES = {
     "synthesize": "verbs.synthesize",
     "to_module": "modules",
     "verify": "verbs.verify",
+    "vnnlib": "verbs.vnnlib",
 }
 
 __all__ = list(_HOMES)

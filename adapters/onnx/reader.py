@@ -23,7 +23,7 @@ from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph
 from lyapcert.core.network import Network
 
-_OLDEST_OPSET = 6
+OLDEST_OPSET = 6
 
 
 def read_network(
@@ -116,8 +116,8 @@ def _opset(model: onnx.ModelProto) -> int:
     versions = [entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS]
     if not versions:
         raise InputError("it names no ONNX opset, so it may be truncated; export or copy it again")
-    if versions[-1] < _OLDEST_OPSET:
-        raise InputError(f"opset {versions[-1]} is too old; export with {_OLDEST_OPSET} or later")
+    if versions[-1] < OLDEST_OPSET:
+        raise InputError(f"opset {versions[-1]} is too old; export with {OLDEST_OPSET} or later")
     return versions[-1]
 
 

@@ -2,6 +2,8 @@
 
 import math
 from fractions import Fraction
+from functools import partial, reduce
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,15 +20,18 @@ _OPSET, _IR_VERSION = 17, 8
 _LARGEST_DENSE = 2**20
 
 
-def model_from_graph(graph: Graph, dtype: DTypeLike = np.float64) -> onnx.ModelProto:
+def model_from_graph(
+    graph: Graph, dtype: DTypeLike = np.float64, elementary: bool = False
+) -> onnx.ModelProto:
     """Return a model from "x", of shape (N, inputs), to "y", of shape (N, outputs).
 
-    In float64 it is exactly the function of `graph`. A narrower `dtype` rounds the numbers.
+    In float64 it is exactly the function of `graph`. A narrower `dtype` rounds the numbers. An
+    `elementary` model has only Gemm, Add and Relu (and Div for a fraction), which verifiers read.
     """
     if graph.gated or graph.irrational:
         cause = "the gates of a dV chain" if graph.gated else "the square roots of a normalisation"
         raise InputError(f"{cause} have no exact form in plain ONNX operators")
-    writer = _Writer(graph, np.dtype(dtype))
+    writer = (_ElementaryWriter if elementary else _Writer)(graph, np.dtype(dtype))
     for stage in graph.stages:
         writer.tensors.append(writer.activation(stage, writer.affine(stage)))
     result = writer.select(graph.outputs)
@@ -138,6 +143,37 @@ class _Writer:
         gathered = self.node("Gather", operand, self.store("columns", columns, np.int64), axis=1)
         terms = self.node("Mul", gathered, self.store("weight", factors))
         return self.node("ReduceSum", terms, self.store("axes", [2], np.int64), keepdims=0)
+
+
+class _ElementaryWriter(_Writer):
+    """Selections and slopes become matrices."""
+
+    def select(self, signals: Ints) -> str:
+        parts = []
+        for tensor, (start, stop) in zip(self.tensors, pairwise(self._starts), strict=False):
+            picks = signals[:, None] == np.arange(start, stop)
+            if np.array_equal(signals, np.arange(start, stop)):
+                return tensor
+            if picks.any():
+                parts.append(self._layer(tensor, picks.astype(float), np.zeros(len(signals))))
+        return reduce(partial(self.node, "Add"), parts)
+
+    def activation(self, stage: Stage, z: str) -> str:
+        if not stage.bends.any():
+            return self._scaled(z, stage.right)
+        positive = self.node("Relu", z)
+        value = self._scaled(positive, stage.right)
+        if not stage.left.any():
+            return value
+        negative = self.node("Add", z, self._scaled(positive, -np.ones(stage.size)))
+        return self.node("Add", value, self._scaled(negative, stage.left))
+
+    def _scaled(self, operand: str, slopes: Floats) -> str:
+        return operand if (slopes == 1).all() else self._layer(operand, np.diag(slopes), 0 * slopes)
+
+    def _layer(self, operand: str, weight: Matrix, bias: Floats) -> str:
+        matrix = self.store("weight", dense(weight))
+        return self.node("Gemm", operand, matrix, self.store("bias", bias), transB=1)
 
 
 def _rows(weight: Matrix) -> Ints:

@@ -55,15 +55,17 @@ def decide(
     budget: Budget,
     record: bool = False,
     resume: Sequence[Remainder] = (),
+    pause: float = math.inf,
 ) -> Decision:
     """Prove all `queries`, or refute one with an exact witness.
 
     `record` keeps their `Proof`s. `resume` takes the `remainders` of an earlier decision on the
-    same queries with the same `record`, and trusts them.
+    same queries with the same `record`, and trusts them. After about `pause` nodes it stops as if
+    the time had run out.
     """
     if not queries:
         return Decision(Verdict.PROVED)
-    return _Decider(queries, budget, record, resume).decide()
+    return _Decider(queries, budget, record, resume).decide(pause)
 
 
 def _basis(query: Query) -> Floats | None:
@@ -108,11 +110,13 @@ class _Decider(Rounds):
     def goal(self, task: Task) -> Goal:
         return Goal(0.0, -math.inf, 0.0, 0.0, PROVE if task.blind else REFUTE, *self.limits(task))
 
-    def decide(self) -> Decision:
+    def decide(self, pause: float) -> Decision:
         with closing(self.walks()) as walks:
             for task, outcome in walks:
                 if witness := self.absorb(task, outcome):
                     return Decision(Verdict.REFUTED, task.index, witness, nodes=sum(self.nodes))
+                if sum(self.nodes) >= pause:
+                    break
         nodes, tasks = sum(self.nodes), self.open_tasks()
         if self.obstacle is None and not tasks:
             proofs = tuple(rest.proof for rest in self.remainders()) if self.record else ()

@@ -72,7 +72,7 @@ class Task:
 
 
 class Frontier:
-    """A queue of tasks: untouched ones first, then the highest bound or the latest generation."""
+    """A queue of tasks: untouched ones first, then the highest bound or the oldest generation."""
 
     def __init__(self, best_first: bool) -> None:
         self._best_first = best_first
@@ -88,8 +88,8 @@ class Frontier:
     def push(self, task: Task) -> None:
         if task.generation == 0:
             rank = 0, 0.0
-        elif self._best_first and len(self) < _MAX_BEST_FIRST:
-            rank = 2, -task.bound
+        elif len(self) < _MAX_BEST_FIRST:
+            rank = 2, -task.bound if self._best_first else task.generation
         else:
             rank = 1, -task.generation
         heapq.heappush(self._heap, (*rank, next(self._order), task))

@@ -13,7 +13,9 @@ from lyapcert.console import command
 @click.argument("problem")
 @click.argument("network")
 @click.option("-o", "--output", required=True, metavar="DIR", help="The folder to write into.")
-@click.option("--format", type=click.Choice(["mps", "lp"]), default="mps", show_default=True)
+@click.option(
+    "--format", type=click.Choice(["mps", "lp", "vnnlib"]), default="mps", show_default=True
+)
 @click.option(
     "--domain",
     type=click.Choice(["box", "boundary"]),

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from lyapcert.adapters.files import write_atomically
 from lyapcert.analyses.encoding import CONDITIONS, encode_condition
+from lyapcert.analyses.instances import vnnlib_instances
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network
@@ -52,7 +53,8 @@ def export(
     """Write both conditions into the folder `output`, which is made if it is missing.
 
     Args:
-        format: "mps" or "lp", for one MILP of each condition's worst violation.
+        format: "mps" or "lp", for one MILP of each condition's worst violation, or
+            "vnnlib", for ONNX networks and properties that are all unsat if the conditions hold.
         domain: As in `encode`. By default the "boundary" for a global claim, and else the "box".
         bounds: The method for the big-M constants.
     """
@@ -96,8 +98,17 @@ def _programs(
     )
 
 
+def _instances(
+    problem: Problem, network: Network, budget: Budget, domain: str | None, bounds: str
+) -> tuple[dict[str, bytes], str]:
+    if (domain, bounds) != (None, "auto"):
+        raise InputError("domain and bounds belong to a MILP. Drop them, or use --format mps.")
+    return vnnlib_instances(problem, network, budget)
+
+
 _WRITERS: dict[str, Callable[..., tuple[dict[str, bytes], str]]] = {
     "mps": partial(_programs, "mps"),
     "lp": partial(_programs, "lp"),
+    "vnnlib": _instances,
 }
 """For each format, what returns the contents of each file by name, and what they mean."""

@@ -3,9 +3,11 @@ import os
 import signal
 
 import pytest
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, get_task_stream
 
 import lyapcert
+from tests.support.models import mlp_model
+from tests.support.properties import boxed, instance
 from tests.support.searches import long_proof
 
 # Dask leaves the sockets of a killed worker for the garbage collector.
@@ -58,3 +60,18 @@ def test_work_goes_on_here_when_the_client_is_closed(client):
 def test_an_address_that_is_no_schedulers_is_bad_input():
     with pytest.raises(lyapcert.InputError, match="No Dask scheduler answers"):
         lyapcert.verify(*long_proof(), scheduler="nonsense://127.0.0.1")
+
+
+def test_a_list_of_instances_is_spread_over_the_workers(client, tmp_path):
+    for name, goal in (("a", "(>= Y_0 2)"), ("b", "(>= Y_0 0)")):
+        instance(tmp_path, mlp_model([[[1.0]]]), boxed(1, 1, goal), name)
+    (tmp_path / "instances.csv").write_text("a.onnx,a.vnnlib,60\nb.onnx,b.vnnlib,60\n")
+    with get_task_stream(client) as stream:
+        table = lyapcert.vnnlib(tmp_path / "instances.csv", scheduler=client)
+    assert [row.answer for row in table.rows] == ["unsat", "sat"] and len(stream.data) == 2
+
+
+def test_a_proof_from_the_workers_has_a_certificate_that_checks(client, tmp_path):
+    problem, model = long_proof(states=5)
+    lyapcert.verify(problem, model, scheduler=client, certificate=tmp_path / "proof")
+    assert lyapcert.check(problem, model, tmp_path / "proof").verdict == "proved"

@@ -6,8 +6,8 @@ import lyapcert
 from tests.support.models import norm_model
 
 
-def long_proof(eps2=0.01):
+def long_proof(eps2=0.01, states=6):
     rng = np.random.default_rng(0)
-    spins = [0.55 * np.linalg.qr(rng.normal(size=(6, 6)))[0] for _ in range(2)]
+    spins = [0.55 * np.linalg.qr(rng.normal(size=(states, states)))[0] for _ in range(2)]
     problem = lyapcert.Problem(time="discrete", modes=[{"A": A} for A in spins], eps1=1, eps2=eps2)
-    return problem, norm_model(rng.normal(size=(24, 6)))
+    return problem, norm_model(rng.normal(size=(24, states)))

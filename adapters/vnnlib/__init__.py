@@ -1,0 +1,14 @@
+"""VNN-LIB properties, and the files of VNN-COMP."""
+
+from lyapcert.adapters.vnnlib.competition import Instance, read_instances, table_text
+from lyapcert.adapters.vnnlib.reader import read_property
+from lyapcert.adapters.vnnlib.writer import assignment_text, violation_text
+
+__all__ = [
+    "Instance",
+    "assignment_text",
+    "read_instances",
+    "read_property",
+    "table_text",
+    "violation_text",
+]

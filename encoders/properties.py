@@ -1,0 +1,57 @@
+"""The cases of a property as queries."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+
+import numpy as np
+
+from lyapcert.core.arrays import Ints
+from lyapcert.core.builder import Builder
+from lyapcert.core.graph import Graph, Stage
+from lyapcert.core.properties import Inequality
+from lyapcert.core.query import Query
+from lyapcert.core.sets import Box
+
+_TRUE = Inequality({}, Fraction(1))
+
+
+def closure_query(network: Graph, rows: Sequence[Inequality], box: Box) -> Query:
+    """Return a query that holds only if no state of `box` meets all `rows`.
+
+    It adds no units, but of the strict rows it takes only one strictly.
+    """
+    first, *others = sorted(rows, key=lambda row: not row.strict) or [_TRUE]
+    return least_query(network, [first], others, box)
+
+
+def least_query(
+    network: Graph, lowest: Sequence[Inequality], others: Sequence[Inequality], box: Box
+) -> Query:
+    """Return the query on the least value of `lowest`, where `others` are at least zero.
+
+    It fails where that value is above zero or, unless `lowest` are strict, equal to it.
+    """
+    builder = Builder(network.inputs)
+    variables = np.concatenate([builder.input, builder.call(network, builder.input)])
+    signs = [1] * len(lowest) + [-1] * len(others)
+    values = _add_rows(builder, variables, [*lowest, *others], signs)
+    least = values[: len(lowest)]
+    while (half := len(least) // 2) > 0:
+        a, b = least[:half], least[half : 2 * half]
+        excess = builder.combine((1.0, a), (-1.0, b), left=0.0)
+        least = np.concatenate([builder.combine((1.0, a), (-1.0, excess)), least[2 * half :]])
+    return Query(builder.finish(least, values[len(lowest) :]), box, strict=not lowest[0].strict)
+
+
+def _add_rows(
+    builder: Builder, variables: Ints, rows: Sequence[Inequality], signs: Sequence[int]
+) -> Ints:
+    used = sorted({index for row in rows for index in row.terms})
+    factors = np.array(
+        [[*(row.terms.get(i, 0) for i in used), row.constant] for row in rows], object
+    )
+    factors *= np.array(signs, object)[:, None]
+    nearest, ones = factors.astype(float), np.ones(len(rows))
+    exact = {"weight": factors[:, :-1].ravel(), "bias": factors[:, -1]}
+    weight, bias = nearest[:, :-1].copy(), nearest[:, -1].copy()
+    return builder.add(Stage(variables[used], weight, bias, ones, ones, exact=exact))
