@@ -20,7 +20,7 @@ from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network
 
 _PROBE_SCALES = (1.0, 0.125, 8.0)
-_PRECISIONS = {torch.float16: np.float16, torch.float32: np.float32, torch.float64: np.float64}
+_PRECISIONS = {torch.float16: "float16", torch.float32: "float32", torch.float64: "float64"}
 
 
 def read_module(module: nn.Module, inputs: Inputs = None, *, smooth: bool = False) -> Network:
@@ -208,7 +208,7 @@ def _compare(network: Network, recordings: list[Recording]) -> None:
     like = recordings[0].inputs[0]
     # A GPU may multiply float32 numbers in TF32, which has the precision of float16.
     coarse = like.is_cuda and like.dtype == torch.float32
-    precision = np.finfo(np.float16 if coarse else _PRECISIONS[like.dtype])
+    precision = np.finfo("float16" if coarse else _PRECISIONS[like.dtype])
     drift = 8 * max(float(precision.eps), network.roundoff)
     with np.errstate(all="ignore"):
         ours, errors = rounding_errors(network.graph, x, precision, drift)

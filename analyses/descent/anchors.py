@@ -43,7 +43,7 @@ class Anchors:
             return gradient
         graph, x, count = self.pins.graph.with_parameters(parameters), self.pins.x, len(gradient)
         normals = output_gradients(self._of_biases(graph, count), x, len(self.biases))
-        multipliers = np.linalg.lstsq(normals.T, gradient[self.biases])[0]
+        multipliers = np.linalg.lstsq(normals.T, gradient[self.biases])[0].astype(float)
         pull = parameter_gradients(graph, held(graph, x[None], multipliers[None]), count)[0]
         # Adam would blow the rounding that is left in a determined bias up to a full step.
         return _without_dust(gradient - pull, pull)

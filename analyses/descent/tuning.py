@@ -84,7 +84,7 @@ class Tuning:
         # V's output is free, since V is measured from its value at x*.
         outputs = [np.empty(0), *([self._original.graph(x)] if self._original else [])]
         parts = zip(self.networks, self.kinks, outputs, self.writable, strict=True)
-        return [anchor(network, x, *rest) for network, *rest in parts]
+        return [anchor(network, x, kinks, held_to, mask) for network, kinks, held_to, mask in parts]
 
     @cached_property
     def _reference(self) -> tuple[Floats, Floats, Floats]:

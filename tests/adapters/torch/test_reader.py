@@ -138,6 +138,21 @@ def test_a_frozen_layer_is_not_offered_for_tuning():
     assert {t.name for t in read_module(module).tensors if t.trainable} == {"2.weight", "2.bias"}
 
 
+def test_float16_is_read_and_bfloat16_is_refused():
+    module = MODULES["leaky"]().half()
+    assert_same_function(read_module(module), module, 1e-2)
+    with pytest.raises(InputError, match="bfloat16"):
+        read_module(module.bfloat16())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_compiled_module_is_read_and_torchscript_is_refused():
+    module = MODULES["leaky"]()
+    assert_same_function(read_module(torch.compile(module, backend="eager")), module, 1e-5)
+    with pytest.raises(InputError, match="TorchScript"):
+        read_module(torch.jit.trace(module, torch.ones(1, 3)), 3)
+
+
 def through_a_view(m, x):
     y = m.a(x)
     y.view(-1).clamp_(max=1e6)
