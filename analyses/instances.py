@@ -1,5 +1,7 @@
 """The Lyapunov conditions as instances that any VNN-LIB verifier can run."""
 
+import numpy as np
+
 from lyapcert.adapters.onnx import model_from_graph
 from lyapcert.adapters.vnnlib import table_text, violation_text
 from lyapcert.analyses.centring import centre
@@ -9,15 +11,17 @@ from lyapcert.core.budget import Budget
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 from lyapcert.core.sets import Directions
+from lyapcert.encoders.narrowing import narrowed, narrowing_error
 
 _TIMEOUT = 300
 _MEANING = (
     "In each network Y_0 is the violation of one condition, and any other Y is <= 0 where the mode "
-    "acts. If every instance is unsat, {claim} An input with Y_0 > 0 is a counterexample; one with "
-    "Y_0 = 0 is a tie, which refutes only an omitted eps.\n"
+    "acts. If every instance is unsat, {claim}\n"
+    "The networks are rounded to float32, and each threshold is moved from 0 by a proved bound on "
+    "what that changes. So sat shows a violation, a tie, or a margin within that bound.\n"
     "No box leaves out x* alone, so the `cone` networks take a direction d on a face of the unit "
     "box. They equal the condition at x* + t d, divided by t, for every small t > 0. The `region` "
-    "networks take the state itself. All are exact in float64; float32 would round them."
+    "networks take the state itself."
 )
 _NO_DECREASE = (
     "The decrease condition was NOT exported, so these instances do not show stability. In "
@@ -46,10 +50,13 @@ def vnnlib_instances(
             f"{obligation.condition}{mode}_{'cone' if isinstance(domain, Directions) else 'region'}"
         )
         if f"{name}.onnx" not in files:
-            files[f"{name}.onnx"] = model_from_graph(graph, elementary=True).SerializeToString()
+            model = model_from_graph(narrowed(graph), np.float32, elementary=True)
+            files[f"{name}.onnx"] = model.SerializeToString()
         for box in domain.faces() if isinstance(domain, Directions) else [domain]:
             asked = f"{name}_{sum(row[0] == f'{name}.onnx' for row in rows)}.vnnlib"
-            files[asked] = violation_text(box, len(graph.outputs), "See README.txt.").encode()
+            files[asked] = violation_text(
+                box, narrowing_error(graph, box), "See README.txt."
+            ).encode()
             rows.append((f"{name}.onnx", asked, _TIMEOUT))
     claim = "both conditions hold" if complete else "positivity holds"
     recentred = f" for the problem recentred by {centred.residual:.3g}" if centred.residual else ""

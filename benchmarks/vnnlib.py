@@ -43,10 +43,8 @@ def generated(folder: Path) -> list[Instance]:
 
 
 def marabou(instance: Instance, cap: float) -> tuple[str, float]:
-    """Run the program that maraboupy ships, which is its fastest interface."""
-    from importlib.resources import files
-
-    command = [str(files("maraboupy") / "Marabou"), instance.network, instance.property]
+    """Run the program that maraboupy ships."""
+    command = [Path(sys.executable).with_name("Marabou"), instance.network, instance.property]
     start = time.perf_counter()
     try:
         done = subprocess.run(
@@ -86,7 +84,8 @@ def main() -> None:
                 flush=True,
             )
     print(
-        f"\nOne thread each: {totals[0]:.1f} s against {totals[1]:.1f} s, {totals[1] / totals[0]:.0f} times."
+        f"\nOne thread each: {totals[0]:.1f} s against {totals[1]:.1f} s, "
+        f"{totals[1] / totals[0]:.0f} times faster."
     )
 
 

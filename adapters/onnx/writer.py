@@ -26,7 +26,7 @@ def model_from_graph(
     """Return a model from "x", of shape (N, inputs), to "y", of shape (N, outputs).
 
     In float64 it is exactly the function of `graph`. A narrower `dtype` rounds the numbers. An
-    `elementary` model has only Gemm, Add and Relu (and Div for a fraction), which verifiers read.
+    `elementary` model has only Gemm, Add and Relu if the graph holds no fractions.
     """
     if graph.gated or graph.irrational:
         cause = "the gates of a dV chain" if graph.gated else "the square roots of a normalisation"

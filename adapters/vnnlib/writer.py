@@ -9,14 +9,15 @@ from lyapcert.core.properties import Property
 from lyapcert.core.sets import Box
 
 
-def violation_text(box: Box, outputs: int, title: str) -> str:
-    """Return the 1.0 property that some X in `box` has Y_0 >= 0 and every other Y <= 0."""
+def violation_text(box: Box, slack: Floats, title: str) -> str:
+    """Return the 1.0 property that some X in `box` has Y_0 >= 0 and the other Y <= 0, to `slack`."""
     lines = [f"; {title}"]
     lines += [f"(declare-const X_{i} Real)" for i in range(len(box.lower))]
-    lines += [f"(declare-const Y_{j} Real)" for j in range(outputs)]
+    lines += [f"(declare-const Y_{j} Real)" for j in range(len(slack))]
     for i, (lower, upper) in enumerate(zip(box.lower, box.upper, strict=True)):
         lines += [f"(assert (>= X_{i} {_exact(lower)}))", f"(assert (<= X_{i} {_exact(upper)}))"]
-    lines += [f"(assert ({'<=' if j else '>='} Y_{j} 0.0))" for j in range(outputs)]
+    lines += [f"(assert (>= Y_0 {_exact(0.0 - slack[0])}))"]
+    lines += [f"(assert (<= Y_{j} {_exact(slack[j])}))" for j in range(1, len(slack))]
     return "\n".join(lines) + "\n"
 
 

@@ -29,6 +29,8 @@ class Subtree:
 
     def joined(self) -> tuple[NDArray[np.int32], list["Subtree"]]:
         """Return the log of the whole tree, and the subtree that each of its OPEN leaves awaits."""
+        if not self.children and self.log[0] != OPEN:
+            return self.log, []
         unwalked = []
         parts: list[NDArray[np.int32]] = []
         waiting: list[Subtree | NDArray[np.int32]] = [self]

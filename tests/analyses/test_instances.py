@@ -1,12 +1,14 @@
-import csv
-import warnings
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import lyapcert
-from tests.support.models import mlp_model
+from tests.support.models import mlp_model, norm_model
 
+MARABOU = Path(sys.executable).with_name("Marabou")
 ROWS = np.array([[1.0, 0.25], [0.0, 1.0]])
 V = mlp_model([np.vstack([ROWS, -ROWS]), np.ones((1, 4))], activation="LeakyRelu")
 REGION = {"lower": [-1, -1], "upper": [1, 1]}
@@ -32,20 +34,21 @@ def test_the_instances_together_give_the_verdict_of_verify(tmp_path, problem, ve
     assert lyapcert.vnnlib(tmp_path / "instances.csv").verdict == verdict
 
 
+@pytest.mark.skipif(not MARABOU.exists(), reason="maraboupy is not installed")
 @pytest.mark.parametrize(("problem", "verdict"), CASES)
-def test_marabou_agrees(tmp_path, problem, verdict):
-    with warnings.catch_warnings(action="ignore"):
-        marabou = pytest.importorskip("maraboupy.Marabou")
-        lyapcert.export(problem, V, tmp_path, format="vnnlib")
-        answers, options = set(), marabou.createOptions(verbosity=0, timeoutInSeconds=20)
-        for network, asked, _ in csv.reader((tmp_path / "instances.csv").read_text().splitlines()):
-            model = marabou.read_onnx(str(tmp_path / network))
-            answers.add(
-                model.solve(propertyFilename=str(tmp_path / asked), options=options, verbose=False)[
-                    0
-                ]
-            )
-    assert answers == ({"unsat"} if verdict == "proved" else {"unsat", "sat"})
+def test_marabou_gives_each_instance_our_answer(tmp_path, problem, verdict):
+    lyapcert.export(problem, V, tmp_path, format="vnnlib")
+    for row in lyapcert.vnnlib(tmp_path / "instances.csv").rows:
+        command = [MARABOU, row.network, row.property, "--verbosity=0"]
+        output = subprocess.run(command, capture_output=True, text=True, timeout=10).stdout
+        assert row.answer in output.split(), row
+
+
+def test_a_violation_that_float32_rounds_away_is_still_sat(tmp_path):
+    problem = lyapcert.Problem(time="discrete", modes=[{"A": [[0.7]]}], eps1=0.5, eps2=0.3 + 1e-12)
+    lyapcert.export(problem, norm_model([[1.0]]), tmp_path, format="vnnlib")
+    assert lyapcert.verify(problem, norm_model([[1.0]])).verdict == "refuted"
+    assert lyapcert.vnnlib(tmp_path / "instances.csv").verdict != "proved"
 
 
 def test_the_dv_chain_is_left_out_openly(tmp_path):
