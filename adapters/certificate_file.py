@@ -17,7 +17,7 @@ from lyapcert.core.sets import Box
 
 FORMAT, VERSION = "lyapcert-certificate", 1
 MAX_BYTES = 2**26
-MAX_WORDS = 2**26
+MAX_WORDS = 2**25
 """The most words in all the trees of a file."""
 MAX_ITEMS = 2**20
 """The most JSON values in a file, counted by their commas and opening brackets."""
@@ -90,8 +90,8 @@ def write_certificate(certificate: Certificate, path: PathLike) -> None:
     words = sum(len(tree) for cover in certificate.covers for tree in cover.trees)
     if words > MAX_WORDS or _too_large(content):
         raise InputError(
-            f"{path}: the proof has {words:,} steps, too many for a certificate. A smaller eps1 "
-            "or eps2 gives a shorter proof."
+            f"{path}: the claim is proved, but in {words:,} steps, too many for a certificate. A "
+            "smaller eps1 or eps2 gives a shorter proof."
         )
     write_atomically(path, content)
 

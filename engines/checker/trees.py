@@ -22,7 +22,7 @@ _FEW_KINKS = 3
 
 def require_whole(tree: Tree) -> None:
     """Refuse words that are not exactly one tree, in which every part has its leaf."""
-    steps = (tree & 7).astype(np.int8)
+    steps = tree.astype(np.uint8) & 7
     require(bool((steps <= max(Step)).all()), "a tree has an unknown step")
     changes = (steps == Step.SPLIT).astype(np.int8) - (steps <= Step.ENUMERATE)
     waiting = np.cumsum(changes, dtype=np.int32)

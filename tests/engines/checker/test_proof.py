@@ -198,6 +198,27 @@ def test_the_slabs_must_cover_all_that_the_cone_does_not():
     assert "outside" in rejection(case[0].replace(region=None), case[1], certificate)
 
 
+def test_the_cone_ends_at_a_kink_that_reads_other_kinks():
+    """V = |x| - 3 relu(|x| - 1)."""
+    model = mlp_model([[[1], [-1]], [[1, 1], [1, 1]], [[1, -3]]], [None, [0, -1], None])
+    for reach, holds in ((0.25, True), (2, False)):
+        problem = linear("discrete", {"A": [[0.5]]}, region={"lower": [-reach], "upper": [reach]})
+        assert (rejection(problem, model, forged(problem, 1.0, 0.5)) is None) == holds
+
+
+@pytest.mark.parametrize(
+    ("lower", "upper", "holds"),
+    [(-1.0, 0.5, True), (-above(1), 0.5, False), (-1.0, above(0.5), False)],
+)
+def test_each_limit_of_a_controller_counts(lower, upper, holds):
+    controller = {"onnx": mlp_model([[[-1.5]]]), "lower": [-0.75], "upper": [1.5]}
+    keys = {"controller": controller, "region": {"lower": [lower], "upper": [upper]}}
+    problem = linear("discrete", {"A": [[2]], "B": [[1]]}, **keys)
+    slabs = tuple((Box(*np.array([ends]).T), LEAF) for ends in ((lower, -0.25), (0.25, upper)))
+    certificate = with_cover(forged(problem, 1.0, 0.5), 1, slabs=slabs)
+    assert (rejection(problem, norm_model([[1]]), certificate) is None) == holds
+
+
 def test_a_mode_away_from_the_equilibrium_needs_no_cone_but_needs_its_slabs():
     far = {"A": [[0.25]], "c": [0.25], "P": [[-1]], "q": [-1]}
     problem = linear("discrete", {"A": [[0.5]]}, far, region={"lower": [-2], "upper": [2]})

@@ -1,6 +1,8 @@
+import base64
 import json
 import subprocess
 import sys
+import zlib
 from dataclasses import replace
 from pathlib import Path
 
@@ -172,7 +174,7 @@ def _places(node):
 
 
 def mutated(rng, content):
-    """Change one byte, or one value of the JSON."""
+    """Change one byte, one value of the JSON, or one bit of a tree."""
     if rng.random() < 0.25:
         at = rng.integers(len(content))
         return content[:at] + rng.bytes(rng.integers(2)) + content[at + 1 :]
@@ -183,6 +185,10 @@ def mutated(rng, content):
     values = [None, True, 0, -1, 1e308, -1e308, 5e-324, 10**400, "", [], {}, [[1]]]
     values += 4 * [json.loads(json.dumps(other[name]))]
     values += 8 * [old * rng.choice([0.5, 2, -1]) if isinstance(old, float) else old]
+    if isinstance(old, str) and old.startswith("eF"):
+        words = np.frombuffer(zlib.decompress(base64.b64decode(old)), "<u4").copy()
+        words[rng.integers(len(words))] ^= 1 << rng.integers(10)
+        values += 40 * [base64.b64encode(zlib.compress(words.tobytes())).decode()]
     values += 4 * [old[::-1] if isinstance(old, list) else old]
     node[key] = values[rng.integers(len(values))]
     if rng.random() < 0.2:
