@@ -10,7 +10,7 @@ from lyapcert.core.sets import Box
 
 
 def violation_text(box: Box, slack: Floats, title: str) -> str:
-    """Return the 1.0 property that some X in `box` has Y_0 >= 0 and the other Y <= 0, to `slack`."""
+    """Return the property that some X in `box` has Y_0 >= 0 and the other Y <= 0, to `slack`."""
     lines = [f"; {title}"]
     lines += [f"(declare-const X_{i} Real)" for i in range(len(box.lower))]
     lines += [f"(declare-const Y_{j} Real)" for j in range(len(slack))]

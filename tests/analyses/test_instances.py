@@ -9,8 +9,9 @@ import lyapcert
 from tests.support.models import mlp_model, norm_model
 
 MARABOU = Path(sys.executable).with_name("Marabou")
-ROWS = np.array([[1.0, 0.25], [0.0, 1.0]])
-V = mlp_model([np.vstack([ROWS, -ROWS]), np.ones((1, 4))], activation="LeakyRelu")
+# Marabou's simplex method cycles if two rows are exact opposites.
+ROWS = np.array([[1, 0.25], [-0.1, 1], [-0.9, -0.3], [0.2, -1.1]])
+V = mlp_model([ROWS, np.ones((1, 4))], activation="LeakyRelu")
 REGION = {"lower": [-1, -1], "upper": [1, 1]}
 
 
