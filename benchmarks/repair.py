@@ -5,6 +5,7 @@ python -m benchmarks.repair [--seeds N] [--large]
 
 import argparse
 import copy
+import itertools
 import statistics
 import time
 
@@ -15,18 +16,19 @@ import lyapcert
 from benchmarks.paper_systems import SYSTEMS, WIDTHS
 from benchmarks.problems import fitted, system
 
-CASES = [("continuous", 3, (16, 8)), ("discrete", 3, (16, 8)), ("discrete", 4, (16, 16))]
+CASES = [("continuous", 3, (16, 8)), ("discrete", 4, (16, 16))]
 LARGE = [("continuous", 4, (32, 16)), ("discrete", 6, (32, 16))]
-ADAM_SECONDS = 10.0
+NOISES = (0.02, 0.3)
+ADAM_SECONDS = 5.0
 
 
-def damaged(problem: lyapcert.Problem, module: torch.nn.Module) -> torch.nn.Module:
-    """Return a copy with noise added, 2% of each tensor at a time, until it is refuted."""
+def damaged(problem: lyapcert.Problem, module: torch.nn.Module, noise: float) -> torch.nn.Module:
+    """Return a copy to which `noise`, relative to each tensor, was added until it is refuted."""
     module, generator = copy.deepcopy(module), torch.Generator().manual_seed(0)
     while True:
         with torch.no_grad():
             for weight in module.parameters():
-                weight += 0.02 * weight.std() * torch.randn(weight.shape, generator=generator)
+                weight += noise * weight.std() * torch.randn(weight.shape, generator=generator)
         if lyapcert.verify(problem, module, threads=1).verdict == "refuted":
             return module
 
@@ -45,17 +47,19 @@ def adam(problem: lyapcert.Problem, original: torch.nn.Module) -> tuple[bool, fl
 
 
 def repairs(cases: list[tuple[str, int, tuple[int, ...]]]) -> None:
-    print("| Time | States | Widths | Verdict | CPU s | Weights | Outputs | Adam | Adam / ours |")
-    print("|---|---|---|---|---|---|---|---|---|")
-    for kind, states, widths in cases:
+    print(
+        "| Case | Noise | Verdict | CPU s | Weights | Outputs | Adam: weights | Adam: time / ours |"
+    )
+    print("|---|---|---|---|---|---|---|---|")
+    for (kind, states, widths), noise in itertools.product(cases, NOISES):
         problem = lyapcert.Problem(**system(states, kind))
-        module = damaged(problem, fitted(states, *widths))
+        module = damaged(problem, fitted(states, *widths), noise)
         start = time.process_time()
         result = lyapcert.finetune(problem, module, threads=1, timeout=300)
         ours = time.process_time() - start
         proved, theirs, moved = adam(problem, module)
         print(
-            f"| {kind} | {states} | {widths} | {result.verdict} | {ours:.2f} | "
+            f"| {kind}, {states} states, {widths} | {noise:.0%} | {result.verdict} | {ours:.2f} | "
             f"{result.moved.weights:.2%} | {result.moved.outputs:.2%} | "
             f"{'proved' if proved else 'stopped'}, {moved:.2%} | {theirs / ours:.1f} |"
         )

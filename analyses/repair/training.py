@@ -22,6 +22,8 @@ _UNEXPLAINED = 4
 """How many proofs may fail on a network in which the attack, even when told, finds no fault."""
 _MOST_EFFORT = 4
 _RETREATS = 10
+_WORTHWHILE = 0.03
+"""A retreat that changes the distance by less than this share of it has arrived."""
 _RATE_ROUNDS = 12
 
 
@@ -77,8 +79,9 @@ def train(
     centre(problem, network)
     trainer = _Trainer(problem, network, budget, rng, tune_controller)
     trained, iterate = trainer.prove(trainer.descent.run(trainer.design.start))
-    if trained.proved and least_change and trainer.descent.steps:
-        closer, _ = trainer.prove(trainer.retreat(iterate))
+    moved = trained.proved and trainer.descent.steps > 0
+    if least_change and moved and (nearer := trainer.retreat(iterate)) is not iterate:
+        closer, _ = trainer.prove(nearer)
         trained = closer if closer.proved else trained
     if trained.proved and best_rate:
         return trainer.quickened(trained, iterate)
@@ -141,10 +144,12 @@ class _Trainer:
                 break
             trial = self.descent.run(self.descent.drawn_back(iterate, share), steps=8)
             now, before = (self.design.distance(i.parameters) for i in (trial, iterate))
-            improved = self.descent.clears(trial) and now < before
-            iterate = trial if improved else iterate
-            if not improved or now > 0.98 * before:
+            if not self.descent.clears(trial) or now > (1 + _WORTHWHILE) * before:
                 share /= 3
+            elif now < (1 - _WORTHWHILE) * before:
+                iterate = trial
+            else:
+                break
         return iterate
 
     def quickened(self, trained: Trained, iterate: Iterate) -> Trained:

@@ -19,8 +19,8 @@ from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 from lyapcert.core.result import Verdict
 
-_SLIGHT_NOISE = (0.01, 0.03, 0.1)
-_HEAVY_NOISE = (0.1, 0.2, 0.3, 0.5, 1.0, 1.0)
+_SLIGHT_NOISE = (0.02, 0.1)
+_HEAVY_NOISE = (0.2, 0.2, 0.5, 0.5, 1.0, 1.0)
 
 
 def repair(
@@ -83,10 +83,10 @@ def _restarts(
     from lyapcert.analyses.synthesis.construction import construct
 
     teacher = construct(problem, budget, int(rng.integers(2**32)), best_rate=False).network.graph
+    for base, noise in zip(itertools.cycle(ends), (0.0, *_HEAVY_NOISE)):
+        yield imitate(problem, _shaken(problem, base, noise, rng), teacher, rng, budget)
     for base, noise in zip(itertools.cycle(ends), _HEAVY_NOISE):
-        shaken = _shaken(problem, base, noise, rng)
-        yield imitate(problem, shaken, teacher, rng, budget)
-        yield shaken
+        yield _shaken(problem, base, noise, rng)
 
 
 def _with_kinks_at_equilibrium(problem: Problem, network: Network) -> Iterator[Network]:
