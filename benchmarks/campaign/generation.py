@@ -14,6 +14,7 @@ _FEATURES = {
     "continuous": 0.5,
     "short numbers": 0.35,
     "stretched states": 0.15,
+    "rays through corners": 0.25,
     "small steps": 0.3,
     "singular dynamics": 0.15,
     "marginal": 0.1,
@@ -117,7 +118,11 @@ class _Draw:
     def norm(self) -> Candidate:
         size, rng = self.size, self.rng
         lower, upper = np.tril(self.numbers(size, size), -1), np.triu(self.numbers(size, size), 1)
-        T = rng.permutation((np.eye(size) + lower) @ (np.eye(size) + upper)) / self.units
+        T = (np.eye(size) + lower) @ (np.eye(size) + upper)
+        if self.has("rays through corners"):
+            # The worst states are then corners of the search's boxes, where chords have no slack.
+            T = np.linalg.inv(2 * np.tri(size) - 1) * rng.choice([-1, 1], size)
+        T = rng.permutation(T) / self.units
         weights = 2.0 ** (
             rng.integers(-1, 2, (2, size)) if self.short else rng.uniform(-1, 1, (2, size))
         )
