@@ -1,20 +1,18 @@
-"""`finetune` against Adam on the training loss, and `synthesize` at the paper's widths.
+"""`finetune` against Adam on the training loss, on damaged networks.
 
-python -m benchmarks.repair [--seeds N] [--large]
+python -m benchmarks.repair [--large]
 """
 
 import argparse
 import copy
 import itertools
-import statistics
 import time
 
 import torch
 from torch.nn.utils import parameters_to_vector
 
 import lyapcert
-from benchmarks.paper_systems import SYSTEMS, WIDTHS
-from benchmarks.problems import fitted, system
+from benchmarks.problems import fitted, perceptron, system
 
 CASES = [("continuous", 3, (16, 8)), ("discrete", 4, (16, 16))]
 LARGE = [("continuous", 4, (32, 16)), ("discrete", 6, (32, 16))]
@@ -65,34 +63,14 @@ def repairs(cases: list[tuple[str, int, tuple[int, ...]]]) -> None:
         )
 
 
-def paper_widths(seeds: int) -> None:
-    print("| Equation | Widths | Proved within 10 s | Median CPU s | Longest CPU s |")
-    print("|---|---|---|---|---|")
-    for number in (23, 24, 26, 27):
-        seconds, proved = [], 0
-        for seed in range(seeds):
-            start = time.process_time()
-            result = lyapcert.synthesize(
-                SYSTEMS[number], widths=WIDTHS[number], seed=seed, threads=1, timeout=10
-            )
-            seconds.append(time.process_time() - start)
-            proved += result.verdict == "proved"
-        print(
-            f"| {number} | {WIDTHS[number]} | {proved} of {seeds} | "
-            f"{statistics.median(seconds):.2f} | {max(seconds):.2f} |"
-        )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=10)
-    parser.add_argument("--large", action="store_true", help="add four and six states")
+    parser.add_argument("--large", action="store_true", help="add wider networks and six states")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    lyapcert.synthesize(SYSTEMS[23], widths=WIDTHS[23])  # Imports and compiles, untimed.
+    # Importing and compiling are not timed.
+    lyapcert.finetune(lyapcert.Problem(**system(2, "discrete")), perceptron(2, 16, 8, 1))
     repairs(CASES + LARGE * options.large)
-    print()
-    paper_widths(options.seeds)
 
 
 if __name__ == "__main__":

@@ -120,7 +120,7 @@ def _nearest(design: Design) -> float:
     if problem.region is None:
         return 1.0
     networks = [design.parts[0].network, problem.dynamics]
-    networks.append(problem.controller and problem.controller.network)
+    networks.append(problem.controller.network if problem.controller else None)
     roundoff = max(network.roundoff for network in networks if network is not None)
     offset = np.abs(problem.equilibrium) / (problem.region.upper - problem.region.lower)
     return min(0.1, max(1e-6, 1e4 * roundoff) * max(1.0, offset.max()))

@@ -75,7 +75,7 @@ class Design:
     @cached_property
     def size(self) -> float:
         """The length of a step that changes every tensor by about as much as it holds."""
-        return math.sqrt(max(1, np.count_nonzero(self.scales)))
+        return math.sqrt(np.count_nonzero(self.scales) or 1)
 
     def displacement(self, parameters: Floats) -> Floats:
         """Return the step from the start to `parameters`."""

@@ -50,7 +50,7 @@ def imitate(
     parameters, damping = layout.start, 1e-3
     errors = _errors(layout, parameters, x, targets)
     for _ in range(_STEPS):
-        if budget.expired or damping > 1e3:
+        if budget.expired or damping > 1e3 or np.abs(errors).max() < 1e-6:
             break
         budget.progress(f"imitating a constructed V: error {np.abs(errors).max():.3g}")
         trial = _improved(layout, parameters, x, targets, damping)
@@ -59,7 +59,7 @@ def imitate(
         damping = max(damping / 4, 1e-14) if gain > 0 else 8 * damping
         if gain > 0:
             parameters, errors = trial, remaining
-        if (0 < gain < 1e-3 and damping < 1e-9) or np.abs(errors).max() < 1e-6:
+        if 0 < gain < 1e-3 and damping < 1e-9:
             break
     return layout.stored(parameters)[0]
 

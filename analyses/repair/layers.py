@@ -68,7 +68,8 @@ def _spread(size: int, count: int, paired: bool, rng: np.random.Generator) -> Fl
     """Return unit normals of planes that lie far apart. `paired` ones come nearly opposite too."""
     candidates = rng.normal(size=(_CANDIDATES_PER_UNIT * count, size))
     candidates /= np.linalg.norm(candidates, axis=1, keepdims=True)
-    nearness, normals = np.zeros(len(candidates)), []
+    nearness = np.zeros(len(candidates))
+    normals: list[Floats] = []
     while len(normals) < count:
         normals.append(candidates[nearness.argmin()])
         nearness = np.maximum(nearness, np.abs(candidates @ normals[-1]))

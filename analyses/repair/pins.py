@@ -123,6 +123,6 @@ def kinks_through(network: Network, x: Floats) -> Ints:
     return units[exact_trace(snapped_at(network, x), x)[0][units] == 0]
 
 
-def _determined(normals: Floats, inverse: Floats) -> np.ndarray:
+def _determined(normals: Floats, inverse: np.ndarray) -> np.ndarray:
     """Return which parameters the pins leave no freedom at all."""
     return np.einsum("pk,kp->p", inverse, normals) > 1 - _NEGLIGIBLE

@@ -47,7 +47,8 @@ def repair(
     run = partial(
         train, problem, budget=budget, rng=rng, tune_controller=tune_controller, least_change=True
     )
-    tried, bases = [], []
+    tried: list[Trained] = []
+    bases: list[Network] = []
     for base in _with_kinks_at_equilibrium(problem, network):
         changes = [_change(network, trained.network) for trained in tried if trained.proved]
         if _change(network, base) >= min(changes, default=math.inf):
