@@ -26,5 +26,5 @@ def exit_level(centred: Centred, box: Box, budget: Budget, tolerance: float) -> 
     graph = depth(centred.lyapunov, 0.0)
     found = search.maximize([Query(graph, wall) for wall in walls(box)], budget, 0.0, tolerance)
     queries = [Query(leaving(flow, box, centred.lyapunov), box) for flow in jumps(centred)]
-    bound = search.maximize(queries, budget, 0.0, tolerance, floor=found.upper).upper
-    return math.nextafter(-bound, -math.inf)
+    bound = search.maximize(queries, budget, 0.0, tolerance, floor=found.lower).upper
+    return math.nextafter(-max(bound, found.upper), -math.inf)
