@@ -27,6 +27,7 @@ lint: .venv/.development
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable .
+	$(BIN)/python -m compileall -q plugin $(LAYERS)
 	touch $@
 
 # auto_LiRPA's release pins a torch that cannot be installed, so its pins are skipped.
