@@ -24,6 +24,12 @@ def entries(array: Matrix) -> Floats:
     return array.ravel() if isinstance(array, np.ndarray) else array.data
 
 
+def entry_rows(matrix: Matrix) -> Ints:
+    """Return the row of each of the `entries`."""
+    counts = matrix.shape[1] if isinstance(matrix, np.ndarray) else np.diff(matrix.indptr)
+    return np.repeat(np.arange(matrix.shape[0]), counts)
+
+
 def with_entries(array: Matrix, values: Floats) -> Matrix:
     """Return an array of the same shape and sparsity as `array` that stores `values`."""
     if isinstance(array, np.ndarray):

@@ -69,19 +69,15 @@ class Builder:
     def finish(self, *outputs: Ints) -> Graph:
         """Return the graph of the joined `outputs`, without the stages that they do not need."""
         graph = Graph(len(self.input), tuple(self._stages), np.concatenate(outputs))
-        kept = np.zeros(graph.signals, bool)
-        kept[self.input] = kept[graph.outputs] = True
-        stages = []
-        for stage, span in zip(graph.stages[::-1], graph.spans[::-1], strict=True):
+        kept, stages = graph.needed(np.append(self.input, graph.outputs)), []
+        for stage, span in zip(graph.stages, graph.spans, strict=True):
             if kept[span].any():
-                kept[span] = kept[stage.reads] = True
-                if stage.gates is not None:
-                    kept[stage.gates] = True
+                kept[span] = True
                 stages.append(stage)
         if len(stages) == len(graph.stages):
             return graph
         numbers = np.cumsum(kept) - 1
-        renumbered = tuple(_renumbered(stage, numbers) for stage in stages[::-1])
+        renumbered = tuple(_renumbered(stage, numbers) for stage in stages)
         return Graph(graph.inputs, renumbered, numbers[graph.outputs])
 
 

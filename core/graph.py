@@ -63,6 +63,11 @@ class Stage:
         """Which units are not linear."""
         return self.left != self.right
 
+    @cached_property
+    def reads_once(self) -> bool:
+        """Whether `reads` names no signal twice."""
+        return len(set(self.reads.tolist())) == len(self.reads)
+
     @property
     def steepest(self) -> Floats:
         """Each unit's Lipschitz constant."""
@@ -134,6 +139,17 @@ class Graph:
                 side = z if stage.gates is None else before[stage.gates]
                 values[span] = z * np.where(side < 0, stage.left[:, None], stage.right[:, None])
         return before, values
+
+    def needed(self, wanted: Ints) -> Bools:
+        """Mark `wanted`, and whatever a stage with a marked unit reads or is gated by."""
+        needed = np.zeros(self.signals, bool)
+        needed[wanted] = True
+        for stage, span in zip(self.stages[::-1], self.spans[::-1], strict=True):
+            if needed[span].any():
+                needed[stage.reads] = True
+                if stage.gates is not None:
+                    needed[stage.gates] = True
+        return needed
 
     def with_parameters(self, parameters: Floats) -> "Graph":
         """Return the graph with each number that has an origin read again from `parameters`."""

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lyapcert.core.arrays import Floats, Rationals, entries
+from lyapcert.core.arrays import Floats, Rationals, entries, entry_rows
 from lyapcert.core.graph import Graph, Stage
 
 _MANY = 64
@@ -71,8 +71,7 @@ def integer_product(stage: Stage, operand: Rationals) -> tuple[Rationals, int]:
     if isinstance(weight, np.ndarray):
         return numerators.reshape(weight.shape).dot(operand), denominator
     product = np.zeros((stage.size, operand.shape[1]), object)
-    rows = np.repeat(np.arange(stage.size), np.diff(weight.indptr))
-    np.add.at(product, rows, numerators[:, None] * operand[weight.indices])
+    np.add.at(product, entry_rows(weight), numerators[:, None] * operand[weight.indices])
     return product, denominator
 
 

@@ -31,6 +31,11 @@ class Box:
         return 0.5 * self.lower + 0.5 * self.upper
 
     @property
+    def radius(self) -> Floats:
+        """Half of each side. It does not overflow."""
+        return 0.5 * self.upper - 0.5 * self.lower
+
+    @property
     def polytope(self) -> Polytope:
         identity = np.eye(len(self.lower))
         return Polytope(np.vstack([identity, -identity]), np.concatenate([self.upper, -self.lower]))

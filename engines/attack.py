@@ -6,6 +6,7 @@ import numpy as np
 
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
+from lyapcert.core.derivatives import Linearisation
 from lyapcert.core.folding import fold
 from lyapcert.core.graph import Graph
 from lyapcert.core.query import Decision, Query
@@ -105,27 +106,18 @@ def _ascend(
 ) -> None:
     """Improve `best` and `margins` in place. A coordinate's step halves when its gradient turns."""
     x, heading = best.copy(), np.zeros_like(best)
-    longest = 0.5 * box.upper - 0.5 * box.lower
+    longest = box.radius
     pace = np.broadcast_to(0.25 * longest, x.shape)
     for _ in range(_STEPS):
         if budget.expired:
             return
-        before, values = graph.trace(x.reshape(-1, graph.inputs))
-        rows = values[graph.outputs].T.reshape(*margins.shape, -1) @ conditions.mT
+        linear = Linearisation(graph, x.reshape(-1, graph.inputs))
+        rows = linear.outputs.T.reshape(*margins.shape, -1) @ conditions.mT
         better = rows.min(2) > margins
         best[better], margins[better] = x[better], rows.min(2)[better]
         seeds = np.take_along_axis(conditions, rows.argmin(2)[:, :, None], 1)
-        gradient = _gradient(graph, before, seeds.reshape(margins.size, -1)).reshape(x.shape)
+        on_signals = linear.backward(seeds.reshape(margins.size, -1).T)
+        gradient = on_signals[: graph.inputs].T.reshape(x.shape)
         previous, heading = heading, np.sign(np.nan_to_num(gradient))
         pace = np.minimum(pace * np.where(previous * heading < 0, 0.6, 1.15), longest)
         x = (x + pace * heading).clip(box.lower, box.upper)
-
-
-def _gradient(graph: Graph, before: Floats, seeds: Floats) -> Floats:
-    """Differentiate the sums of a folded graph's outputs by `seeds`, (batch, outputs), in x."""
-    on_values = np.zeros_like(before)
-    on_values[graph.outputs] = seeds.T
-    for stage, span in zip(graph.stages[::-1], graph.spans[::-1], strict=True):
-        slopes = np.where(before[span] < 0, stage.left[:, None], stage.right[:, None])
-        on_values[stage.reads] += stage.weight.T @ (on_values[span] * slopes)
-    return on_values[: graph.inputs].T

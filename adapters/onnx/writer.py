@@ -11,7 +11,16 @@ import onnx
 from numpy.typing import ArrayLike, DTypeLike
 from scipy.sparse import csr_array
 
-from lyapcert.core.arrays import Floats, Ints, Matrix, Rationals, dense, entries, with_entries
+from lyapcert.core.arrays import (
+    Floats,
+    Ints,
+    Matrix,
+    Rationals,
+    dense,
+    entries,
+    entry_rows,
+    with_entries,
+)
 from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph, Stage
 from lyapcert.core.rational import exact_bias, rationals
@@ -92,7 +101,7 @@ class _Writer:
             return self._layer(operand, weight, stage.bias)
         weights = rationals(stage.exact.get("weight", entries(weight)))
         numbers = np.concatenate([weights, exact_bias(stage)])
-        rows = np.concatenate([_rows(weight), np.arange(stage.size)])
+        rows = np.concatenate([entry_rows(weight), np.arange(stage.size)])
         divisors = _odd_denominators(numbers, rows, stage.size)
         total, *rest = (
             self._layer(operand, with_entries(weight, part[: len(weights)]), part[len(weights) :])
@@ -174,12 +183,6 @@ class _ElementaryWriter(_Writer):
     def _layer(self, operand: str, weight: Matrix, bias: Floats) -> str:
         matrix = self.store("weight", dense(weight))
         return self.node("Gemm", operand, matrix, self.store("bias", bias), transB=1)
-
-
-def _rows(weight: Matrix) -> Ints:
-    """Return the row of each stored entry."""
-    counts = weight.shape[1] if isinstance(weight, np.ndarray) else np.diff(weight.indptr)
-    return np.repeat(np.arange(weight.shape[0]), counts)
 
 
 def _odd_denominators(numbers: Rationals, rows: Ints, size: int) -> Rationals:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lyapcert.core.arrays import entries
+from lyapcert.core.arrays import entries, entry_rows
 from lyapcert.core.graph import Graph, Stage
 
 _FIELDS = ("weight", "bias", "left", "right")
@@ -59,7 +59,7 @@ class _StageModule(nn.Module):
         if isinstance(stage.weight, np.ndarray):
             self.rows, self.reads = None, _constant(stage.reads)
         else:
-            self.rows = _constant(np.repeat(np.arange(stage.size), np.diff(stage.weight.indptr)))
+            self.rows = _constant(entry_rows(stage.weight))
             self.columns = _constant(stage.weight.indices.astype(np.int64))
             self.reads = _constant(stage.reads[stage.weight.indices])
 

@@ -21,7 +21,8 @@ class Instance:
 
 def read_instances(source: PathLike) -> list[Instance]:
     """Return the rows `network, property, timeout` of an instances.csv, which may have a header."""
-    path, instances = Path(source), []
+    path = Path(source)
+    instances: list[Instance] = []
     rows = csv.reader(read_text(path).splitlines(), skipinitialspace=True)
     try:
         for row in rows:

@@ -5,63 +5,12 @@ import numpy as np
 from lyapcert.analyses.lipschitz.pairs import length
 from lyapcert.core.arrays import Floats, entries
 from lyapcert.core.budget import Budget
+from lyapcert.core.derivatives import Linearisation
 from lyapcert.core.graph import Graph
 from lyapcert.core.sets import Box
 
 _WORK = 4e8
 """Products of a weight and a sample that one pass of every round may take together."""
-
-
-class Linearisation:
-    """The Jacobians of a graph at the rows of `x`. Vectors are columns, one for each row."""
-
-    def __init__(self, graph: Graph, x: Floats) -> None:
-        self.graph = graph
-        self.before, values = graph.trace(x)
-        self.slopes = np.ones_like(values)
-        for stage, span in zip(graph.stages, graph.spans, strict=True):
-            value, negative = values[span], self.before[span] < 0
-            if stage.smooth is None:
-                self.slopes[span] = np.where(negative, stage.left[:, None], stage.right[:, None])
-            else:
-                self.slopes[span] = 1 - value**2 if stage.smooth == "tanh" else value * (1 - value)
-
-    def forward(self, dx: Floats) -> tuple[Floats, Floats]:
-        """Return the changes of every unit's input, and of the outputs."""
-        graph = self.graph
-        dz, change = np.zeros((2, graph.signals, dx.shape[1]))
-        change[: graph.inputs] = dx
-        for stage, span in zip(graph.stages, graph.spans, strict=True):
-            dz[span] = stage.weight @ change[stage.reads]
-            change[span] = self.slopes[span] * dz[span]
-        return dz, change[graph.outputs]
-
-    def backward(self, on_outputs: Floats, on_inputs: Floats | None = None) -> Floats:
-        """Return the gradient in each signal of a weighted sum of outputs and units' inputs."""
-        graph = self.graph
-        gradient = np.zeros_like(self.slopes)
-        np.add.at(gradient, graph.outputs, on_outputs)
-        for stage, span in zip(graph.stages[::-1], graph.spans[::-1], strict=True):
-            on_z = self.slopes[span] * gradient[span]
-            on_z += 0.0 if on_inputs is None else on_inputs[span]
-            if (np.diff(stage.reads) > 0).all():
-                gradient[stage.reads] += stage.weight.T @ on_z
-            else:
-                np.add.at(gradient, stage.reads, stage.weight.T @ on_z)
-        return gradient
-
-    def curvature(self, softness: Floats) -> Floats:
-        """Return each slope's derivative in z, with a kink spread over a share of the stage's z."""
-        bend = np.zeros_like(self.slopes)
-        for stage, span in zip(self.graph.stages, self.graph.spans, strict=True):
-            z = self.before[span]
-            if stage.smooth is None:
-                width = softness * np.abs(z).mean(0) + 1e-300
-                bend[span] = (stage.right - stage.left)[:, None] / (width + z**2 / width)
-            else:
-                rate = 1.0 if stage.smooth == "tanh" else 0.5
-                bend[span] = -2 * rate * np.tanh(rate * z) * self.slopes[span]
-        return bend
 
 
 def starting_points(inputs: int, box: Box | None, rng: np.random.Generator, count: int) -> Floats:
@@ -113,9 +62,23 @@ def _measured(
         gradient = linear.backward(_aligned(dy, dual))
         dx = free * _aligned(free * gradient[: graph.inputs], norm)
     slope = np.nan_to_num(length((free * gradient[: graph.inputs]).T, dual), posinf=0.0)
-    bend = linear.curvature(10 ** rng.uniform(-1.5, 0, len(x)))
+    bend = _curvature(linear, 10 ** rng.uniform(-1.5, 0, len(x)))
     ascent = linear.backward(np.zeros_like(dy), gradient * dz * bend)[: graph.inputs]
     return np.column_stack([slope, x, dx.T, _aligned(ascent, 2).T])
+
+
+def _curvature(linear: Linearisation, softness: Floats) -> Floats:
+    """Return each slope's derivative in z, with a kink spread over a share of the stage's z."""
+    bend = np.zeros_like(linear.slopes)
+    for stage, span in zip(linear.graph.stages, linear.graph.spans, strict=True):
+        z = linear.before[span]
+        if stage.smooth is None:
+            width = softness * np.abs(z).mean(0) + 1e-300
+            bend[span] = (stage.right - stage.left)[:, None] / (width + z**2 / width)
+        else:
+            rate = 1.0 if stage.smooth == "tanh" else 0.5
+            bend[span] = -2 * rate * np.tanh(rate * z) * linear.slopes[span]
+    return bend
 
 
 def _aligned(vectors: Floats, norm: float) -> Floats:

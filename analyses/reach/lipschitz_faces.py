@@ -92,7 +92,7 @@ def branch_and_bound(
     All open boxes have one shape, and one evaluation at a centre serves every face.
     """
     size = len(box.lower)
-    centres, radius = box.centre[:, None], 0.5 * box.upper - 0.5 * box.lower
+    centres, radius = box.centre[:, None], box.radius
     drift = growth(_MOST_HALVINGS) * extent(box) + FLOOR
     settled = seen = np.full(2 * len(directions), -np.inf)
     best = -settled

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.sparse import csr_array
 
-from lyapcert.core.arrays import Floats, Ints, Matrix
+from lyapcert.core.arrays import Floats, Ints, Matrix, entry_rows
 from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph
 from lyapcert.core.sets import Box
@@ -117,12 +117,10 @@ def _triplets(terms: Sequence[Term]) -> tuple[int, Ints, Ints, Floats]:
     for factor, variables in terms:
         if isinstance(factor, csr_array):
             count = factor.shape[0]
-            rows = np.repeat(np.arange(count), np.diff(factor.indptr))
-            parts.append((rows, variables[factor.indices], factor.data))
+            parts.append((entry_rows(factor), variables[factor.indices], factor.data))
         elif isinstance(factor, np.ndarray) and factor.ndim == 2:
             count = len(factor)
-            rows = np.arange(count).repeat(len(variables))
-            parts.append((rows, np.tile(variables, count), factor.ravel()))
+            parts.append((entry_rows(factor), np.tile(variables, count), factor.ravel()))
         else:
             count = len(variables)
             parts.append((np.arange(count), variables, np.full(count, factor, float)))

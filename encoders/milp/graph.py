@@ -80,7 +80,7 @@ def _add_stages(
 ) -> None:
     """Add the stages that the signals `wanted` depend on and that are not there yet."""
     graph = encoded.graph
-    needed, gating = _needed(graph, wanted), np.zeros(graph.signals, bool)
+    needed, gating = graph.needed(wanted), np.zeros(graph.signals, bool)
     for stage in graph.stages:
         if stage.gates is not None:
             gating[stage.gates[stage.bends]] = True
@@ -98,17 +98,6 @@ def _add_stages(
         encoded.before[span] = z
         encoded.switches[span], encoded.signs[span] = choice
         encoded.values[span] = _bend(builder, stage, z, *choice)
-
-
-def _needed(graph: Graph, wanted: Ints) -> Bools:
-    needed = np.zeros(graph.signals, bool)
-    needed[wanted] = True
-    for stage, span in zip(graph.stages[::-1], graph.spans[::-1], strict=True):
-        if needed[span].any():
-            needed[stage.reads] = True
-            if stage.gates is not None:
-                needed[stage.gates] = True
-    return needed
 
 
 def _choose(builder: ProgramBuilder, z: Ints, bends: Bools, gating: Bools) -> tuple[Ints, Floats]:

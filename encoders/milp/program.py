@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from scipy.sparse import csc_array, csr_array
 
-from lyapcert.core.arrays import Bools, Floats, Ints
+from lyapcert.core.arrays import Bools, Floats, Ints, entry_rows
 
 GAP = 1e-6
 """The relative gap between a solution and the bound at which a solver may stop."""
@@ -72,7 +72,7 @@ class Program:
         scales = power_of_two(magnitudes)
         if keep is not None:
             scales[keep] = 1.0
-        rows = np.repeat(np.arange(self.constraints), np.diff(self.matrix.indptr))
+        rows = entry_rows(self.matrix)
         columns, sizes = self.matrix.indices, np.zeros(self.constraints)
         np.maximum.at(sizes, rows, np.abs(self.matrix.data) * magnitudes[columns])
         sizes = power_of_two(sizes)

@@ -62,7 +62,7 @@ def _widest_margin(
     The solver's tolerances are absolute, so it sees the unit box and forms of size 1. The state and
     the duals come back in the original units.
     """
-    radius = 0.5 * box.upper - 0.5 * box.lower
+    radius = box.radius
     slopes, values = forms[:, :-1] * radius, forms[:, :-1] @ box.centre + forms[:, -1]
     sizes = np.abs(slopes).sum(1) + np.abs(values) + FLOOR
     matrix = np.column_stack([-slopes / sizes[:, None], soft])

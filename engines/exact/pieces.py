@@ -103,7 +103,7 @@ def _pieces(graph: Graph, forms: Forms, root: _Cell, budget: Budget) -> Iterator
         if z is None or sides is None:
             stage, z = graph.stages[cell.stage], forms.inputs_of(cell.stage)
             sides = np.where(stage.bends & (stage.gates is None), 0, 1)
-        for unit in np.flatnonzero(sides == 0):
+        for unit in np.flatnonzero(sides == 0).tolist():
             sides[unit] = _side(cell, tuple(z[unit]))
             if sides[unit] == 0:
                 cells += _split(replace(cell, z=z, sides=sides), unit, tuple(z[unit]))

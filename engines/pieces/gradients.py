@@ -4,6 +4,7 @@ import numpy as np
 from scipy.sparse import csc_array
 
 from lyapcert.core.arrays import Floats, Ints, Matrix
+from lyapcert.core.derivatives import pull_back
 from lyapcert.core.graph import Graph
 from lyapcert.engines.pieces.vertices import Vertices, held
 
@@ -21,10 +22,7 @@ def parameter_gradients(
     terms: list[tuple[Ints, Floats]] = []
     for stage, span in zip(graph.stages[::-1], graph.spans[::-1], strict=True):
         on_input = vertices.on_inputs[span] + on_values[span] * vertices.slopes[span]
-        if len(set(stage.reads.tolist())) == len(stage.reads):
-            on_values[stage.reads] += stage.weight.T @ on_input
-        else:
-            np.add.at(on_values, stage.reads, stage.weight.T @ on_input)
+        pull_back(stage, on_input, on_values)
         for name, origin in stage.origin.items():
             free = np.flatnonzero(origin >= 0)
             if name == "weight" and summed and isinstance(stage.weight, np.ndarray):
