@@ -5,8 +5,7 @@ python -m benchmarks.certificates [--long]
 
 import argparse
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +14,7 @@ import torch
 import lyapcert
 from benchmarks.paper_systems import SYSTEMS
 from benchmarks.problems import fitted, saved_network, saved_problem, system
+from benchmarks.timing import timed
 from lyapcert.inputs import ProblemLike
 
 SIZES = (
@@ -26,12 +26,6 @@ SIZES = (
 )
 LONG = (("continuous", None, 4, 32, 16), ("discrete", None, 6, 32, 16))
 REPEATS = 7
-
-
-def seconds(work: Callable[[], object]) -> float:
-    start = time.process_time()
-    work()
-    return time.process_time() - start
 
 
 def cases(network: Path, long: bool) -> Iterator[tuple[str, ProblemLike]]:
@@ -54,11 +48,9 @@ def row(problem: ProblemLike, network: Path, certificate: Path) -> str:
     recording = partial(plain, certificate=certificate)
     if (verdict := recording().verdict) != "proved":
         return verdict + 6 * " | -"
-    pairs = [(seconds(plain), seconds(recording)) for _ in range(REPEATS)]
+    pairs = [(timed(plain)[1], timed(recording)[1]) for _ in range(REPEATS)]
     search, written = map(min, zip(*pairs, strict=True))
-    start = time.process_time()
-    checked = lyapcert.check(problem, network, certificate)
-    checking = time.process_time() - start
+    checked, checking = timed(lyapcert.check, problem, network, certificate)
     size = f"{checked.leaves:,} | {certificate.stat().st_size / 1e3:.1f}"
     writing = f"{1e3 * search:.0f} | {written / search - 1:.0%}"
     return f"{checked.verdict} | {size} | {writing} | {checking:.2f} | {checking / search:.0f}"

@@ -3,14 +3,12 @@
 python -m benchmarks.closed_loop
 """
 
-import time
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 import lyapcert
+from benchmarks.timing import least_time, timed
 from tests.support.loops import Loop, random_loop
 
 SIZES = (
@@ -25,15 +23,6 @@ SIZES = (
 """The time domain, the states, and the far kinks of each of the policy and V."""
 MILP_SECONDS = 4.0
 SAMPLES = 200_000
-
-
-def timed(work: Callable[[], Any], repeats: int = 1) -> tuple[Any, float]:
-    seconds = []
-    for _ in range(repeats):
-        start = time.process_time()
-        result = work()
-        seconds.append(time.process_time() - start)
-    return result, min(seconds)
 
 
 def sampled_level(loop: Loop) -> float:
@@ -63,10 +52,8 @@ def engines() -> None:
     for domain, states, bends in SIZES:
         loop = largest_proved_region(domain, states, bends)
         verify = partial(lyapcert.verify, loop.problem, loop.model, threads=1)
-        ours, seconds = timed(verify, 3)
-        milp, theirs = timed(
-            partial(verify, engine="milp", bounds="interval", timeout=MILP_SECONDS)
-        )
+        ours, seconds = least_time(verify, 3)
+        milp, theirs = timed(verify, engine="milp", bounds="interval", timeout=MILP_SECONDS)
         over = "" if milp.verdict == "proved" else "over "
         times = f"{1e3 * seconds:.0f} | {over}{theirs:.2f} | {over}{theirs / seconds:.0f}"
         print(f"| {domain} | {states} | {2 * bends} | {ours.nodes:,} | {times} |", flush=True)
@@ -77,8 +64,8 @@ def regions() -> None:
     print("|---|---|---|---|---|---|---|---|---|")
     for domain, states, bends in SIZES:
         loop = random_loop(0, states, domain, bends=bends)
-        ours, seconds = timed(partial(lyapcert.attraction, loop.problem, loop.model, threads=1))
-        sampled, theirs = timed(partial(sampled_level, loop))
+        ours, seconds = timed(lyapcert.attraction, loop.problem, loop.model, threads=1)
+        sampled, theirs = timed(sampled_level, loop)
         levels = f"{ours.level:.4f} | {ours.upper:.4f} | {sampled:.4f}"
         costs = f"{ours.nodes:,} | {seconds:.2f} | {theirs:.2f}"
         print(f"| {domain} | {states} | {2 * bends} | {levels} | {costs} |", flush=True)

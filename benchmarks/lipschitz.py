@@ -4,15 +4,12 @@ python -m benchmarks.lipschitz [NETWORK ...]
 """
 
 import argparse
-import time
-from collections.abc import Callable
-from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
 import lyapcert
+from benchmarks.timing import timed
 from lyapcert.adapters.sdp import solve_lmi
 from lyapcert.analyses.lipschitz.semidefinite import solver_flops
 from lyapcert.analyses.lipschitz.slopes import Slopes
@@ -37,11 +34,6 @@ def perceptron(*widths: int) -> Network:
     return Network(builder.finish(signals), "-".join(map(str, widths)))
 
 
-def timed(function: Callable[[], Any]) -> tuple[Any, float]:
-    start = time.process_time()
-    return function(), time.process_time() - start
-
-
 def row(network: Network) -> str:
     """Each method's bound alone, and then the whole default call with its lower bound."""
     cells = [network.name]
@@ -50,9 +42,9 @@ def row(network: Network) -> str:
             if name in ("neuron", "layer") and solver_flops(network.graph) > MOST_FLOPS:
                 cells.append("too large")
                 continue
-            bound, seconds = timed(partial(method, Slopes(network.graph), budget))
+            bound, seconds = timed(method, Slopes(network.graph), budget)
             cells.append(f"{bound.value:.5g} ({seconds:.2f})")
-    result, seconds = timed(partial(lyapcert.lipschitz, network, threads=1))
+    result, seconds = timed(lyapcert.lipschitz, network, threads=1)
     cells.append(f"{result.lipschitz.lower:.5g} to {result.lipschitz.upper:.5g} ({seconds:.2f})")
     return f"| {' | '.join(cells)} |"
 
@@ -62,8 +54,8 @@ def solvers() -> None:
     print("|---" * 4 + "|")
     for network in (perceptron(4, 16, 16, 2), perceptron(4, 32, 32, 32, 2)):
         with session(threads=1) as budget:
-            ours, seconds = timed(partial(by_neuron, Slopes(network.graph), budget))
-            y, theirs = timed(partial(solve_lmi, lipsdp(network.graph).lmi, budget))
+            ours, seconds = timed(by_neuron, Slopes(network.graph), budget)
+            y, theirs = timed(solve_lmi, lipsdp(network.graph).lmi, budget)
         print(f"| {network.name} | {ours.value:.7g} | {y[0] ** 0.5:.7g} | {theirs / seconds:.1f} |")
 
 

@@ -4,7 +4,6 @@ python -m benchmarks.reach [--timeout SECONDS] [PROBLEM ...]
 """
 
 import argparse
-import time
 from itertools import pairwise
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from scipy.linalg import solve_discrete_are
 from scipy.spatial import ConvexHull, HalfspaceIntersection
 
 import lyapcert
+from benchmarks.timing import timed
 from lyapcert.analyses.reach.report import Reachability
 from lyapcert.analyses.reach.system import System, spread
 from lyapcert.analyses.simulation import simulate
@@ -77,9 +77,10 @@ def main() -> None:
     for name, problem in problems.items():
         seconds = {}
         for method in METHODS:
-            start = time.process_time()
-            result = lyapcert.reach(problem, method=method, timeout=options.timeout, threads=1)
-            seconds[method] = spent = time.process_time() - start
+            result, spent = timed(
+                lyapcert.reach, problem, method=method, timeout=options.timeout, threads=1
+            )
+            seconds[method] = spent
             finished = len(result.sets) == problem.steps
             ratio = f"{looseness(problem, result):.4g}" if finished else "timed out"
             print(

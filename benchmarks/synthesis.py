@@ -6,7 +6,6 @@ python -m benchmarks.synthesis [--seeds N] [--full]
 import argparse
 import itertools
 import statistics
-import time
 from typing import Any
 
 import numpy as np
@@ -14,15 +13,14 @@ from scipy.linalg import companion
 
 import lyapcert
 from benchmarks.paper_systems import SYSTEMS, WIDTHS
+from benchmarks.timing import timed
 
 BASELINE_SECONDS = 4
 WIDTHS_SECONDS = 10
 
 
-def timed(problem: lyapcert.Problem, **options: Any) -> tuple[Any, float]:
-    start = time.process_time()
-    result = lyapcert.synthesize(problem, threads=1, **{"timeout": 120} | options)
-    return result, time.process_time() - start
+def synthesized(problem: lyapcert.Problem, **options: Any) -> tuple[Any, float]:
+    return timed(lyapcert.synthesize, problem, threads=1, **{"timeout": 120} | options)
 
 
 def switched(time: Any, matrices: Any, eps2: float, domains: Any = ()) -> lyapcert.Problem:
@@ -71,8 +69,8 @@ def against_the_paper() -> None:
     print(f"CPU time on one thread; `--method paper` is stopped after {BASELINE_SECONDS} s:\n")
     print("| System | Units | Default, s | `--method paper`, s | Ratio |\n|---|---|---|---|---|")
     for number, problem in SYSTEMS.items():
-        result, ours = timed(problem)
-        baseline, theirs = timed(
+        result, ours = synthesized(problem)
+        baseline, theirs = synthesized(
             problem, method="paper", widths=WIDTHS[number], timeout=BASELINE_SECONDS
         )
         over = "" if baseline.verdict == "proved" else "over "
@@ -84,7 +82,7 @@ def against_the_paper() -> None:
 def best_rates(numbers: list[int]) -> None:
     print("\n| System | `--best-rate` | Ceiling | Units | CPU s |\n|---|---|---|---|---|")
     for number in numbers:
-        result, seconds = timed(SYSTEMS[number], best_rate=True)
+        result, seconds = synthesized(SYSTEMS[number], best_rate=True)
         ceiling = "none found" if result.ceiling is None else f"{result.ceiling:.4g}"
         rate = f"{result.rate.lower:.4g}" if result.rate else result.verdict
         print(f"| eq. {number} | {rate} | {ceiling} | {result.units} | {seconds:.1f} |")
@@ -94,7 +92,9 @@ def at_the_papers_widths(seeds: int) -> None:
     print(f"\n| System | Widths | Proved within {WIDTHS_SECONDS} CPU s | Median s | Longest s |")
     print("|---|---|---|---|---|")
     for number in (23, 24, 26, 27):
-        runs = [timed(SYSTEMS[number], widths=WIDTHS[number], seed=seed) for seed in range(seeds)]
+        runs = [
+            synthesized(SYSTEMS[number], widths=WIDTHS[number], seed=seed) for seed in range(seeds)
+        ]
         proved = sum(r.verdict == "proved" and seconds < WIDTHS_SECONDS for r, seconds in runs)
         times = [seconds for _, seconds in runs]
         figures = f"{proved} of {seeds} | {statistics.median(times):.2f} | {max(times):.2f}"
@@ -104,7 +104,7 @@ def at_the_papers_widths(seeds: int) -> None:
 def harder_systems() -> None:
     print("\n| System | States | Verdict | Units | CPU s |\n|---|---|---|---|---|")
     for name, problem in other_systems().items():
-        result, seconds = timed(problem)
+        result, seconds = synthesized(problem)
         figures = f"{result.verdict} | {result.units or ''} | {seconds:.1f}"
         print(f"| {name} | {problem.states} | {figures} |")
 
@@ -114,7 +114,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--full", action="store_true", help="also the best rate of eq. 25")
     options = parser.parse_args()
-    timed(SYSTEMS[27])  # Loads the compiled search.
+    synthesized(SYSTEMS[27])  # Loads the compiled search.
     against_the_paper()
     best_rates([number for number in SYSTEMS if options.full or number != 25])
     at_the_papers_widths(options.seeds)
