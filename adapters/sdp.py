@@ -9,7 +9,7 @@ from scipy.sparse import csc_matrix
 
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
-from lyapcert.encoders.lmi import LMI
+from lyapcert.encoders.sdp.lmi import LMI
 
 _LARGEST_INTERIOR_POINT = 40
 """Clarabel is the more accurate, but its time grows with the sixth power of the order."""

@@ -172,7 +172,7 @@ def _admm(task: _Task) -> _Found:
 
 
 def _sdp(task: _Task) -> _Found:
-    from lyapcert.engines.sdp import sdp_bounds
+    from lyapcert.engines.sdp.bounds import sdp_bounds
 
     upper = sdp_bounds(task.graph, task.box, task.rows, task.budget)
     return _Found(np.minimum(upper, _crown(task).upper))

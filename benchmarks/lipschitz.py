@@ -16,7 +16,7 @@ from lyapcert.analyses.lipschitz.slopes import Slopes
 from lyapcert.analyses.lipschitz.upper import METHODS, by_neuron
 from lyapcert.core.builder import Builder
 from lyapcert.core.network import Network
-from lyapcert.encoders.lipsdp import lipsdp
+from lyapcert.encoders.sdp.lipsdp import lipsdp
 from lyapcert.inputs import load_network
 from lyapcert.session import session
 

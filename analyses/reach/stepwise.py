@@ -46,7 +46,7 @@ def march(system: System, clouds: Floats, bound: FaceBounds, budget: Budget) -> 
 
 def semidefinite_faces(system: System, budget: Budget) -> FaceBounds:
     """Reach-SDP: one semidefinite program for each face and each mode that may act."""
-    from lyapcert.engines.sdp import sdp_bounds
+    from lyapcert.engines.sdp.bounds import sdp_bounds
 
     def bound(frame: Frame, directions: Floats) -> Floats:
         both = np.vstack([directions, -directions])

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lyapcert.analyses.encoding import encode_condition
+from lyapcert.analyses.export.encoding import encode_condition
 from lyapcert.core.errors import InputError
 from lyapcert.core.sets import Box
 from lyapcert.inputs import NetworkLike, ProblemLike, load_network, load_problem

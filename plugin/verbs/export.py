@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import ClassVar
 
 from lyapcert.adapters.files import write_atomically
-from lyapcert.analyses.encoding import CONDITIONS, encode_condition
-from lyapcert.analyses.instances import vnnlib_instances
+from lyapcert.analyses.export.encoding import CONDITIONS, encode_condition
+from lyapcert.analyses.export.instances import vnnlib_instances
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network

@@ -5,7 +5,7 @@ from scipy.sparse import csr_array
 from lyapcert.adapters.sdp import solve_lmi
 from lyapcert.core.budget import Budget
 from lyapcert.core.rational import rationals
-from lyapcert.encoders.lmi import LMI
+from lyapcert.encoders.sdp.lmi import LMI
 
 
 def eigenvalue_program(matrix):

@@ -4,8 +4,8 @@ import pytest
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
 from lyapcert.core.sets import Box, Polytope
-from lyapcert.engines import sdp
-from lyapcert.engines.sdp import sdp_bounds
+from lyapcert.engines.sdp import bounds
+from lyapcert.engines.sdp.bounds import sdp_bounds
 from tests.support.optima import exact_maximum
 from tests.support.relaxed_lp import lp_optimum
 from tests.support.tangles import perceptron, probes
@@ -15,7 +15,7 @@ GRAPH = perceptron(np.random.default_rng(3), 2, 6, 6, 1)
 
 
 def test_the_bound_lies_between_the_maximum_and_the_lp():
-    known = sdp.relax(GRAPH, BOX, Budget()).known
+    known = bounds.relax(GRAPH, BOX, Budget()).known
     (upper,) = sdp_bounds(GRAPH, BOX, ONE, Budget())
     assert exact_maximum(GRAPH, BOX, [1]) <= upper < lp_optimum(GRAPH, BOX, known, ONE[0]) - 1e-3
 
@@ -39,8 +39,8 @@ def test_a_polytope_tightens_the_bound_and_stays_enclosed():
     ],
 )
 def test_a_solver_that_misbehaves_cannot_make_a_bound_wrong(spoil, monkeypatch):
-    solve = sdp.solve_lmi
-    monkeypatch.setattr(sdp, "solve_lmi", lambda *arguments: spoil(solve(*arguments)))
+    solve = bounds.solve_lmi
+    monkeypatch.setattr(bounds, "solve_lmi", lambda *arguments: spoil(solve(*arguments)))
     assert sdp_bounds(GRAPH, BOX, ONE, Budget())[0] >= exact_maximum(GRAPH, BOX, [1])
 
 

@@ -8,8 +8,8 @@ from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph
 from lyapcert.core.sets import Box, Polytope
-from lyapcert.encoders.deepsdp import abstraction
 from lyapcert.encoders.relaxation import count_unstable
+from lyapcert.encoders.sdp.deepsdp import abstraction
 from lyapcert.engines.crown.condensing import condensed
 from lyapcert.engines.crown.propagation import crown, relax
 

@@ -1,7 +1,7 @@
 import numpy as np
 
 from lyapcert.core.builder import Builder
-from lyapcert.encoders.lipsdp import lipsdp
+from lyapcert.encoders.sdp.lipsdp import lipsdp
 
 
 def ramp(extra_rows=(), extra_weights=()):

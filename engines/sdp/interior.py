@@ -12,7 +12,7 @@ import numpy as np
 
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
-from lyapcert.encoders.lmi import LMI
+from lyapcert.encoders.sdp.lmi import LMI
 
 TYPICAL_STEPS = 30
 _MOST_STEPS = 120

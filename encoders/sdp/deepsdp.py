@@ -15,8 +15,8 @@ from lyapcert.core.arrays import Bools, Floats, Ints, Matrix, dense
 from lyapcert.core.definite import largest_eigenvalue
 from lyapcert.core.rounding import FLOOR, growth, magnitude, upward
 from lyapcert.core.sets import Box, Polytope
-from lyapcert.encoders.lmi import LMI
 from lyapcert.encoders.relaxation import Layer, Layers
+from lyapcert.encoders.sdp.lmi import LMI
 
 _MOST_PAIRED_FACES = 32
 

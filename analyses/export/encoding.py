@@ -5,7 +5,7 @@ from typing import Any
 
 from lyapcert.analyses.centring import centre
 from lyapcert.analyses.coverage import require_coverage
-from lyapcert.analyses.given_bounds import given_bounds
+from lyapcert.analyses.export.given_bounds import given_bounds
 from lyapcert.analyses.obligations import obligations
 from lyapcert.core.arrays import Ints
 from lyapcert.core.budget import Budget

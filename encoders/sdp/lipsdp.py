@@ -15,7 +15,7 @@ from lyapcert.core.definite import is_negative_definite
 from lyapcert.core.folding import Folded, fold
 from lyapcert.core.graph import Graph
 from lyapcert.core.rounding import growth, magnitude
-from lyapcert.encoders.lmi import LMI
+from lyapcert.encoders.sdp.lmi import LMI
 
 
 @dataclass(frozen=True, eq=False)

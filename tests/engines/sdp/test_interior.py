@@ -5,7 +5,7 @@ from lyapcert.adapters.sdp import solve_lmi
 from lyapcert.analyses.lipschitz.semidefinite import least_shift
 from lyapcert.analyses.lipschitz.slopes import Slopes
 from lyapcert.core.budget import Budget
-from lyapcert.encoders.lipsdp import lipsdp
+from lyapcert.encoders.sdp.lipsdp import lipsdp
 from tests.support.tangles import perceptron, tangle
 
 

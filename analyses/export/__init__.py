@@ -1,0 +1,1 @@
+"""The Lyapunov conditions for other tools: as a MILP, or as VNN-LIB instances."""

@@ -1,0 +1,1 @@
+"""Quadratic constraints on a graph, as linear matrix inequalities."""
