@@ -16,7 +16,7 @@ from lyapcert.core.budget import Budget
 from lyapcert.core.builder import affine_graph
 from lyapcert.core.sets import Box
 from lyapcert.engines.search.entry import run_walk, search_box
-from lyapcert.engines.search.layout import allocate, compile_graph
+from lyapcert.engines.search.programs import allocate, compile_graph
 from lyapcert.engines.search.tree import PROVE, Goal
 
 _LOCK = threading.Lock()

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from lyapcert.core.arrays import ROUNDOFF, Floats
 from lyapcert.core.sets import Box
 from lyapcert.engines.search.lanes import pointers
-from lyapcert.engines.search.layout import STRIDE, Program, Shape, Workspace
+from lyapcert.engines.search.layout import STRIDE, Shape, Workspace
+from lyapcert.engines.search.programs import Program
 from lyapcert.engines.search.tree import Goal, walk
 
 _SOURCES = ("bounding", "compaction", "lanes", "layout", "mixing", "planes", "probing", "tree")

@@ -22,7 +22,7 @@ kernel = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=Tru
 inlined = njit(
     error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True
 )
-"""The same for short ones: a call passes the whole workspace, which would cost more than they do."""
+"""The same for short ones, which cost less than passing them the workspace would."""
 
 _VECTOR = ir.VectorType(ir.DoubleType(), WIDTH)
 _INDEX = ir.IntType(32)

@@ -11,7 +11,8 @@ from lyapcert.core.query import Query
 from lyapcert.core.sets import Box, Directions
 from lyapcert.engines.search.compiling import kernel_ready
 from lyapcert.engines.search.entry import Leftover, Outcome
-from lyapcert.engines.search.layout import MAX_NODES, Program, compile_graph
+from lyapcert.engines.search.layout import MAX_NODES
+from lyapcert.engines.search.programs import Program, compile_graph
 from lyapcert.engines.search.tasks import Frontier, Subtree, Task
 from lyapcert.engines.search.tree import OPEN, Goal
 from lyapcert.engines.search.workers import Job, Workers

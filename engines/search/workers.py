@@ -16,7 +16,7 @@ from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
 from lyapcert.core.sets import Box
 from lyapcert.engines.search.entry import Outcome, search_box
-from lyapcert.engines.search.layout import Program, allocate
+from lyapcert.engines.search.programs import Program, allocate
 from lyapcert.engines.search.tree import Goal
 
 Job: TypeAlias = tuple[Program, Box, float, Goal]

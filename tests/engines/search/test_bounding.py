@@ -3,7 +3,7 @@ import pytest
 
 from lyapcert.core.sets import Box
 from lyapcert.engines.search.entry import search_box
-from lyapcert.engines.search.layout import allocate, compile_graph
+from lyapcert.engines.search.programs import allocate, compile_graph
 from lyapcert.engines.search.tree import OPEN, PROVE, Goal
 from tests.support.tangles import perceptron, probes, random_box, tangle
 
