@@ -15,7 +15,7 @@ import lyapcert
 from benchmarks.timing import timed
 from lyapcert.analyses.reach.report import Reachability
 from lyapcert.analyses.reach.system import System, spread
-from lyapcert.analyses.simulation import simulate
+from lyapcert.analyses.system.simulation import simulate
 from lyapcert.core.builder import Builder
 from lyapcert.core.network import Network
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from lyapcert.adapters.certificate_file import write_certificate
-from lyapcert.analyses.certification import certify
+from lyapcert.analyses.verification.certification import certify
 from lyapcert.core.budget import Budget
 from lyapcert.core.certificate import Certificate
 from lyapcert.core.problem import Problem

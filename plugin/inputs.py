@@ -47,7 +47,7 @@ def load_problem(source: ProblemLike) -> Problem:
         return read_problem(source)
     except EquilibriumOutside as error:
         # Not at the top: `check` must reach its verdict without the analyses.
-        from lyapcert.analyses.equilibria import suggestion
+        from lyapcert.analyses.system.equilibria import suggestion
 
         raise EquilibriumOutside(f"{error} {suggestion(error.problem)}", error.problem) from None
 

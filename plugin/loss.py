@@ -13,8 +13,8 @@ from lyapcert.analyses.descent.objective import CONDITIONS, Evaluation, Weights,
 from lyapcert.analyses.descent.pools import CAPACITY, Pools
 from lyapcert.analyses.descent.trainee import Reading, Trainee
 from lyapcert.analyses.descent.worst import Engine, Seeker
-from lyapcert.analyses.obligations import Condition
-from lyapcert.analyses.verification import Verification
+from lyapcert.analyses.verification.analysis import Verification
+from lyapcert.analyses.verification.obligations import Condition
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError, LyapcertError
 from lyapcert.core.result import Verdict

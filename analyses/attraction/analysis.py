@@ -8,10 +8,11 @@ import numpy as np
 
 from lyapcert.analyses.attraction.basin import share
 from lyapcert.analyses.attraction.levels import TOLERANCE, Levels, Obstacle
-from lyapcert.analyses.centring import Centred, centre
-from lyapcert.analyses.coverage import require_coverage
-from lyapcert.analyses.guarantees import conclude, with_grace
-from lyapcert.analyses.obligations import (
+from lyapcert.analyses.system.centring import Centred, centre
+from lyapcert.analyses.system.coverage import require_coverage
+from lyapcert.analyses.verification.analysis import recentring_remark, verify
+from lyapcert.analyses.verification.guarantees import conclude, with_grace
+from lyapcert.analyses.verification.obligations import (
     Condition,
     NeedsRegion,
     Obligation,
@@ -19,9 +20,8 @@ from lyapcert.analyses.obligations import (
     invariance_obligations,
     obligations,
 )
-from lyapcert.analyses.radius import convergence_radius, describe_radius
-from lyapcert.analyses.trials import Counterexample, Trials
-from lyapcert.analyses.verification import recentring_remark, verify
+from lyapcert.analyses.verification.radius import convergence_radius, describe_radius
+from lyapcert.analyses.verification.trials import Counterexample, Trials
 from lyapcert.core.budget import Budget
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem

@@ -7,10 +7,15 @@ from fractions import Fraction
 import numpy as np
 
 from lyapcert.analyses.attraction.basin import fence
-from lyapcert.analyses.centring import Centred
-from lyapcert.analyses.constants import Trial, find_eps
-from lyapcert.analyses.invariance import exit_level, jumps
-from lyapcert.analyses.obligations import Requirement, below, invariance_obligations, obligations
+from lyapcert.analyses.system.centring import Centred
+from lyapcert.analyses.verification.constants import Trial, find_eps
+from lyapcert.analyses.verification.invariance import exit_level, jumps
+from lyapcert.analyses.verification.obligations import (
+    Requirement,
+    below,
+    invariance_obligations,
+    obligations,
+)
 from lyapcert.core.arrays import Floats, Rationals
 from lyapcert.core.budget import Budget
 from lyapcert.core.rational import evaluate_exactly, round_up

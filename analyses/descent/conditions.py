@@ -5,15 +5,15 @@ from functools import cached_property
 
 import numpy as np
 
-from lyapcert.analyses.obligations import Condition
+from lyapcert.analyses.verification.obligations import Condition
 from lyapcert.core.arrays import Floats
 from lyapcert.core.builder import Builder
 from lyapcert.core.graph import Graph
 from lyapcert.core.intervals import interval_bounds
 from lyapcert.core.problem import Problem
 from lyapcert.core.sets import Box, Directions
-from lyapcert.encoders.conditions import decrease, positivity, vanishing_at
 from lyapcert.encoders.dynamics import Flow
+from lyapcert.encoders.lyapunov.conditions import decrease, positivity, vanishing_at
 
 _EPS1 = 0.01
 """Stands in for an omitted eps1: with none at all, V = 0 would have no violation."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from lyapcert.analyses.descent.pools import Pools
 from lyapcert.analyses.descent.worst import Seeker, Worst
-from lyapcert.analyses.obligations import Condition
+from lyapcert.analyses.verification.obligations import Condition
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from lyapcert.analyses.descent.conditions import Conditions
-from lyapcert.analyses.obligations import Condition
-from lyapcert.analyses.trials import Counterexample
+from lyapcert.analyses.verification.obligations import Condition
+from lyapcert.analyses.verification.trials import Counterexample
 from lyapcert.core.arrays import Floats
 from lyapcert.core.graph import Graph
 from lyapcert.engines.pieces import held, linearise, parameter_gradients

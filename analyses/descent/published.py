@@ -18,7 +18,7 @@ from lyapcert.analyses.descent.pools import Pools
 from lyapcert.analyses.descent.worst import Seeker
 from lyapcert.analyses.repair.layers import perceptron, trainable
 from lyapcert.analyses.repair.training import Trained, better
-from lyapcert.analyses.verification import verify
+from lyapcert.analyses.verification.analysis import verify
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError

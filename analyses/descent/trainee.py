@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from lyapcert.adapters.onnx import read_network, updated_model
 from lyapcert.adapters.torch.gradients import differentiable
 from lyapcert.adapters.torch.reader import Mirror, Snapshot
-from lyapcert.analyses.centring import centre
-from lyapcert.analyses.coverage import require_coverage
 from lyapcert.analyses.descent.anchors import kinks_to_hold
 from lyapcert.analyses.descent.tuning import Tuning
-from lyapcert.analyses.obligations import decrease_obligations
 from lyapcert.analyses.repair.design import with_controller
 from lyapcert.analyses.repair.pins import kinks_through
-from lyapcert.analyses.verification import Verification, verify
+from lyapcert.analyses.system.centring import centre
+from lyapcert.analyses.system.coverage import require_coverage
+from lyapcert.analyses.verification.analysis import Verification, verify
+from lyapcert.analyses.verification.obligations import decrease_obligations
 from lyapcert.core.arrays import Floats, Ints
 from lyapcert.core.budget import Budget
 from lyapcert.core.builder import affine_graph

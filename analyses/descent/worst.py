@@ -11,7 +11,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from lyapcert.analyses.descent.conditions import Conditions
-from lyapcert.analyses.obligations import Condition
+from lyapcert.analyses.verification.obligations import Condition
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.graph import Graph

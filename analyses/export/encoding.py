@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from lyapcert.analyses.centring import centre
-from lyapcert.analyses.coverage import require_coverage
 from lyapcert.analyses.export.given_bounds import given_bounds
-from lyapcert.analyses.obligations import obligations
+from lyapcert.analyses.system.centring import centre
+from lyapcert.analyses.system.coverage import require_coverage
+from lyapcert.analyses.verification.obligations import obligations
 from lyapcert.core.arrays import Ints
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError, LyapcertError

@@ -4,9 +4,9 @@ import numpy as np
 
 from lyapcert.adapters.onnx import model_from_graph
 from lyapcert.adapters.vnnlib import table_text, violation_text
-from lyapcert.analyses.centring import centre
-from lyapcert.analyses.coverage import require_coverage
-from lyapcert.analyses.obligations import decrease_obligations, positivity_obligations
+from lyapcert.analyses.system.centring import centre
+from lyapcert.analyses.system.coverage import require_coverage
+from lyapcert.analyses.verification.obligations import decrease_obligations, positivity_obligations
 from lyapcert.core.budget import Budget
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lyapcert.analyses.cones import LocalSystem
 from lyapcert.analyses.instability import guesses
 from lyapcert.analyses.instability.adversary import worst_run
 from lyapcert.analyses.instability.checking import check
 from lyapcert.analyses.instability.orbit import Evidence
+from lyapcert.analyses.system.cones import LocalSystem
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 

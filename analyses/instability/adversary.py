@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import expm
 
-from lyapcert.analyses.cones import Cone
 from lyapcert.analyses.instability.orbit import Evidence
+from lyapcert.analyses.system.cones import Cone
 from lyapcert.core.arrays import Floats, Ints
 from lyapcert.core.budget import Budget
 

@@ -6,9 +6,9 @@ from fractions import Fraction
 import numpy as np
 from flint import arb, arb_mat, ctx
 
-from lyapcert.analyses.cones import Cone
 from lyapcert.analyses.instability.balls import PRECISION, balls, enclose_root, floor, midpoints
 from lyapcert.analyses.instability.orbit import Evidence, Leg, Orbit
+from lyapcert.analyses.system.cones import Cone
 from lyapcert.core.arrays import Bools, Rationals
 
 _SQUARINGS = 40

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from lyapcert.analyses.cones import LocalSystem
+from lyapcert.analyses.system.cones import LocalSystem
 from lyapcert.core.budget import Budget
 from lyapcert.core.builder import affine_graph, compose
 from lyapcert.core.graph import Graph
 from lyapcert.core.query import Query
 from lyapcert.core.result import Verdict
 from lyapcert.core.sets import Directions
-from lyapcert.encoders.conditions import decrease, positivity
+from lyapcert.encoders.lyapunov.conditions import decrease, positivity
 from lyapcert.engines.search import decide
 
 

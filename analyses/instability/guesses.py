@@ -7,9 +7,9 @@ from itertools import combinations, pairwise, product
 import numpy as np
 from scipy.linalg import expm
 
-from lyapcert.analyses.cones import Cone
 from lyapcert.analyses.instability.adversary import Run
 from lyapcert.analyses.instability.orbit import Leg, Orbit
+from lyapcert.analyses.system.cones import Cone
 from lyapcert.core.arrays import Floats
 
 _MOST_WORDS = 100

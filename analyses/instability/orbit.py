@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from lyapcert.analyses.cones import Cone
+from lyapcert.analyses.system.cones import Cone
 from lyapcert.core.arrays import Floats
 
 _ROUNDING = 2.0**-50

@@ -10,7 +10,7 @@ from lyapcert.analyses.reach.safety import Finding, examine, narrowed
 from lyapcert.analyses.reach.stepwise import march, semidefinite_faces
 from lyapcert.analyses.reach.system import System, explore
 from lyapcert.analyses.reach.templates import extent_of
-from lyapcert.analyses.simulation import Trajectories
+from lyapcert.analyses.system.simulation import Trajectories
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
 from lyapcert.core.problem import Problem

@@ -14,7 +14,7 @@ from lyapcert.analyses.reach.cells import ROUND_COST, Cells, batches, cell_cost,
 from lyapcert.analyses.reach.frames import Frame
 from lyapcert.analyses.reach.system import System
 from lyapcert.analyses.reach.templates import attained, slabs, template, widths
-from lyapcert.analyses.simulation import Trajectories
+from lyapcert.analyses.system.simulation import Trajectories
 from lyapcert.core.arrays import Bools, Floats, Ints
 from lyapcert.core.budget import Budget
 from lyapcert.core.sets import Polytope

@@ -20,7 +20,7 @@ from lyapcert.analyses.reach.cells import (
 )
 from lyapcert.analyses.reach.system import System, spread
 from lyapcert.analyses.reach.witnesses import Violation, confirm, query_along, unfold
-from lyapcert.analyses.simulation import Trajectories, simulate
+from lyapcert.analyses.system.simulation import Trajectories, simulate
 from lyapcert.core.arrays import Bools, Floats, Ints
 from lyapcert.core.budget import Budget
 from lyapcert.core.result import Verdict

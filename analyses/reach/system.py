@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lyapcert.analyses.reach.frames import Frame
-from lyapcert.analyses.simulation import Trajectories, simulate
+from lyapcert.analyses.system.simulation import Trajectories, simulate
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lyapcert.analyses.reach.system import System
-from lyapcert.analyses.simulation import Trajectories
+from lyapcert.analyses.system.simulation import Trajectories
 from lyapcert.core.arrays import Floats, Ints, Rationals
 from lyapcert.core.query import Query
 from lyapcert.core.rational import evaluate_exactly, rationals

@@ -14,7 +14,7 @@ from lyapcert.core.budget import Budget
 from lyapcert.core.graph import Graph
 from lyapcert.core.problem import Problem
 from lyapcert.core.sets import Directions
-from lyapcert.encoders.ratios import decay_ratio, height_ratio
+from lyapcert.encoders.lyapunov.ratios import decay_ratio, height_ratio
 from lyapcert.engines.pieces import Vertices, climb
 
 _NUDGE = 1e-7

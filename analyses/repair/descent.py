@@ -10,7 +10,7 @@ from lyapcert.analyses.repair.design import Design
 from lyapcert.analyses.repair.steps import Rows, shortest_step
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
-from lyapcert.encoders.ratios import decay_ratio
+from lyapcert.encoders.lyapunov.ratios import decay_ratio
 from lyapcert.engines.pieces import parameter_gradients
 
 _ROWS_PER_RATIO = 120

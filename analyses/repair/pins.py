@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lyapcert.analyses.centring import snapped_at
+from lyapcert.analyses.system.centring import snapped_at
 from lyapcert.core.arrays import Floats, Ints
 from lyapcert.core.builder import Builder
 from lyapcert.core.graph import Graph

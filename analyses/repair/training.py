@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lyapcert.analyses.centring import centre
 from lyapcert.analyses.repair.descent import Descent, Iterate
 from lyapcert.analyses.repair.design import design, with_controller
-from lyapcert.analyses.verification import Verification, verify
+from lyapcert.analyses.system.centring import centre
+from lyapcert.analyses.verification.analysis import Verification, verify
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network

@@ -12,7 +12,7 @@ from lyapcert.analyses.repair.design import amplified, design, tensor_scales
 from lyapcert.analyses.repair.imitation import imitate
 from lyapcert.analyses.repair.pins import drawn_in, kinks_through
 from lyapcert.analyses.repair.training import Trained, better, train
-from lyapcert.analyses.verification import verify
+from lyapcert.analyses.verification.analysis import verify
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network

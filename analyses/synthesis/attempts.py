@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from lyapcert.adapters.onnx import model_from_graph, read_network
 from lyapcert.analyses.synthesis.system import Candidate
-from lyapcert.analyses.verification import Verification, verify
+from lyapcert.analyses.verification.analysis import Verification, verify
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.network import Network

@@ -6,14 +6,14 @@ from itertools import chain
 
 import numpy as np
 
-from lyapcert.analyses.centring import centre_flows
-from lyapcert.analyses.cones import LocalSystem, local_system
-from lyapcert.analyses.coverage import require_coverage
 from lyapcert.analyses.instability import Slowest, slowest_motion
 from lyapcert.analyses.instability.expansion import expands
 from lyapcert.analyses.synthesis import ladder
 from lyapcert.analyses.synthesis.attempts import Attempts, Proof, stored
 from lyapcert.analyses.synthesis.system import Goal, System, whitened
+from lyapcert.analyses.system.centring import centre_flows
+from lyapcert.analyses.system.cones import LocalSystem, local_system
+from lyapcert.analyses.system.coverage import require_coverage
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network

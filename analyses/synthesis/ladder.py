@@ -6,12 +6,12 @@ from itertools import islice
 
 import numpy as np
 
-from lyapcert.analyses.cones import Cone
 from lyapcert.analyses.synthesis.descent import fitted_norms
 from lyapcert.analyses.synthesis.fan import fans
 from lyapcert.analyses.synthesis.modal import modal_norms
 from lyapcert.analyses.synthesis.polytope import polytope_norms
 from lyapcert.analyses.synthesis.system import Candidate, Goal, System
+from lyapcert.analyses.system.cones import Cone
 from lyapcert.core.budget import Budget
 
 _COARSE_FANS = (8, 16, 32, 64, 128, 256)

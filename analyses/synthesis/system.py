@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.linalg import matrix_balance, solve_continuous_lyapunov
 
-from lyapcert.analyses.cones import Cone
+from lyapcert.analyses.system.cones import Cone
 from lyapcert.core.arrays import Floats
 from lyapcert.core.builder import Builder
 from lyapcert.core.graph import Graph

@@ -17,10 +17,10 @@ import lyapcert
 from benchmarks.campaign.disguises import Layers, perceptron, stored_layers, stored_problem
 from benchmarks.campaign.generation import Case, generate
 from benchmarks.campaign.truth import exact
-from lyapcert.analyses.certification import certify
-from lyapcert.analyses.second_opinion import verify_by_milp
-from lyapcert.analyses.trials import Counterexample
-from lyapcert.analyses.verification import Verification, verify
+from lyapcert.analyses.verification.analysis import Verification, verify
+from lyapcert.analyses.verification.certification import certify
+from lyapcert.analyses.verification.second_opinion import verify_by_milp
+from lyapcert.analyses.verification.trials import Counterexample
 from lyapcert.core.budget import Budget
 from lyapcert.core.problem import Problem
 from lyapcert.engines.checker import OutOfTime, Rejected, check_proof

@@ -4,7 +4,7 @@ from functools import partial
 
 from lyapcert.analyses.attraction import analysis
 from lyapcert.analyses.attraction.analysis import Attraction
-from lyapcert.analyses.certification import certify_attraction
+from lyapcert.analyses.verification.certification import certify_attraction
 from lyapcert.certificates import with_certificate
 from lyapcert.core.certificate import require_rational
 from lyapcert.inputs import (

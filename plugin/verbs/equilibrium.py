@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lyapcert.analyses.equilibria import describe, nearest_equilibrium
+from lyapcert.analyses.system.equilibria import describe, nearest_equilibrium
 from lyapcert.core.arrays import Floats
 from lyapcert.core.problem import EquilibriumOutside
 from lyapcert.core.result import Result, Verdict

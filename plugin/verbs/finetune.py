@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnx
 
-from lyapcert.analyses.guarantees import conclude
 from lyapcert.analyses.repair.movement import Movement, movement
 from lyapcert.analyses.repair.training import Trained
 from lyapcert.analyses.repair.tuning import repair
-from lyapcert.analyses.verification import Verification
+from lyapcert.analyses.verification.analysis import Verification
+from lyapcert.analyses.verification.guarantees import conclude
 from lyapcert.certificates import with_certificate_of_models
 from lyapcert.core.budget import Budget
 from lyapcert.core.network import Network

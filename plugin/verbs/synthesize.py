@@ -9,13 +9,13 @@ from typing import Any
 
 import onnx
 
-from lyapcert.analyses.centring import centre_flows
-from lyapcert.analyses.guarantees import conclude
 from lyapcert.analyses.instability.orbit import Evidence
 from lyapcert.analyses.repair.movement import Movement, movement
 from lyapcert.analyses.synthesis import strategy
 from lyapcert.analyses.synthesis.strategy import Outcome
-from lyapcert.analyses.verification import Verification
+from lyapcert.analyses.system.centring import centre_flows
+from lyapcert.analyses.verification.analysis import Verification
+from lyapcert.analyses.verification.guarantees import conclude
 from lyapcert.certificates import with_certificate_of_models
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError

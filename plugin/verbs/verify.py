@@ -3,12 +3,12 @@
 from functools import partial
 from typing import Any
 
-from lyapcert.analyses import verification
-from lyapcert.analyses.certification import certify
-from lyapcert.analyses.guarantees import conclude
-from lyapcert.analyses.resuming import Checkpoint
-from lyapcert.analyses.trials import Engine
-from lyapcert.analyses.verification import Verification
+from lyapcert.analyses.verification import analysis
+from lyapcert.analyses.verification.analysis import Verification
+from lyapcert.analyses.verification.certification import certify
+from lyapcert.analyses.verification.guarantees import conclude
+from lyapcert.analyses.verification.resuming import Checkpoint
+from lyapcert.analyses.verification.trials import Engine
 from lyapcert.certificates import with_certificate
 from lyapcert.core.certificate import require_rational
 from lyapcert.core.errors import InputError
@@ -73,11 +73,9 @@ def verify(
             decide: Engine = partial(search.decide, record=record)
             if checkpoint is not None:
                 decide = Checkpoint(checkpoint, record)
-            result = verification.verify(
-                system, lyapunov, budget, best_rate=best_rate, engine=decide
-            )
+            result = analysis.verify(system, lyapunov, budget, best_rate=best_rate, engine=decide)
         else:
-            from lyapcert.analyses.second_opinion import verify_by_milp
+            from lyapcert.analyses.verification.second_opinion import verify_by_milp
 
             result = verify_by_milp(
                 system, lyapunov, budget, solver=solver, bounds=bounds, best_rate=best_rate

@@ -7,7 +7,7 @@ import pytest
 from benchmarks.campaign.disguises import perceptron
 from benchmarks.campaign.judging import ROUTES, Trial, Wrong, judge, run_routes
 from benchmarks.campaign.truth import exact
-from lyapcert.analyses.verification import verify
+from lyapcert.analyses.verification.analysis import verify
 from lyapcert.core.rational import evaluate_exactly
 from lyapcert.engines.search import entry
 

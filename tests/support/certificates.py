@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 import lyapcert
-from lyapcert.analyses.certification import certify, recording_search
-from lyapcert.analyses.verification import verify
+from lyapcert.analyses.verification.analysis import verify
+from lyapcert.analyses.verification.certification import certify, recording_search
 from lyapcert.core.budget import Budget
 from lyapcert.core.certificate import Certificate, Cone, Cover, Step
 from lyapcert.engines.checker import Rejected, check_proof

@@ -5,9 +5,9 @@ import itertools
 import numpy as np
 
 import lyapcert
-from lyapcert.analyses.centring import centre_flows
-from lyapcert.analyses.cones import local_system
 from lyapcert.analyses.synthesis.system import System, whitened
+from lyapcert.analyses.system.centring import centre_flows
+from lyapcert.analyses.system.cones import local_system
 from lyapcert.encoders.dynamics import closed_loop
 
 

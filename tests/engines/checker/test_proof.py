@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import lyapcert
-from lyapcert.analyses.certification import certify_attraction
+from lyapcert.analyses.verification.certification import certify_attraction
 from lyapcert.core.budget import Budget
 from lyapcert.core.certificate import Cone, Step, Sublevel
 from lyapcert.core.rational import round_down

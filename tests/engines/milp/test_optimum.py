@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from lyapcert.analyses.centring import centre
-from lyapcert.analyses.obligations import decrease_obligations
+from lyapcert.analyses.system.centring import centre
+from lyapcert.analyses.verification.obligations import decrease_obligations
 from lyapcert.core.budget import Budget
 from lyapcert.core.builder import affine_graph
 from lyapcert.core.network import Network

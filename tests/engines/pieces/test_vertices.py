@@ -6,8 +6,8 @@ from scipy.optimize import linprog
 from scipy.sparse import csr_array
 
 from lyapcert.core.builder import Builder, affine_graph
-from lyapcert.encoders.conditions import decrease
 from lyapcert.encoders.dynamics import Flow
+from lyapcert.encoders.lyapunov.conditions import decrease
 from lyapcert.engines.pieces import climb, held, parameter_gradients
 from lyapcert.engines.pieces.simplex import maximize_ratios
 

@@ -5,7 +5,7 @@ import pytest
 
 import lyapcert
 from lyapcert.adapters.onnx import read_network
-from lyapcert.analyses.centring import centre
+from lyapcert.analyses.system.centring import centre
 from tests.support.certificates import certified, rejection
 from tests.support.models import mlp_model, norm_model
 

@@ -14,9 +14,9 @@ from fractions import Fraction
 
 import numpy as np
 
-from lyapcert.analyses.centring import Centred
-from lyapcert.analyses.snapping import SnappedFlow
-from lyapcert.analyses.trials import Trials
+from lyapcert.analyses.system.centring import Centred
+from lyapcert.analyses.system.snapping import SnappedFlow
+from lyapcert.analyses.verification.trials import Trials
 from lyapcert.core.arrays import Floats, Rationals
 from lyapcert.core.budget import Budget
 from lyapcert.core.graph import Graph
@@ -32,7 +32,7 @@ from lyapcert.core.rounding import (
     upward,
 )
 from lyapcert.core.sets import Box
-from lyapcert.encoders.sublevel import widened
+from lyapcert.encoders.lyapunov.sublevel import widened
 
 _CORES = (2.0**7, 2.0**20, 2.0**33)
 """The radii of the cores to try, as multiples of the farthest that a boundary was moved."""

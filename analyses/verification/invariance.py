@@ -2,12 +2,12 @@
 
 import math
 
-from lyapcert.analyses.centring import Centred
+from lyapcert.analyses.system.centring import Centred
 from lyapcert.core.budget import Budget
 from lyapcert.core.query import Query
 from lyapcert.core.sets import Box
 from lyapcert.encoders.dynamics import Flow
-from lyapcert.encoders.sublevel import depth, leaving, walls
+from lyapcert.encoders.lyapunov.sublevel import depth, leaving, walls
 from lyapcert.engines import search
 
 

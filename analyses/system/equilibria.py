@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lyapcert.analyses.snapping import SnappedFlow, snap_flow
+from lyapcert.analyses.system.snapping import SnappedFlow, snap_flow
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.builder import Builder

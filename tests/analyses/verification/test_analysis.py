@@ -7,7 +7,7 @@ from scipy.linalg import expm
 
 import lyapcert
 from lyapcert.adapters.onnx import read_network
-from lyapcert.analyses.verification import verify
+from lyapcert.analyses.verification.analysis import verify
 from lyapcert.core.budget import Budget
 from lyapcert.core.rational import round_down
 from tests.support.enumeration import largest_constants

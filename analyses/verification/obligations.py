@@ -13,7 +13,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from lyapcert.analyses.centring import Centred
+from lyapcert.analyses.system.centring import Centred
 from lyapcert.core.arrays import Floats
 from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph
@@ -21,10 +21,10 @@ from lyapcert.core.problem import Problem
 from lyapcert.core.query import Query, Witness
 from lyapcert.core.rational import rationals, round_down, round_up
 from lyapcert.core.sets import Box, Directions
-from lyapcert.encoders.conditions import decrease, decrease_by_secants, positivity
 from lyapcert.encoders.dynamics import Flow
 from lyapcert.encoders.localise import localise
-from lyapcert.encoders.sublevel import confined, depth, overshoots, walls
+from lyapcert.encoders.lyapunov.conditions import decrease, decrease_by_secants, positivity
+from lyapcert.encoders.lyapunov.sublevel import confined, depth, overshoots, walls
 
 Condition: TypeAlias = Literal["positivity", "decrease"]
 Requirement: TypeAlias = Condition | Literal["invariance"]

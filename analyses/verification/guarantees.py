@@ -5,9 +5,9 @@ import threading
 import time
 from dataclasses import replace
 
-from lyapcert.analyses.invariance import exit_level
-from lyapcert.analyses.radius import convergence_radius, describe_radius
-from lyapcert.analyses.verification import Verification
+from lyapcert.analyses.verification.analysis import Verification
+from lyapcert.analyses.verification.invariance import exit_level
+from lyapcert.analyses.verification.radius import convergence_radius, describe_radius
 from lyapcert.core.budget import Budget
 from lyapcert.core.rounding import shortened
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from fractions import Fraction
 
-from lyapcert.analyses.equilibria import diagnosis
-from lyapcert.analyses.snapping import SnappedFlow, lowered, snap_flow, snap_kinks
+from lyapcert.analyses.system.equilibria import diagnosis
+from lyapcert.analyses.system.snapping import SnappedFlow, lowered, snap_flow, snap_kinks
 from lyapcert.core.arrays import Floats
 from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph

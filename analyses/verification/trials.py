@@ -8,9 +8,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from lyapcert.analyses.centring import Centred
-from lyapcert.analyses.constants import Range, Trial, find_eps
-from lyapcert.analyses.obligations import (
+from lyapcert.analyses.system.centring import Centred
+from lyapcert.analyses.verification.constants import Range, Trial, find_eps
+from lyapcert.analyses.verification.obligations import (
     Condition,
     Obligation,
     Requirement,
@@ -24,7 +24,7 @@ from lyapcert.core.errors import InputError
 from lyapcert.core.query import Decision, Query
 from lyapcert.core.rational import evaluate_exactly, rationals
 from lyapcert.core.sets import Directions
-from lyapcert.encoders.conditions import decrease
+from lyapcert.encoders.lyapunov.conditions import decrease
 from lyapcert.engines import search
 
 Engine: TypeAlias = Callable[[Sequence[Query], Budget], Decision]

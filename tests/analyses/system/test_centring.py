@@ -5,7 +5,7 @@ import pytest
 
 import lyapcert
 from lyapcert.adapters.onnx import read_network
-from lyapcert.analyses.centring import centre
+from lyapcert.analyses.system.centring import centre
 from lyapcert.core.rational import evaluate_exactly, rationals
 from tests.support.loops import random_loop
 from tests.support.models import mlp_model

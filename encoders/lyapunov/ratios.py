@@ -5,8 +5,8 @@ import numpy as np
 from lyapcert.core.arrays import Floats, Ints
 from lyapcert.core.builder import Builder
 from lyapcert.core.graph import Graph
-from lyapcert.encoders.conditions import add_change
 from lyapcert.encoders.dynamics import Flow
+from lyapcert.encoders.lyapunov.conditions import add_change
 
 
 def height_ratio(lyapunov: Graph, equilibrium: Floats) -> Graph:

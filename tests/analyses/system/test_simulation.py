@@ -3,7 +3,7 @@ import pytest
 from scipy.linalg import expm
 
 from lyapcert import Problem
-from lyapcert.analyses.simulation import simulate, time_step
+from lyapcert.analyses.system.simulation import simulate, time_step
 from lyapcert.core.sets import Box
 from lyapcert.encoders.dynamics import closed_loop
 

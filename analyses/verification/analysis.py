@@ -4,13 +4,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lyapcert.analyses.centring import Centred, centre
-from lyapcert.analyses.constants import Trial
-from lyapcert.analyses.coverage import require_coverage
-from lyapcert.analyses.obligations import (
+from lyapcert.analyses.system.centring import Centred, centre
+from lyapcert.analyses.system.coverage import require_coverage
+from lyapcert.analyses.verification.constants import Trial
+from lyapcert.analyses.verification.obligations import (
     Obligation,
 )
-from lyapcert.analyses.trials import Counterexample, Engine, Evidence, Observer, Trials, subject
+from lyapcert.analyses.verification.trials import (
+    Counterexample,
+    Engine,
+    Evidence,
+    Observer,
+    Trials,
+    subject,
+)
 from lyapcert.core.budget import Budget
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem

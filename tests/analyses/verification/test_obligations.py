@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from lyapcert.adapters.onnx import read_network
-from lyapcert.analyses.centring import centre
-from lyapcert.analyses.obligations import decrease_obligations, invariance_obligations
+from lyapcert.analyses.system.centring import centre
+from lyapcert.analyses.verification.obligations import decrease_obligations, invariance_obligations
 from lyapcert.core.sets import Box
 from tests.support.loops import random_loop
 

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lyapcert.adapters.fingerprints import network_fingerprint, problem_fingerprint
-from lyapcert.analyses.centring import Centred, centre
-from lyapcert.analyses.obligations import Obligation, obligations
-from lyapcert.analyses.verification import Verification
+from lyapcert.analyses.system.centring import Centred, centre
+from lyapcert.analyses.verification.analysis import Verification
+from lyapcert.analyses.verification.obligations import Obligation, obligations
 from lyapcert.core.budget import Budget
 from lyapcert.core.certificate import Certificate, Cone, Cover, Step, Sublevel, Tree
 from lyapcert.core.errors import LyapcertError

@@ -7,8 +7,8 @@ import pytest
 
 import lyapcert
 from lyapcert.adapters.checkpoint_file import read_checkpoint
-from lyapcert.analyses.resuming import Checkpoint
-from lyapcert.analyses.verification import verify
+from lyapcert.analyses.verification.analysis import verify
+from lyapcert.analyses.verification.resuming import Checkpoint
 from lyapcert.core.budget import Budget
 from lyapcert.engines import search
 from lyapcert.engines.search.tree import CLOSED, OPEN, SPLIT, STALLED

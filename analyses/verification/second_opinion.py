@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from functools import partial
 
-from lyapcert.analyses.obligations import Condition
-from lyapcert.analyses.verification import Verification, verify
+from lyapcert.analyses.verification.analysis import Verification, verify
+from lyapcert.analyses.verification.obligations import Condition
 from lyapcert.core.budget import Budget
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem

@@ -1,0 +1,1 @@
+"""Deciding the Lyapunov conditions for a given network, and what follows from a proof."""

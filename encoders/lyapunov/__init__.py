@@ -1,0 +1,1 @@
+"""What a Lyapunov function must satisfy, as graphs."""
