@@ -23,7 +23,9 @@ def read_instances(source: PathLike) -> list[Instance]:
     """Return the rows `network, property, timeout` of an instances.csv, which may have a header."""
     path = Path(source)
     instances: list[Instance] = []
-    rows = csv.reader(read_text(path).splitlines(), skipinitialspace=True)
+    text = read_text(path)
+    delimiter = max(",;\t", key=text.count)
+    rows = csv.reader(text.splitlines(), delimiter=delimiter, skipinitialspace=True)
     try:
         for row in rows:
             cells = [cell.strip() for cell in row if cell.strip()]

@@ -62,7 +62,7 @@ def commands(text: str, path: Path) -> Iterator[tuple[int, list[Term]]]:
 
 
 def located(text: str, path: Path, offset: int, problem: object) -> InputError:
-    line = len(text[: offset + 1].splitlines())
+    line = len(f"{text[:offset]}.".splitlines())
     return InputError(f"{path}, line {line}: {problem}")
 
 

@@ -156,8 +156,8 @@ def test_instances_are_found_beside_their_list_even_gzipped(tmp_path):
         tmp_path / "b.vnnlib.gz",
         1.5,
     )
-    (tmp_path / "i.csv").write_text("a.onnx;b.vnnlib;3\n")
-    with pytest.raises(InputError, match=r"line 1: .* separated by commas"):
+    (tmp_path / "i.csv").write_text("a.onnx;b.vnnlib;3\na.onnx;b.vnnlib\n")
+    with pytest.raises(InputError, match=r"line 2: .* separated by commas"):
         read_instances(tmp_path / "i.csv")
 
 
