@@ -124,7 +124,8 @@ def refutes(case: Case, found: Counterexample) -> bool:
 def _through_files(trial: Trial) -> str:
     """Write the files that a user would bring, and call the public function."""
     problem = trial.problem
-    if problem.dynamics is not None:
+    # A problem file is rightly refused if it asks a step to remove more than all of V.
+    if problem.dynamics is not None or (problem.discrete and (problem.eps2 or 0) > 1):
         return ""
     modes = [
         {"A": mode.A.tolist(), "c": mode.c.tolist()}
