@@ -20,6 +20,7 @@ from lyapcert.core.problem import Problem
 from lyapcert.core.result import Verdict
 
 _SLIGHT_NOISE = (0.02, 0.1)
+_IMITATION_NOISE = (0.0, 0.1, 0.2, 0.3)
 _HEAVY_NOISE = (0.2, 0.2, 0.5, 0.5, 1.0, 1.0)
 
 
@@ -84,7 +85,7 @@ def _restarts(
     from lyapcert.analyses.synthesis.construction import construct
 
     teacher = construct(problem, budget, int(rng.integers(2**32)), best_rate=False).network.graph
-    for base, noise in zip(itertools.cycle(ends), (0.0, *_HEAVY_NOISE)):
+    for base, noise in itertools.product(ends, _IMITATION_NOISE):
         yield imitate(problem, _shaken(problem, base, noise, rng), teacher, rng, budget)
     for base, noise in zip(itertools.cycle(ends), _HEAVY_NOISE):
         yield _shaken(problem, base, noise, rng)
