@@ -95,6 +95,11 @@ class Graph:
     def signals(self) -> int:
         return self.spans[-1].stop if self.stages else self.inputs
 
+    @cached_property
+    def bends(self) -> Bools:
+        """Which signals are units that are not linear."""
+        return np.concatenate([np.zeros(self.inputs, bool), *(s.bends for s in self.stages)])
+
     @property
     def kinks(self) -> int:
         """The number of units that bend at their own input."""

@@ -6,8 +6,8 @@ from itertools import chain
 
 import numpy as np
 
-from lyapcert.analyses.instability import Slowest, slowest_motion
 from lyapcert.analyses.instability.expansion import expands
+from lyapcert.analyses.instability.slowest import Slowest, slowest_motion
 from lyapcert.analyses.synthesis import ladder
 from lyapcert.analyses.synthesis.attempts import Attempts, Proof, stored
 from lyapcert.analyses.synthesis.system import Goal, System, whitened

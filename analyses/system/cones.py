@@ -87,7 +87,7 @@ def _pieces(flow: Flow) -> list[Cone]:
     """Return the pieces of a localised flow that random directions hit most often."""
     graph = flow.field
     directions = Directions(graph.inputs).sample(np.random.default_rng(0), _PROBES)
-    bends = np.concatenate([np.zeros(graph.inputs, bool), *(s.bends for s in graph.stages)])
+    bends = graph.bends
     below = (graph.trace(directions)[0] < 0).T & bends
     patterns, counts = (
         np.unique(below, axis=0, return_counts=True) if bends.any() else ([bends], [1])

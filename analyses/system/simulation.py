@@ -1,17 +1,13 @@
 """Trajectories of a closed loop in float64. They suggest and illustrate; they prove nothing."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 
 from lyapcert.core.arrays import Floats, Ints
 from lyapcert.core.sets import Box
 from lyapcert.encoders.dynamics import Flow
-
-Score: TypeAlias = Callable[[Floats], Floats]
-"""Rates successor states, from (..., n) to (...)."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +31,6 @@ def simulate(
     steps: int,
     *,
     dt: float | None = None,
-    score: Score | None = None,
     disturbance: Box | Floats | None = None,
     wishes: Ints | None = None,
     seed: int | np.random.Generator = 0,
@@ -45,10 +40,8 @@ def simulate(
     Args:
         dt: The time step of continuous dynamics; None for discrete ones. The mode is held during
             a step, so sliding motion shows as chatter along the boundary.
-        score: Where several modes hold, the one whose successor scores highest acts. By default
-            a random one does.
         disturbance: What is added to each successor: (steps, batch, n), or a box to sample.
-        wishes: (steps, batch) modes that act wherever they hold, ahead of any score.
+        wishes: (steps, batch) modes that act wherever they hold. Elsewhere a random one does.
     """
     rng = np.random.default_rng(seed)
     batch = np.arange(len(starts))
@@ -63,10 +56,10 @@ def simulate(
             successors = np.stack([_advance(flow, x, dt) for flow in flows])
             usable = np.stack([(flow.guard(x) <= 0).all(-1) for flow in flows])
             usable &= np.isfinite(successors).all(-1)
-            merit = rng.random(usable.shape) if score is None else score(successors)
+            merit = rng.random(usable.shape)
             if wishes is not None:
                 merit = np.where(labels[:, None] == wishes[step], np.inf, merit)
-            choice = np.where(usable, np.nan_to_num(merit), -np.inf).argmax(0)
+            choice = np.where(usable, merit, -np.inf).argmax(0)
             if isinstance(disturbance, Box):
                 added[step] = disturbance.sample(rng, len(x))
             elif disturbance is not None:

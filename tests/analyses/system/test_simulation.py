@@ -26,10 +26,11 @@ def test_a_mode_acts_only_in_its_domain():
     assert runs.modes.ravel().tolist() == [1, 0, 1]
 
 
-def test_overlapping_modes_are_chosen_at_random_unless_a_score_decides():
+def test_overlapping_modes_are_chosen_at_random_unless_one_is_wished_for():
     system, starts = flows({"A": [[0.5]]}, {"A": [[2]]}), np.ones((50, 1))
     assert set(simulate(system, starts, 1).states[1].ravel()) == {0.5, 2}
-    assert set(simulate(system, starts, 3, score=lambda x: x[..., 0]).states[3].ravel()) == {8}
+    wishes = np.ones((3, 50), int)
+    assert set(simulate(system, starts, 3, wishes=wishes).states[3].ravel()) == {8}
 
 
 @pytest.mark.parametrize("mode", [{"A": [[1e200]]}, {"A": [[2]], "P": [[1]], "q": [1]}])

@@ -116,7 +116,7 @@ def test_an_unstable_system_is_refuted_and_nothing_is_written(plant, kind, tmp_p
 
 
 def test_growth_that_cannot_be_checked_is_only_reported(monkeypatch):
-    monkeypatch.setattr("lyapcert.analyses.instability.check", lambda _: None)
+    monkeypatch.setattr("lyapcert.analyses.instability.slowest.check", lambda _: None)
     monkeypatch.setattr("lyapcert.analyses.synthesis.strategy._GROWTH", ())
     result = lyapcert.synthesize(problem("discrete", [[[1.5]], [[0.0]]]), threads=1)
     assert (result.verdict, result.evidence) == ("unknown", None)
