@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -73,9 +74,18 @@ def _basis(query: Query) -> Floats | None:
     return choose_basis(query.secant or query.graph) if homogeneous else None
 
 
+@np.errstate(all="ignore")
+def _distinct_kinks(query: Query) -> int:
+    """Estimate the kinks, counting once those whose inputs are multiples of each other."""
+    graph = query.graph
+    z = graph.trace(query.domain.sample(np.random.default_rng(0), 16))[0][graph.kink_signals]
+    largest = np.take_along_axis(z, np.abs(z).argmax(1)[:, None], 1)
+    return len(set(map(tuple, np.round(z / largest, 9).tolist())))
+
+
 def _listing_cost(query: Query) -> float:
     """Estimate, in nodes, the time that the exact path takes over a query's whole domain."""
-    kinks, free = query.graph.kinks, free_coordinates(query)
+    kinks, free = _distinct_kinks(query), free_coordinates(query)
     cost = exact_cost.py_func(kinks, free, 0)
     if isinstance(query.domain, Directions):
         # With few kinks a cone has about n rays, where a box has 2**n corners.
@@ -93,6 +103,8 @@ class _Decider(Rounds):
         self.roots = [self.replant(rest) for rest in resume] or [
             self.plant(index, record) for index in range(len(queries))
         ]
+        self.listing_cost = cache(_listing_cost)
+        self.stalls = [0] * len(queries)
         self.best = [-math.inf] * len(queries)
         self.obstacle: tuple[int, str] | None = None
 
@@ -160,8 +172,10 @@ class _Decider(Rounds):
         """Decide exactly what the walk stalled on, or the whole query if that is now cheaper."""
         index, stalled = task.index, self.stalled(task, outcome)
         query, overhead = self.asked[index], self.limits(task)[1]
-        cost = overhead + _listing_cost(query)
-        if self.nodes[index] > cost or (stalled and cost < 8 * overhead):
+        self.stalls[index] += len(stalled)
+        # A stall is the sign of a tie, and one tie seldom comes alone.
+        worth = self.nodes[index] + (overhead * (64 + self.stalls[index]) if stalled else 0)
+        if worth > overhead and worth > overhead + self.listing_cost(query):
             witness = self.exactly(index, query, query.domain)
             self.drop(index)
             self.roots[index] = []

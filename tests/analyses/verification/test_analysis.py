@@ -186,3 +186,11 @@ def test_an_interrupt_ends_with_unknown_and_its_reason():
     result = verify(problem(0.8 * spin, eps1=1, eps2=0.01), network, budget)
     assert (result.verdict, result.reason) == ("unknown", "it was interrupted")
     assert result.bounds.lower < 0 < result.bounds.upper
+
+
+@pytest.mark.parametrize("states", [3, 6])
+def test_a_tie_at_every_state_is_decided_in_few_nodes(states):
+    result = lyapcert.verify(
+        problem(0.5 * np.eye(states), eps1=1, eps2=0.5), norm_model(np.eye(states))
+    )
+    assert result.verdict == "proved" and result.nodes < 50_000
