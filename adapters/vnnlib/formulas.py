@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from fractions import Fraction
 from typing import TypeAlias
 
@@ -42,6 +43,10 @@ class Formulas:
     def cases(self, term: Term, negated: bool = False) -> list[Case]:
         """Return the disjunctive normal form of a formula, or of its negation."""
         match term:
+            case [(">=" | "<=") as word, str(name), str(number)] if not negated and (
+                limit := self._plain_limit(name, 1 if word == ">=" else -1, number)
+            ):
+                return [limit]
             case "true" | "false":
                 return [Case()] if (term == "true") != negated else []
             case ["not", inner]:
@@ -64,6 +69,15 @@ class Formulas:
                 return self.cases(["and", *pairs], negated)
         raise Refusal(f"{shown(term)} is not a comparison, or an and, or or not of comparisons.")
 
+    def _plain_limit(self, name: str, sign: int, number: str) -> Case | None:
+        """A short cut for an input against a number, which is nearly all of a large file."""
+        if not (name[0].isalpha() and _NUMBER.fullmatch(number)):
+            return None
+        index, value = self._number(name), _decimal(number)
+        if index >= self._inputs:
+            return None
+        return Case({(index, sign): Limit(value if sign > 0 else -value)})
+
     def _atom(self, difference: _Linear, sign: int, strict: bool) -> list[Case]:
         form = _scaled(difference, sign)
         terms = {index: factor for index, factor in form.items() if factor and index != _ONE}
@@ -79,7 +93,7 @@ class Formulas:
     def _linear(self, term: Term) -> _Linear:
         match term:
             case str(word) if _NUMBER.fullmatch(word):
-                return {_ONE: _checked(Fraction(word))}
+                return {_ONE: _decimal(word)}
             case str(word):
                 return {self._number(word): Fraction(1)}
             case ["+", _, *_]:
@@ -102,6 +116,8 @@ def conjunction(parts: Sequence[list[Case]]) -> list[Case]:
         return parts[0]
     common = _merged([part[0] for part in parts if len(part) == 1])
     choices = [part for part in parts if len(part) != 1]
+    if not choices:
+        return [common]
     count = math.prod(min(len(part), MAX_CASES + 1) for part in choices[:64]) if all(choices) else 0
     if count > MAX_CASES:
         raise _too_many()
@@ -161,6 +177,10 @@ def _product(left: _Linear, right: _Linear, divide: bool) -> _Linear:
     if set(left) == {_ONE} and not divide:
         return _scaled(right, left[_ONE])
     raise Refusal("it is nonlinear: multiply and divide only by numbers, and never divide by 0.")
+
+
+def _decimal(word: str) -> Fraction:
+    return _checked(Fraction(*Decimal(word).as_integer_ratio()))
 
 
 def _checked(value: Fraction) -> Fraction:
