@@ -9,26 +9,20 @@ import time
 from typing import Any
 
 import torch
-from torch import nn
 
 import lyapcert
 from benchmarks.paper_systems import SYSTEMS
+from benchmarks.problems import perceptron
 
 LIMIT = 300
 MILP_STEPS = 3
-
-
-def perceptron(seed: int) -> nn.Module:
-    torch.manual_seed(seed)
-    hidden = nn.Linear(2, 8, False), nn.LeakyReLU(0.1), nn.Linear(8, 8, False), nn.LeakyReLU(0.1)
-    return nn.Sequential(*hidden, nn.Linear(8, 1, False))
 
 
 def train(
     problem: lyapcert.Problem, seed: int, engine: Any, limit: int
 ) -> tuple[list[float], bool]:
     """Return the CPU seconds of each optimizer step before the proof, and whether there was one."""
-    module, seconds = perceptron(seed), []
+    module, seconds = perceptron(2, 8, 8, 1, seed=seed), []
     loss = lyapcert.LyapunovLoss(problem, module, engine=engine, threads=1)
     optimizer = torch.optim.Adam(module.parameters(), 0.01)
     lyapcert.attach(optimizer, loss)

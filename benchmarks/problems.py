@@ -36,9 +36,9 @@ def system(states: int, time: str, gain: float = 0.7, step: float | None = None)
     return {"time": time, "modes": modes, "eps1": 0.01, "eps2": 0.05 * (step or 1)}
 
 
-def perceptron(*widths: int, bias: bool = False) -> torch.nn.Module:
+def perceptron(*widths: int, bias: bool = False, seed: int = 0) -> torch.nn.Module:
     """A seeded leaky-ReLU network; `widths` runs from the inputs to the outputs."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     layers: list[torch.nn.Module] = []
     for inputs, outputs in itertools.pairwise(widths):
         layers += [torch.nn.Linear(inputs, outputs, bias=bias), torch.nn.LeakyReLU(0.1)]

@@ -60,8 +60,7 @@ def draw_pieces(axes: Axes, plane: Plane, lyapunov: Graph) -> None:
     """Draw where the units of V bend."""
     if not 0 < lyapunov.kinks <= _MOST_KINKS:
         return
-    bends = np.concatenate([stage.bends for stage in lyapunov.stages])
-    inputs = plane.sample(lambda x: lyapunov.trace(x)[0][lyapunov.inputs :][bends].T)
+    inputs = plane.sample(lambda x: lyapunov.trace(x)[0][lyapunov.bends].T)
     draw_zeros(axes, plane, inputs, color=GREY, linewidth=0.6, zorder=1, label="pieces of V")
 
 
