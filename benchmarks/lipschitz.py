@@ -4,7 +4,6 @@ python -m benchmarks.lipschitz [NETWORK ...]
 """
 
 import argparse
-from itertools import pairwise
 
 import numpy as np
 
@@ -14,11 +13,11 @@ from lyapcert.adapters.sdp import solve_lmi
 from lyapcert.analyses.lipschitz.semidefinite import solver_flops
 from lyapcert.analyses.lipschitz.slopes import Slopes
 from lyapcert.analyses.lipschitz.upper import METHODS, by_neuron
-from lyapcert.core.builder import Builder
 from lyapcert.core.network import Network
 from lyapcert.encoders.sdp.lipsdp import lipsdp
 from lyapcert.inputs import load_network
 from lyapcert.session import session
+from tests.support import tangles
 
 SHAPES = ((2, 10, 30, 20, 2), (784, 50, 50, 10), (5, *[32] * 6, 5), (*[1000] * 6, 10))
 MOST_FLOPS = 6e11
@@ -26,12 +25,9 @@ MOST_FLOPS = 6e11
 
 def perceptron(*widths: int) -> Network:
     """A ReLU network as He's initialisation leaves it."""
-    rng, builder = np.random.default_rng(0), Builder(widths[0])
-    signals = builder.input
-    for layer, (fan, width) in enumerate(pairwise(widths), 2):
-        weight = rng.normal(size=(width, fan)) * np.sqrt(2 / fan)
-        signals = builder.affine(signals, weight, rng.normal(size=width) / 10, layer == len(widths))
-    return Network(builder.finish(signals), "-".join(map(str, widths)))
+    return Network(
+        tangles.perceptron(np.random.default_rng(0), *widths), "-".join(map(str, widths))
+    )
 
 
 def row(network: Network) -> str:

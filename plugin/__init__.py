@@ -10,12 +10,12 @@ if TYPE_CHECKING:
     from lyapcert.core.errors import LyapcertError as LyapcertError
     from lyapcert.core.result import Result as Result
     from lyapcert.core.result import Verdict as Verdict
-    from lyapcert.hook import attach as attach
-    from lyapcert.loss import LyapunovLoss as LyapunovLoss
-    from lyapcert.margin import MarginLoss as MarginLoss
     from lyapcert.milp import MILP as MILP
-    from lyapcert.modules import to_module as to_module
     from lyapcert.problem import Problem as Problem
+    from lyapcert.training.hook import attach as attach
+    from lyapcert.training.loss import LyapunovLoss as LyapunovLoss
+    from lyapcert.training.margin import MarginLoss as MarginLoss
+    from lyapcert.training.modules import to_module as to_module
     from lyapcert.verbs.attraction import attraction as attraction
     from lyapcert.verbs.bound import bound as bound
     from lyapcert.verbs.check import check as check
@@ -36,13 +36,13 @@ if TYPE_CHECKING:
 _HOMES = {
     "InputError": "core.errors",
     "LyapcertError": "core.errors",
-    "LyapunovLoss": "loss",
+    "LyapunovLoss": "training.loss",
     "MILP": "milp",
-    "MarginLoss": "margin",
+    "MarginLoss": "training.margin",
     "Problem": "problem",
     "Result": "core.result",
     "Verdict": "core.result",
-    "attach": "hook",
+    "attach": "training.hook",
     "attraction": "verbs.attraction",
     "bound": "verbs.bound",
     "certified_radii": "verbs.lipschitz",
@@ -56,7 +56,7 @@ _HOMES = {
     "reach": "verbs.reach",
     "reach_black_box": "verbs.reach",
     "synthesize": "verbs.synthesize",
-    "to_module": "modules",
+    "to_module": "training.modules",
     "verify": "verbs.verify",
     "vnnlib": "verbs.vnnlib",
 }

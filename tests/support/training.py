@@ -1,23 +1,18 @@
 """Small modules and problems for the tests of the training loss."""
 
-from itertools import pairwise
-
 import numpy as np
 import torch
 from torch import nn
 
 import lyapcert
+from benchmarks import problems
 
 SPIRALS = np.array([[[-1.0, 1.0], [-3.0, -1.0]], [[-0.5, 2.0], [-1.0, -1.5]]])
 UPRIGHT = [0.5, 0.0]
 
 
-def perceptron(*widths, bias=False, seed=0, dtype=torch.float64):
-    torch.manual_seed(seed)
-    layers = []
-    for inputs, outputs in pairwise(widths):
-        layers += [nn.Linear(inputs, outputs, bias=bias), nn.LeakyReLU(0.1)]
-    return nn.Sequential(*layers[:-1]).to(dtype)
+def perceptron(*widths, dtype=torch.float64, **options):
+    return problems.perceptron(*widths, **options).to(dtype)
 
 
 def switched(time, **keys):

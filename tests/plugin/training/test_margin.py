@@ -63,6 +63,6 @@ def test_bad_arguments_are_named(task):
 
 
 def test_margin_training_raises_the_certified_accuracy():
-    example = runpy.run_path(Path(__file__).parents[2] / "examples" / "margin_training.py")
+    example = runpy.run_path(Path(__file__).parents[3] / "examples" / "margin_training.py")
     certified = example["main"]()
     assert certified["with the margin loss"] > certified["cross-entropy"] + 0.4

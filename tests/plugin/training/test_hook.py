@@ -13,7 +13,7 @@ from lyapcert import InputError, LyapunovLoss, attach
 from tests.support.models import norm_model, random_mlp
 from tests.support.training import UPRIGHT, controlled, perceptron, policy, switched
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 OPTIMIZERS = {
     "SGD": partial(optim.SGD, lr=0.05, momentum=0.9),
     "Adam": partial(optim.Adam, lr=0.01),

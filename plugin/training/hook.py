@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lyapcert.core.errors import InputError
-from lyapcert.loss import LyapunovLoss
+from lyapcert.training.loss import LyapunovLoss
 
 
 class Hook:

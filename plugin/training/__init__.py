@@ -1,0 +1,1 @@
+"""Lyapunov conditions and margins inside a torch training loop."""
