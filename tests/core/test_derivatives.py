@@ -16,6 +16,7 @@ def test_both_passes_match_central_differences_when_signals_are_read_twice(seed)
     change = (graph(x + 1e-6 * dx) - graph(x - 1e-6 * dx)) / 2e-6
 
     linear = Linearisation(graph, x)
-    assert linear.forward(dx.T)[1].T == pytest.approx(change, abs=1e-7)
+    _, forward = linear.forward(dx.T)
+    assert forward.transpose() == pytest.approx(change, abs=1e-7)
     gradient = linear.backward(weights.T)[:3].T
     assert (gradient * dx).sum(1) == pytest.approx((weights * change).sum(1), abs=1e-7)
