@@ -7,7 +7,6 @@ import numpy as np
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.derivatives import Linearisation
-from lyapcert.core.folding import fold
 from lyapcert.core.graph import Graph
 from lyapcert.core.query import Decision, Query
 from lyapcert.core.result import Verdict
@@ -60,7 +59,7 @@ def best_states(
     Returns:
         The best state found for each goal, and its float64 margin.
     """
-    graph, rng = fold(graph).graph, np.random.default_rng(level)
+    rng = np.random.default_rng(level)
     weights = 1 + sum(stage.weight.size for stage in graph.stages)
     batch = max(1, _BATCH_ENTRIES // graph.signals)
     samples = np.clip(_PASS_WEIGHTS // weights, 4, _SAMPLES) << level
