@@ -29,6 +29,7 @@ __all__ = [
     "load_network",
     "load_numbers",
     "load_problem",
+    "refuse_network",
 ]
 
 ProblemLike: TypeAlias = PathLike | Problem
@@ -43,6 +44,7 @@ def load_problem(source: ProblemLike) -> Problem:
             "A problem is the path of a YAML or JSON file, or a lyapcert.Problem, "
             f"not {type(source).__name__}."
         )
+    refuse_network(source, "the problem file")
     try:
         return read_problem(source)
     except EquilibriumOutside as error:
@@ -50,6 +52,14 @@ def load_problem(source: ProblemLike) -> Problem:
         from lyapcert.analyses.system.equilibria import suggestion
 
         raise EquilibriumOutside(f"{error} {suggestion(error.problem)}", error.problem) from None
+
+
+def refuse_network(path: PathLike, expected: str) -> None:
+    """Name the likely cause when an ONNX file stands where a text file is `expected`."""
+    if str(path).lower().endswith((".onnx", ".onnx.gz")):
+        raise InputError(
+            f"{path} is a network, but {expected} belongs here. Check the order of the arguments."
+        )
 
 
 def load_numbers(name: str, values: ArrayLike) -> Floats:
@@ -80,6 +90,8 @@ def check_outputs(
     sources = [path for source in inputs for path in _files(source) if os.path.isfile(path)]  # noqa: PTH113
     taken: set[Path] = set()
     for output in (output for output in outputs if output is not None):
+        if not isinstance(output, str | os.PathLike):
+            raise InputError(f"An output is the path of a file to write, not {output!r}.")
         path = Path(os.path.realpath(output))
         if path in taken:
             raise InputError(f"{output}: two outputs have this name. Give each its own.")

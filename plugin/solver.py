@@ -22,7 +22,9 @@ _CAPABILITIES = {
 _OF_THE_IMPORTER = ("--onnx-opset-versions", "--onnx-operators")
 
 
-@click.group("lyapcert-solver", cls=Program)
+@click.group(
+    "lyapcert-solver", cls=Program, context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(version("lyapcert"), "--version", message="%(version)s")
 @click.version_option("lyapcert", "--name", message="%(version)s", help="Show the name and exit.")
 def main() -> None:

@@ -153,8 +153,8 @@ def _cover(
         subject = "V" if mode is None else f"mode {mode}"
         raise NeedsRegion(
             f"{problem.name}: a global claim needs a problem that is positively homogeneous about "
-            f"the equilibrium, but {subject} has a kink or a boundary that misses it. Add a "
-            "`region` with `lower` and `upper` bounds."
+            f"the equilibrium, but {subject} has a kink or a boundary that misses it, as a bias "
+            "or a limit causes. Add a `region`, such as `region: {lower: -1, upper: 1}`."
         )
     found = []
     if local.cone is not None:

@@ -22,11 +22,16 @@ _PARTS = ("tasks", "basis", "log", "ends")
 
 
 class Checkpoint:
-    """An engine that is the search, starting from the file at `path` if there is one."""
+    """An engine that is the search, starting from the file at `path` if there is one.
+
+    Attributes:
+        saved: Whether a stopped search has been written to the file.
+    """
 
     def __init__(self, path: PathLike, record: bool = False) -> None:
         self._path, self._record = path, record
         self._arrays = read_checkpoint(path)
+        self.saved = False
 
     def __call__(self, queries: Sequence[Query], budget: Budget) -> Decision:
         key = digest(queries) + ("-recorded" if self._record else "")
@@ -42,6 +47,7 @@ class Checkpoint:
             self._arrays |= _packed(name, remainder)
         if budget.expired:
             write_checkpoint(self._path, self._arrays)
+            self.saved = True
         return decision
 
 

@@ -1,5 +1,6 @@
 """`lyapcert.verify`."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -74,6 +75,9 @@ def verify(
             if checkpoint is not None:
                 decide = Checkpoint(checkpoint, record)
             result = analysis.verify(system, lyapunov, budget, best_rate=best_rate, engine=decide)
+            if isinstance(decide, Checkpoint) and decide.saved:
+                advice = f"The work is saved in {checkpoint}. Run the same command to go on."
+                result = replace(result, advice=advice)
         else:
             from lyapcert.analyses.verification.second_opinion import verify_by_milp
 

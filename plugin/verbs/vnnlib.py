@@ -19,7 +19,7 @@ from lyapcert.analyses.satisfiability import Satisfiability, solve
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError, LyapcertError
 from lyapcert.core.result import Result, Verdict
-from lyapcert.inputs import NetworkLike, PathLike, check_outputs, load_network
+from lyapcert.inputs import NetworkLike, PathLike, check_outputs, load_network, refuse_network
 from lyapcert.session import Progress, session, verb
 
 
@@ -83,6 +83,7 @@ def _one(
     )
     text = "error\n"
     try:
+        refuse_network(path, "the VNN-LIB property")
         asked = read_property(path)
         found = solve(load_network(network, asked.sizes[0]), asked, budget)
         witness = found.counterexample

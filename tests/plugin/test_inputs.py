@@ -3,6 +3,7 @@ import os
 import numpy as np
 import pytest
 
+import lyapcert
 from lyapcert import InputError, Problem
 from lyapcert.core.builder import affine_graph
 from lyapcert.core.network import Network
@@ -24,6 +25,19 @@ def test_a_checkpoint_is_refused_with_the_remedy(name):
 def test_an_argument_of_another_type_is_refused(load):
     with pytest.raises(InputError, match="not dict"):
         load({})
+
+
+@pytest.mark.parametrize("network", ["V.onnx", "V.onnx.gz"])
+def test_swapped_arguments_are_named_as_the_cause(network):
+    with pytest.raises(InputError, match=r"the problem file belongs here.*order"):
+        lyapcert.verify(network, "system.yaml")
+    with pytest.raises(InputError, match=r"property belongs here.*order"):
+        lyapcert.vnnlib("safe.vnnlib", network)
+
+
+def test_a_flag_in_place_of_an_output_path_is_refused():
+    with pytest.raises(InputError, match="path of a file to write, not True"):
+        check_outputs(True)
 
 
 @pytest.mark.parametrize("output", ["step.onnx", "./step.onnx", "soft", "hard"])

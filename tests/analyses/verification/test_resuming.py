@@ -61,6 +61,14 @@ def test_a_damaged_checkpoint_is_refused_or_reads_the_same(tmp_path):
             assert all(np.array_equal(array, arrays[name]) for name, array in damaged.items())
 
 
+def test_only_a_stopped_run_says_where_its_work_is(tmp_path):
+    (problem, model), path = long_proof(), tmp_path / "search.checkpoint"
+    stopped = lyapcert.verify(problem, model, checkpoint=path, timeout=1e-9)
+    assert stopped.verdict == "unknown" and path.exists() and f"saved in {path}" in str(stopped)
+    finished = lyapcert.verify(problem, model, checkpoint=path)
+    assert finished.verdict == "proved" and finished.advice is None
+
+
 def test_a_file_that_is_no_checkpoint_is_left_alone(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(lyapcert.InputError, match=r"notes\.txt is not a checkpoint"):
