@@ -55,7 +55,7 @@ def vnnlib_instances(
         for box in domain.faces() if isinstance(domain, Directions) else [domain]:
             asked = f"{name}_{sum(row[0] == f'{name}.onnx' for row in rows)}.vnnlib"
             files[asked] = violation_text(
-                box, narrowing_error(graph, box), "See README.txt."
+                box, narrowing_error(graph, box), "See equivalence.txt."
             ).encode()
             rows.append((f"{name}.onnx", asked, _TIMEOUT))
     claim = "both conditions hold" if complete else "positivity holds"
@@ -64,4 +64,4 @@ def vnnlib_instances(
         "" if complete else f"\n{_NO_DECREASE}"
     )
     files["instances.csv" if complete else "positivity_only.csv"] = table_text(rows).encode()
-    return files | {"README.txt": f"{meaning}\n".encode()}, meaning
+    return files | {"equivalence.txt": f"{meaning}\n".encode()}, meaning

@@ -55,6 +55,13 @@ def test_a_violation_that_float32_rounds_away_is_still_sat(tmp_path):
 def test_the_dv_chain_is_left_out_openly(tmp_path):
     result = lyapcert.export(switched(0.4, time="continuous"), V, tmp_path, format="vnnlib")
     assert (
-        "NOT exported" in result.summary and "NOT exported" in (tmp_path / "README.txt").read_text()
+        "NOT exported" in result.summary
+        and "NOT exported" in (tmp_path / "equivalence.txt").read_text()
     )
     assert {path.name for path in tmp_path.glob("*.csv")} == {"positivity_only.csv"}
+
+
+def test_exporting_into_a_project_folder_keeps_its_readme(tmp_path):
+    (tmp_path / "README.txt").write_text("mine")
+    lyapcert.export(switched(0.4), V, tmp_path, format="vnnlib")
+    assert (tmp_path / "README.txt").read_text() == "mine"
