@@ -27,7 +27,7 @@ _PLAIN_SCALAR = re.compile(
 class _Loader(yaml.CSafeLoader):
     """libyaml with the scalars of YAML 1.2, in which 1e-3 is a number and 010 is ten."""
 
-    def resolve(self, kind: type[yaml.Node], value: str, implicit: tuple[bool, bool]) -> str:
+    def resolve(self, kind: type[yaml.Node], value: Any, implicit: Any) -> str:
         if kind is not yaml.ScalarNode:
             return _TAG + ("seq" if kind is yaml.SequenceNode else "map")
         unquoted = implicit[0]
@@ -134,4 +134,5 @@ def _check_structure(content: bytes) -> None:
 
 
 def _refusal(event: yaml.Event, problem: str) -> yaml.MarkedYAMLError:
-    return yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+    mark: Any = event.start_mark  # libyaml has a class of its own for marks.
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)

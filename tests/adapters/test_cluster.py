@@ -6,6 +6,7 @@ import pytest
 from distributed import Client, LocalCluster, get_task_stream
 
 import lyapcert
+from lyapcert.engines.search import rounds
 from tests.support.models import mlp_model
 from tests.support.properties import boxed, instance
 from tests.support.searches import long_proof
@@ -71,7 +72,10 @@ def test_a_list_of_instances_is_spread_over_the_workers(client, tmp_path):
     assert [row.answer for row in table.rows] == ["unsat", "sat"] and len(stream.data) == 2
 
 
-def test_a_proof_from_the_workers_has_a_certificate_that_checks(client, tmp_path):
-    problem, model = long_proof(states=5)
-    lyapcert.verify(problem, model, scheduler=client, certificate=tmp_path / "proof")
+def test_a_proof_from_the_workers_has_a_certificate_that_checks(client, tmp_path, monkeypatch):
+    monkeypatch.setattr(rounds, "_FIRST_EFFORT", 1e4)
+    problem, model = long_proof(states=4)
+    with get_task_stream(client) as stream:
+        lyapcert.verify(problem, model, scheduler=client, certificate=tmp_path / "proof")
+    assert len(stream.data) > 16
     assert lyapcert.check(problem, model, tmp_path / "proof").verdict == "proved"
