@@ -1,5 +1,6 @@
 """Stability proofs, repair and synthesis for neural Lyapunov functions."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +32,9 @@ if TYPE_CHECKING:
     from lyapcert.verbs.synthesize import synthesize as synthesize
     from lyapcert.verbs.verify import verify as verify
     from lyapcert.verbs.vnnlib import vnnlib as vnnlib
+
+# Or onnxruntime, which checks every imported model, would report each one to Microsoft.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Each name is imported on first use, so that nobody waits for torch or a solver they do not call.
 _HOMES = {

@@ -1,5 +1,6 @@
 """Running the stored model in onnxruntime, as a second opinion on each import."""
 
+import os
 from collections.abc import Callable
 
 import numpy as np
@@ -106,6 +107,9 @@ def _probes(inputs: int) -> Floats:
 
 
 def _session(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
+    if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
+        # The variable came too late if the program loaded onnxruntime before lyapcert.
+        onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
