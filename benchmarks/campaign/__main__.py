@@ -18,7 +18,7 @@ def _table(heading: str, counts: dict[str, Counter[str]]) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=1.00, help="how many problems")
+    parser.add_argument("--count", type=int, default=1000, help="how many problems")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--start", type=int, default=0, help="the number of the first problem")
     parser.add_argument("--timeout", type=float, default=1.0, help="CPU seconds for each run")
