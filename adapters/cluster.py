@@ -20,6 +20,9 @@ class Cluster:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._executor = client.get_executor(pure=False)
+        self.threads: int = sum(client.nthreads().values())
+        if not self.threads:
+            raise InputError("The Dask scheduler has no workers. Run `dask worker ADDRESS`.")
 
     def share(self, value: object) -> object:
         """Return a stand-in for `value` in the arguments of `submit`, which travels only once.
@@ -49,7 +52,7 @@ class Cluster:
 def connected(scheduler: str | Client, budget: Budget) -> Iterator[Cluster]:
     """Yield the cluster at an address, or that of a client, which is left open."""
     if isinstance(scheduler, Client):
-        yield _with_workers(scheduler)
+        yield Cluster(scheduler)
         return
     if not isinstance(scheduler, str):
         raise InputError(f"scheduler is an address or a distributed.Client, not {scheduler!r}.")
@@ -62,15 +65,7 @@ def connected(scheduler: str | Client, budget: Budget) -> Iterator[Cluster]:
             "`dask scheduler` prints, such as tcp://host:8786."
         ) from None
     with client:
-        yield _with_workers(client)
-
-
-def _with_workers(client: Client) -> Cluster:
-    if not client.nthreads():
-        raise InputError(
-            "The Dask scheduler has no workers. Start some with `dask worker ADDRESS`."
-        )
-    return Cluster(client)
+        yield Cluster(client)
 
 
 def _same(value: object) -> object:

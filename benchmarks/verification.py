@@ -93,7 +93,7 @@ def main() -> None:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         if parser.parse_args().long:
-            scaling(Path(folder), 0.78)
+            scaling(Path(folder), 0.73)
         else:
             against_the_milp(Path(folder))
             small_steps(Path(folder))

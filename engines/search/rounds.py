@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
 from dataclasses import replace
 
 from lyapcert.core.budget import Budget
@@ -70,13 +69,13 @@ class Rounds(ABC):
             return
         programs = list(self._programs.values())
         quick = all(_FEWEST_NODES * len(program.weights) < _FIRST_EFFORT for program in programs)
-        with Workers(programs, self.budget) as workers, ExitStack() as cleanup:
-            cleanup.callback(self._cancel)
+        with Workers(programs, self.budget) as workers:
             while self.frontier and not self.budget.expired:
                 small = quick and self._effort < _FIRST_EFFORT
-                for task in self.frontier.take(1 if small else _ROUND):
-                    job = self._program(task), task.box, task.bound, self.goal(task)
-                    self._running[task] = job, workers.start(job, here=small)
+                tasks = self.frontier.take(1 if small else _ROUND)
+                jobs = [(self._program(t), t.box, t.bound, self.goal(t)) for t in tasks]
+                started = zip(jobs, workers.start(jobs, here=small), strict=True)
+                self._running = dict(zip(tasks, started, strict=True))
                 while self._running:
                     task = next(iter(self._running))
                     if (outcome := workers.outcome(*self._running[task])) is None:
@@ -88,10 +87,6 @@ class Rounds(ABC):
                     if not small:
                         waiting = len(self.frontier) + len(self._running)
                         self.budget.progress(f"{sum(self.nodes):,} nodes, {waiting:,} boxes open")
-
-    def _cancel(self) -> None:
-        for _, future in self._running.values():
-            future.cancel()
 
     def open_tasks(self) -> list[Task]:
         return [*self._running, *self.frontier]

@@ -5,10 +5,11 @@ answer does not depend on the number of threads or on their timing.
 """
 
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from functools import cache
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from functools import cache, partial
 from importlib.metadata import version
-from typing import TypeAlias
+from typing import Any, TypeAlias
+from weakref import WeakSet
 
 import numpy as np
 
@@ -23,6 +24,8 @@ Job: TypeAlias = tuple[Program, Box, float, Goal]
 """The arguments of `search_box`, after the workspace."""
 
 _POLL_SECONDS = 0.05
+_PARCELS = 8
+"""Tasks in one round for each thread of a cluster."""
 _MEMORY = 600e6
 """Bytes that the threads' workspaces may take together."""
 
@@ -34,6 +37,7 @@ class Workers:
         self._programs, self._budget = programs, budget
         self._abort = np.zeros(1, np.int64)
         self._shared: dict[Program, object] = {}
+        self._parcels: WeakSet[Future[Any]] = WeakSet()
         self._local = threading.local()
         largest = max(program.weights.nbytes for program in programs)
         self._pool = ThreadPoolExecutor(max(1, min(budget.threads, int(_MEMORY / (4 * largest)))))
@@ -43,6 +47,8 @@ class Workers:
 
     def __exit__(self, *_: object) -> None:
         self._abort[0] = 1
+        for parcel in list(self._parcels):
+            parcel.cancel()
         self._pool.shutdown(cancel_futures=True)
 
     def _run(self, job: Job) -> Outcome | None:
@@ -50,18 +56,31 @@ class Workers:
             self._local.work = allocate(self._programs, self._abort)
         return search_box(self._local.work, *job)
 
-    def start(self, job: Job, here: bool) -> Future[Outcome | None]:
-        """Start a walk. `here` runs it on this thread, which then cannot watch the budget."""
-        if here:
-            done: Future[Outcome | None] = Future()
-            done.set_result(self._run(job))
-            return done
-        cluster, (program, *rest) = self._budget.cluster, job
-        if cluster is None:
-            return self._pool.submit(self._run, job)
-        if program not in self._shared:
-            self._shared[program] = cluster.share(program)
-        return cluster.submit(_run_remotely, _release(), self._shared[program], *rest)
+    def start(self, jobs: list[Job], here: bool) -> list[Future[Outcome | None]]:
+        """Start walks. `here` runs them on this thread, which then cannot watch the budget."""
+        if not here and self._budget.cluster is None:
+            return [self._pool.submit(self._run, job) for job in jobs]
+        futures: list[Future[Outcome | None]] = [Future() for _ in jobs]
+        for job, future in zip(jobs, futures, strict=True):
+            future.set_running_or_notify_cancel()
+            if here:
+                future.set_result(self._run(job))
+        if not here:
+            size = 1 + len(jobs) // (_PARCELS * self._budget.cluster.threads)
+            for start in range(0, len(jobs), size):
+                self._send(jobs[start : start + size], futures[start : start + size])
+        return futures
+
+    def _send(self, jobs: list[Job], futures: list[Future[Outcome | None]]) -> None:
+        """Send several walks as one task: most are shorter than the scheduler's time for each."""
+        cluster = self._budget.cluster
+        for program, *_ in jobs:
+            if program not in self._shared:
+                self._shared[program] = cluster.share(program)
+        task = partial(_run_remotely, _release(), [job[1:] for job in jobs])
+        parcel = cluster.submit(task, [self._shared[job[0]] for job in jobs])
+        self._parcels.add(parcel)
+        parcel.add_done_callback(partial(_unpack, futures))
 
     def outcome(self, job: Job, future: Future[Outcome | None]) -> Outcome | None:
         """Wait for a walk. Return None if the budget ends first."""
@@ -81,8 +100,18 @@ def _release() -> str:
 
 
 def _run_remotely(
-    release: str, program: Program, box: Box, bound: float, goal: Goal
-) -> Outcome | None:
+    release: str, walks: list[tuple[Box, float, Goal]], programs: list[Program]
+) -> list[Outcome | None]:
     if release != _release():
         raise InputError("A worker has another release of lyapcert. Install the same one on all.")
-    return search_box(allocate([program], np.zeros(1, np.int64)), program, box, bound, goal)
+    work = allocate(programs, np.zeros(1, np.int64))
+    return [search_box(work, program, *walk) for program, walk in zip(programs, walks, strict=True)]
+
+
+def _unpack(futures: list[Future[Outcome | None]], parcel: Future[list[Outcome | None]]) -> None:
+    error = CancelledError() if parcel.cancelled() else parcel.exception()
+    for index, future in enumerate(futures):
+        if error is None:
+            future.set_result(parcel.result()[index])
+        else:
+            future.set_exception(error)

@@ -39,7 +39,7 @@ def test_workers_give_the_answers_of_one_machine(client):
             here.nodes,
             here.summary,
         )
-    assert sum(client.run(lambda dask_worker: dask_worker.state.executed_count).values()) > 20
+    assert sum(client.run(lambda dask_worker: dask_worker.state.executed_count).values()) > 4
 
 
 def test_the_part_of_a_killed_worker_is_redone(client):
