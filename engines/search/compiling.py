@@ -35,19 +35,24 @@ class _RefuseToCompile(event.Listener):
         pass
 
 
+def load_cached() -> bool:
+    """Load the kernel from numba's cache. Return False if it is not there."""
+    try:
+        with event.install_listener("numba:compile", _RefuseToCompile()):
+            first_walk()
+    except _NotCached:
+        return False
+    return True
+
+
 def kernel_ready(budget: Budget) -> bool:
     """Load the kernel, compiling it if need be. Return False if the budget ended first."""
     with _LOCK:
-        if run_walk.signatures:
+        if run_walk.signatures or load_cached():
             return True
-        try:
-            with event.install_listener("numba:compile", _RefuseToCompile()):
-                first_walk()
-        except _NotCached:
-            if not _compile_elsewhere(budget):
-                return False
+        if finished := _compile_elsewhere(budget):
             first_walk()
-        return True
+        return finished
 
 
 def first_walk() -> None:
