@@ -58,6 +58,7 @@ class _Slab(_Box):
 class _Cone(_Keys):
     basis: _Vector
     faces: Annotated[list[str], _QUICKLY]
+    shares: _Vector
 
 
 class _Cover(_Keys):
@@ -101,6 +102,7 @@ def _cover_keys(cover: Cover) -> dict[str, Any]:
     cone = cover.cone and {
         "basis": cover.cone.basis.ravel().tolist(),
         "faces": [_packed(tree) for tree in cover.cone.faces],
+        "shares": cover.cone.shares.ravel().tolist(),
     }
     return {**vars(cover), "slabs": slabs, "cone": cone}
 
@@ -170,7 +172,7 @@ def _certificate(keys: _Version1) -> Certificate:
         cone = None
         if cover.cone is not None:
             basis = np.reshape(cover.cone.basis, (math.isqrt(len(cover.cone.basis)),) * 2)
-            cone = Cone(basis, tuple(map(unpacked, cover.cone.faces)))
+            cone = Cone(basis, tuple(map(unpacked, cover.cone.faces)), np.array(cover.cone.shares))
         covers.append(Cover(cover.condition, cover.mode, cover.wall, cover.secant, slabs, cone))
     sublevel = None if keys.sublevel is None else Sublevel(keys.sublevel.box, keys.sublevel.level)
     claim = keys.eps1, keys.eps2, sublevel, frozenset(keys.misses)

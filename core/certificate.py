@@ -1,6 +1,6 @@
 """The record of a proof. docs/certificates.md specifies it; nothing in it is trusted."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Literal, TypeAlias
 
@@ -37,11 +37,13 @@ class Step(IntEnum):
 class Cone:
     """A tree for each face of the unit box in y, where x - x* = basis @ y.
 
-    With no trees, the linear pieces of the whole cone are listed.
+    With no trees, the whole cone is closed at once: by its `shares` if there are any, and else by
+    listing its rays or its linear pieces.
     """
 
     basis: Floats
     faces: tuple[Tree, ...]
+    shares: Floats = field(default_factory=lambda: np.empty(0))
 
 
 @dataclass(frozen=True, eq=False)

@@ -117,7 +117,8 @@ def _cover(proofs: _Proofs, wall: int | None) -> Cover:
         if isinstance(domain, Box):
             slabs.append((domain, trees[0] if trees else _WHOLE))
         else:
-            cone = Cone(np.eye(domain.size) if proof.basis is None else proof.basis, trees)
+            basis = np.eye(domain.size) if proof.basis is None else proof.basis
+            cone = Cone(basis, trees, np.empty(0) if proof.shares is None else proof.shares)
     secant = any(obligation.query.secant is not None for obligation, _ in proofs)
     return Cover(obligation.condition, obligation.mode, wall, secant, tuple(slabs), cone)
 

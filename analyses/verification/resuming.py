@@ -18,7 +18,7 @@ from lyapcert.core.sets import Box
 from lyapcert.engines import search
 from lyapcert.engines.search.tasks import Task
 
-_PARTS = ("tasks", "basis", "log", "ends")
+_PARTS = ("tasks", "basis", "shares", "log", "ends")
 
 
 class Checkpoint:
@@ -53,21 +53,23 @@ class Checkpoint:
 
 def _packed(name: str, remainder: search.Remainder) -> dict[str, np.ndarray]:
     """A task is one row: bound, generation, whether on secants, and the two corners of its box."""
-    trees, basis = remainder.proof.trees, remainder.proof.basis
+    trees, basis, shares = remainder.proof.trees, remainder.proof.basis, remainder.proof.shares
     rows = [[t.bound, t.generation, t.secant, *t.box.lower, *t.box.upper] for t in remainder.tasks]
     return {
         f"{name}.tasks": np.array(rows, float),
         f"{name}.basis": np.empty(0) if basis is None else basis,
+        f"{name}.shares": np.empty(0) if shares is None else shares,
         f"{name}.log": np.concatenate([np.empty(0, np.int32), *trees]),
         f"{name}.ends": np.cumsum([len(tree) for tree in trees], dtype=np.int64),
     }
 
 
 def _unpacked(arrays: Mapping[str, np.ndarray], name: str, index: int) -> search.Remainder:
-    rows, basis, log, ends = (arrays[f"{name}.{part}"] for part in _PARTS)
+    rows, basis, shares, log, ends = (arrays[f"{name}.{part}"] for part in _PARTS)
     tasks = tuple(
         Task(index, Box(*row[3:].reshape(2, -1)), float(row[0]), int(row[1]), secant=bool(row[2]))
         for row in rows
     )
-    proof = search.Proof(tuple(np.split(log, ends)[:-1]), basis if basis.size else None)
+    optional = (array if array.size else None for array in (basis, shares))
+    proof = search.Proof(tuple(np.split(log, ends)[:-1]), *optional)
     return search.Remainder(proof, tasks)

@@ -2,7 +2,7 @@
 
 This is a second implementation, on purpose: it shares no code with the encoders, the analyses or
 the other engines. Read it in this order: `system`, `circuits`, `claims`, `programs`, `farkas`,
-`bounds`, `pieces`, `trees`, `proof`.
+`bounds`, `pieces`, `shallow`, `trees`, `proof`.
 """
 
 from lyapcert.engines.checker.proof import Checked, check_proof

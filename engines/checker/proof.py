@@ -20,6 +20,7 @@ from lyapcert.engines.checker.farkas import contradictory
 from lyapcert.engines.checker.pieces import exclude_everywhere
 from lyapcert.engines.checker.programs import Program
 from lyapcert.engines.checker.rejection import Rejected, require, require_time
+from lyapcert.engines.checker.shallow import dominated, flattened, holds_on_rays
 from lyapcert.engines.checker.system import ONE, ZERO, System, exact
 from lyapcert.engines.checker.trees import Walker, require_whole
 
@@ -144,13 +145,22 @@ def _check_centre(claim: Claim, cover: Cover, rest: Box | None, walker: Walker) 
         raise Rejected("nothing covers the states next to the equilibrium")
     cone, basis, trees = _cone(local), cover.cone.basis, cover.cone.faces
     if not trees:
-        holds = exclude_everywhere(Program(cone), walker.budget)
-        require(holds, "the condition fails next to the equilibrium")
+        _check_whole_cone(cone, cover.cone.shares, walker.budget)
         return
     require(basis.shape == (size, size) and len(trees) == 2 * size, "a cone has the wrong size")
     require(fmpq_mat(size, size, [*map(exact, basis.flat)]).det() != 0, "a basis is singular")
     faces = tuple(zip(Directions(size).faces(), trees, strict=True))
     _follow(claim, basis, cover.secant, faces, walker)
+
+
+def _check_whole_cone(cone: Violation, shares: Floats, budget: Budget) -> None:
+    form = flattened(cone)
+    if shares.size:
+        holds = form is not None and dominated(form, shares)
+        require(holds, "its shares do not bound the condition next to the equilibrium")
+    elif form is None or not holds_on_rays(form, budget):
+        holds = exclude_everywhere(Program(cone), budget)
+        require(holds, "the condition fails next to the equilibrium")
 
 
 def _cone(local: Violation) -> Violation:

@@ -12,16 +12,17 @@ from lyapcert.core.rational import integer_product, integers
 class Forms:
     """Row i of `values`, over `denominators[i]`, is signal i as a function of (x, 1).
 
-    Stages are filled in order, and filled again for each new piece.
+    Stages are filled in order, and filled again for each new piece. `spare` columns between x and
+    1 are for unknowns of the caller's.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, spare: int = 0) -> None:
         self._graph = graph
-        self.values = np.zeros((graph.signals, graph.inputs + 1), object)
+        self.values = np.zeros((graph.signals, graph.inputs + spare + 1), object)
         self.values[range(graph.inputs), range(graph.inputs)] = 1
         self.denominators = np.ones(graph.signals, object)
         self.sides = np.zeros(graph.signals, np.int64)
-        self._slopes = [integers([stage.left, stage.right]) for stage in graph.stages]
+        self.slopes = [integers([stage.left, stage.right]) for stage in graph.stages]
         self._biases = [integers(stage.exact.get("bias", stage.bias)) for stage in graph.stages]
 
     def inputs_of(self, index: int) -> Rationals:
@@ -29,19 +30,19 @@ class Forms:
         stage, (bias, bias_scale) = self._graph.stages[index], self._biases[index]
         scales = self.denominators[stage.reads]
         common = math.lcm(*set(scales))
-        z, weight_scale = integer_product(
-            stage, self.values[stage.reads] * (common // scales)[:, None]
-        )
+        operand = self.values[stage.reads] * (common // scales)[:, None]
+        z, used = np.zeros((stage.size, operand.shape[1]), object), operand.any(0)
+        z[:, used], weight_scale = integer_product(stage, operand[:, used])
         scale = math.lcm(common * weight_scale, bias_scale)
         z = z * (scale // (common * weight_scale))
         z[:, -1] += bias * (scale // bias_scale)
-        self.denominators[self._graph.spans[index]] = scale * self._slopes[index][1]
+        self.denominators[self._graph.spans[index]] = scale * self.slopes[index][1]
         return z
 
     def activate(self, index: int, z: Rationals, sides: Ints) -> None:
         """Fill in stage `index` from `inputs_of`, given the sign of each unit's input."""
         span, gates = self._graph.spans[index], self._graph.stages[index].gates
         self.sides[span] = sides
-        left, right = self._slopes[index][0]
+        left, right = self.slopes[index][0]
         chosen = sides if gates is None else self.sides[gates]
         self.values[span] = z * np.where(chosen < 0, left, right)[:, None]

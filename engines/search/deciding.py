@@ -21,6 +21,7 @@ from lyapcert.engines.search.entry import Outcome
 from lyapcert.engines.search.rounds import Rounds, free_coordinates
 from lyapcert.engines.search.tasks import Subtree, Task
 from lyapcert.engines.search.tree import OPEN, PROVE, REFUTE, Goal, exact_cost
+from lyapcert.engines.shallow import Settled, Shortcuts
 
 _IRRATIONAL = "the margin is within rounding, and a square root in the network has no exact value"
 
@@ -34,10 +35,12 @@ class Proof:
             `Directions.faces`. Empty if exact arithmetic decided the whole domain at once.
         basis: If set, the trees are over y, where the query's input is `basis @ y`. It is
             nonsingular.
+        shares: If set, the guess with which `shallow.dominance` closed the whole domain.
     """
 
     trees: tuple[NDArray[np.int32], ...]
     basis: Floats | None = None
+    shares: Floats | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,6 +106,8 @@ class _Decider(Rounds):
         self.roots = [self.replant(rest) for rest in resume] or [
             self.plant(index, record) for index in range(len(queries))
         ]
+        self.shares = [rest.proof.shares for rest in resume] or [None] * len(queries)
+        self.shortcuts = [Shortcuts(query) for query in queries]
         self.listing_cost = cache(_listing_cost)
         self.stalls = [0] * len(queries)
         self.best = [-math.inf] * len(queries)
@@ -146,9 +151,8 @@ class _Decider(Rounds):
             if roots:
                 awaited = {task.subtree: task for task in tasks}
                 tasks = [awaited[subtree] for _, unwalked in joined for subtree in unwalked]
-            proof = Proof(
-                tuple(log for log, _ in joined), self.bases[index] if roots or tasks else None
-            )
+            basis = self.bases[index] if roots or tasks else None
+            proof = Proof(tuple(log for log, _ in joined), basis, self.shares[index])
             remainders.append(Remainder(proof, tuple(tasks)))
         return tuple(remainders)
 
@@ -175,11 +179,13 @@ class _Decider(Rounds):
         self.stalls[index] += len(stalled)
         # A stall is the sign of a tie, and one tie seldom comes alone.
         worth = self.nodes[index] + (overhead * (64 + self.stalls[index]) if stalled else 0)
-        if worth > overhead and worth > overhead + self.listing_cost(query):
-            witness = self.exactly(index, query, query.domain)
+        settled = self.shortcuts[index].within(self.seconds(task, worth), self.budget)
+        if settled is None and worth > overhead and worth > overhead + self.listing_cost(query):
+            settled = Settled(self.exactly(index, query, query.domain))
+        if settled is not None:
             self.drop(index)
-            self.roots[index] = []
-            return witness
+            self.roots[index], self.shares[index] = [], settled.shares
+            return settled.witness
         for leftover in stalled:
             if vertex := self.exactly(index, self.queries[index], leftover.box):
                 x = self.unturned(index, vertex.x)

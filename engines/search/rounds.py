@@ -63,6 +63,10 @@ class Rounds(ABC):
         never = self.queries[task.index].graph.irrational
         return min(max(nodes, _FEWEST_NODES), MAX_NODES), 2**40 if never else 1000 + weights // 2
 
+    def seconds(self, task: Task, nodes: int) -> float:
+        """Estimate the time of `nodes` like those of `task`. A clock would make runs differ."""
+        return 0.01 * nodes * len(self._program(task).weights) / _FIRST_EFFORT
+
     def walks(self) -> Generator[tuple[Task, Outcome], None, None]:
         """Yield finished walks until no task or no time is left. Small searches use no threads."""
         if not kernel_ready(self.budget):

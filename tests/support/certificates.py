@@ -1,6 +1,7 @@
 """Small proved problems, their certificates, and forged ones.
 
-The certificates in tests/data are bound to the numbers in `saturated` and `small_steps`.
+The certificates in tests/data are bound to the numbers in `saturated`, `small_steps` and
+`octagons`.
 """
 
 from dataclasses import replace
@@ -61,6 +62,14 @@ def small_steps(**keys):
     step = np.eye(3) + np.array([[-8, 2, 0], [-2, -7, 1], [1, -1, -9]]) / 2**13
     keys = {"time": "discrete", "modes": [{"A": step}], "eps1": 0.01, "eps2": 1e-4} | keys
     return lyapcert.Problem(**keys), model
+
+
+def octagons():
+    """Four planes that turn and shrink, with an octagon in each."""
+    flow = np.kron(np.eye(4), [[-0.75, -1], [1, -0.75]]) + np.eye(8, k=2) / 16
+    rows = np.kron(np.eye(4), [[1, 0], [0.75, 0.75], [0, 1], [-0.75, 0.75]])
+    problem = lyapcert.Problem(time="continuous", modes=[{"A": flow}], eps1=0.5, eps2=0.125)
+    return problem, norm_model(rows)
 
 
 def certified(problem, model, best_rate=False):

@@ -14,7 +14,14 @@ import lyapcert
 from lyapcert.adapters.certificate_file import read_certificate, write_certificate
 from lyapcert.cli import main
 from lyapcert.core.certificate import Step
-from tests.support.certificates import HEXAGON, saturated, small_steps, switched, with_cover
+from tests.support.certificates import (
+    HEXAGON,
+    octagons,
+    saturated,
+    small_steps,
+    switched,
+    with_cover,
+)
 from tests.support.models import mlp_model, norm_model, saved
 from tests.support.sketches import Sketch
 
@@ -144,7 +151,8 @@ def test_an_input_or_a_square_root_is_refused_before_any_work(verb, path, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("name", "case"), [("attraction", saturated(reach=8)), ("secants", small_steps())]
+    ("name", "case"),
+    [("attraction", saturated(reach=8)), ("secants", small_steps()), ("shares", octagons())],
 )
 def test_certificates_of_version_1_still_check(name, case):
     """The stored files are never to be written again."""

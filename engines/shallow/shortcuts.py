@@ -1,0 +1,48 @@
+"""Trying each method once the search has spent as long on the query as the method will take."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from lyapcert.core.arrays import Floats
+from lyapcert.core.budget import Budget
+from lyapcert.core.query import Query, Witness
+from lyapcert.core.sets import Directions
+from lyapcert.engines.shallow.form import is_shallow, shallow_form
+
+
+@dataclass(frozen=True, eq=False)
+class Settled:
+    """A query fails at `witness`, or else holds, perhaps by dominance with these `shares`."""
+
+    witness: Witness | None = None
+    shares: Floats | None = None
+
+
+Method: TypeAlias = tuple[float, Callable[[Budget], Settled | None]]
+"""The seconds that it is expected to take, and the call."""
+
+
+class Shortcuts:
+    """The methods that are left for one query."""
+
+    def __init__(self, query: Query) -> None:
+        self._query, graph = query, query.graph
+        self._methods: list[Method] = []
+        if isinstance(query.domain, Directions) and graph.inputs > 2 and not graph.irrational:
+            self._methods.append((5e-3 + 1e-7 * graph.signals * graph.inputs**2, self._plan))
+
+    def within(self, seconds: float, budget: Budget) -> Settled | None:
+        """Try the methods that take at most `seconds`, the quickest first."""
+        while self._methods and self._methods[0][0] <= seconds:
+            if settled := self._methods.pop(0)[1](budget):
+                return settled
+        return None
+
+    def _plan(self, budget: Budget) -> None:
+        graph = self._query.graph
+        if is_shallow(graph) and (form := shallow_form(graph)):
+            # Imported late: most proofs never get here, and need neither FLINT nor HiGHS.
+            from lyapcert.engines.shallow.methods import methods
+
+            self._methods = sorted(methods(self._query, form), key=lambda method: method[0])
