@@ -48,6 +48,14 @@ def one_slow_direction(states: int) -> lyapcert.Problem:
     return switched("continuous", matrices, 0.005, [[normal + slow], [-normal - slow]])
 
 
+def spring_chain(masses: int) -> lyapcert.Problem:
+    """Masses in a row between two walls, lightly damped."""
+    identity = np.eye(masses)
+    stiffness = 2 * identity - np.eye(masses, k=1) - np.eye(masses, k=-1)
+    flow = np.block([[0 * identity, identity], [-stiffness, -0.5 * identity]])
+    return switched("continuous", [flow], 0.01)
+
+
 def other_systems() -> dict[str, lyapcert.Problem]:
     springs = [[[0, 1], [-stiffness, -1]] for stiffness in (2, 8.87)]
     spirals = [[[-0.1, 4], [-1, -0.1]], [[-0.1, 1], [-4, -0.1]]]
@@ -62,6 +70,8 @@ def other_systems() -> dict[str, lyapcert.Problem]:
             "continuous", [companion(np.poly(poles))], 0.1
         ),
         "two modes with one slow direction": one_slow_direction(9),
+        "a chain of 6 masses": spring_chain(6),
+        "a chain of 16 masses": spring_chain(16),
     }
 
 

@@ -8,17 +8,19 @@ rows move it.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import combinations
 
 import numpy as np
 from scipy.linalg import expm
 
 from lyapcert.analyses.synthesis.one_norm import one_norm, sides, slopes
 from lyapcert.analyses.synthesis.system import Candidate, Goal, System, square_root
+from lyapcert.core.arrangements import MOST_STATES, lines
 from lyapcert.core.arrays import Floats, Ints
 from lyapcert.core.budget import Budget
 
-_MOST_ENTRIES = 2_500_000
+_MOST_VERTICES = 4_000_000
+_FLATTEST = 1e-13
+"""Unit normals that span less volume than this count as dependent."""
 _MOST_ROWS = 128
 _WATCHED = 400
 _STEPS = 400
@@ -50,7 +52,7 @@ def fitted_norms(
         system = replace(system, cones=tuple(replace(c, guard=c.guard[:0]) for c in system.cones))
     count = system.states
     rows = np.linalg.qr(rng.normal(size=(count, count)))[0]
-    while _listable(system, count):
+    while _listable(system, count) and not budget.expired:
         rows, rate = _descend(system, _extended(rows, count, rng), goal, budget, rng)
         yield one_norm(rows, system.basis, rate)
         rounder = square_root(rows.T @ (rows / np.linalg.norm(rows, axis=1, keepdims=True)))
@@ -100,9 +102,13 @@ def _walls(system: System) -> Floats:
     return normals[~repeated]
 
 
+def _vertex_count(system: System, rows: int) -> int:
+    return math.comb(rows + len(_walls(system)), system.states - 1)
+
+
 def _listable(system: System, rows: int) -> bool:
-    vertices = math.comb(rows + len(_walls(system)), system.states - 1)
-    return rows <= _MOST_ROWS and vertices * system.states**2 <= _MOST_ENTRIES
+    few = rows <= _MOST_ROWS and _vertex_count(system, rows) <= _MOST_VERTICES
+    return few and system.states <= MOST_STATES
 
 
 def _descend(
@@ -110,15 +116,14 @@ def _descend(
 ) -> tuple[Floats, float]:
     """Run Adam on a soft maximum of dV / V, and return the best rows that it met."""
     walls = _walls(system)
-    subsets = np.array([*combinations(range(len(rows) + len(walls)), system.states - 1)], int)
     directions = np.vstack([rng.normal(size=(_REGION_DIRECTIONS, system.states)), system.corners()])
     far = system.far(directions, np.linspace(0.25, 1, 4))
-    period = min(max(4, len(subsets) // _WATCHED), 20)
+    period = min(max(4, _vertex_count(system, len(rows)) // _WATCHED), 20)
     best, best_rate = rows, -math.inf
     mean, square = np.zeros_like(rows), 0.0
     for step in range(_STEPS + 1):
         if step % period == 0 or step == _STEPS:
-            vertices, samples, rate = _worst(system, rows, walls, subsets, far)
+            vertices, samples, rate = _worst(system, rows, walls, far)
             if rate > best_rate:
                 best, best_rate = rows, rate
             budget.progress(f"fitting a 1-norm of {len(rows)} rows: rate {best_rate:.4g}")
@@ -127,44 +132,48 @@ def _descend(
         slope = _gradient(system.discrete, rows, walls, vertices, samples)
         mean = 0.8 * mean + 0.2 * slope
         square += (0.05 if step else 1.0) * (float(np.mean(slope**2)) - square)
-        pace = 0.02 * 0.05 ** (step / _STEPS) * np.sqrt(np.mean(rows**2))
+        # Crowded rows move more slowly, or the listed vertices would soon be stale.
+        pace = 0.06 * (system.states / len(rows)) ** 1.5 * 0.03 ** (step / _STEPS)
+        pace *= np.sqrt(np.mean(rows**2))
         rows = rows - pace * mean / (np.sqrt(square) or 1.0)
     return best, best_rate
 
 
 def _growths(discrete: bool, rows: Floats, states: Floats, motions: Floats) -> Floats:
     """Return V(y') / V(y), or dV / V in continuous time."""
-    z, u = states @ rows.T, motions @ rows.T
-    return (slopes(z, u, discrete) * u).sum(1) / np.abs(z).sum(1)
+    # With the states along memory, the sums over rows are several times quicker.
+    z, u = (rows @ states.T).T, (rows @ motions.T).T
+    return np.einsum("kr,kr->k", slopes(z, u, discrete), u) / np.abs(z).sum(1)
 
 
 def _worst(
-    system: System, rows: Floats, walls: Floats, subsets: Ints, far: tuple[Floats, Floats]
+    system: System, rows: Floats, walls: Floats, far: tuple[Floats, Floats]
 ) -> tuple[_Vertices, tuple[Floats, Floats], float]:
     """Return the worst vertices, the worst of the `far` states and motions, and the rate."""
-    generic = np.broadcast_to(
-        np.cos(np.arange(1, system.states + 1)), (len(subsets), system.states)
-    )
-    frames = np.concatenate([np.vstack([rows, walls])[subsets], generic[:, None]], 1)
-    regular = np.linalg.det(frames) != 0
-    rays = np.linalg.solve(frames[regular], np.eye(system.states)[-1])
-    rays /= np.linalg.norm(rays, axis=1, keepdims=True)
-    # V is even, so a vertex stands for its opposite too.
-    members = [np.flatnonzero(c.holds(rays) | c.holds(-rays)) for c in system.cones]
-    growths = np.concatenate(
-        [
-            _growths(system.discrete, rows, rays[held], rays[held] @ cone.A.T)
-            for held, cone in zip(members, system.cones, strict=True)
-        ]
-    )
-    top = np.argsort(-growths)[:_WATCHED]
-    held = np.concatenate(members)[top]
-    owners = np.repeat(np.arange(len(members)), [len(held) for held in members])[top]
+    planes, found = np.vstack([rows, walls]), []
+    for subsets, rays in lines(planes / np.linalg.norm(planes, axis=1, keepdims=True)):
+        lengths = np.sqrt(np.einsum("ki,ki->k", rays, rays))
+        rays = rays / np.maximum(lengths, _FLATTEST)[:, None]
+        for number, cone in enumerate(system.cones):
+            # V is even, so a vertex stands for its opposite too.
+            held = np.flatnonzero(cone.holds_either_way(rays) & (lengths > _FLATTEST))
+            states = rays.T.take(held, 1)
+            growths = _growths(system.discrete, rows, states.T, (cone.A @ states).T)
+            top = _largest(growths)
+            found.append(
+                (growths[top], subsets[held[top]], rays[held[top]], np.full(len(top), number))
+            )
+    growths, subsets, rays, owners = map(np.concatenate, zip(*found, strict=True))
+    top = _largest(growths)
     outer = _growths(system.discrete, rows, *far)
     chosen = np.argsort(-outer)[: _WATCHED // 2]
     rate = system.discrete - max(growths.max(), outer.max(initial=-np.inf))
-    vertices = _Vertices(subsets[regular][held], rays[held], system.matrices[owners])
+    vertices = _Vertices(subsets[top], rays[top], system.matrices[owners[top]])
     return vertices, (far[0][chosen], far[1][chosen]), float(rate)
+
+
+def _largest(growths: Floats) -> Ints:
+    return np.argpartition(-growths, min(_WATCHED, len(growths) - 1))[:_WATCHED]
 
 
 def _gradient(
@@ -179,7 +188,7 @@ def _gradient(
     z, u = states @ rows.T, motions @ rows.T
     values, outer = np.abs(z).sum(1), slopes(z, u, discrete)
     growths = (outer * u).sum(1) / values
-    weights = (_emphasis(growths, 0.1) / values)[:, None]
+    weights = (_emphasis(growths, 0.05) / values)[:, None]
     outer, inner = weights * outer, -weights * growths[:, None] * sides(z)
     on_rays = np.vecmat(outer[:count] @ rows, vertices.matrices) + inner[:count] @ rows
     multipliers = np.zeros((len(states), len(planes)))

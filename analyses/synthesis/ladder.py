@@ -17,6 +17,8 @@ from lyapcert.core.budget import Budget
 _COARSE_FANS = (8, 16, 32, 64, 128, 256)
 _FINE_FANS = (512, 1024, 1536, 2048, 3072, 4096)
 _PATIENCE = 2
+_FEW_STATES = 4
+"""With more, a polytope has too many faces to prove quickly, so every 1-norm goes first."""
 
 
 def quick_candidates(system: System, goal: Goal, budget: Budget) -> Iterator[Candidate]:
@@ -36,7 +38,7 @@ def thorough_candidates(
     elif system.states > 2:
         fitted = fitted_norms(system, goal, budget, np.random.default_rng(seed))
         norms = _while_gaining(fitted, goal)
-        yield from islice(norms, 4)
+        yield from islice(norms, 4 if system.states <= _FEW_STATES else None)
         # Polytopes see only the cones, so they cannot adapt to the rest of a region.
         if not system.flows:
             yield from polytope_norms(system, goal, budget)

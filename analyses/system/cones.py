@@ -45,6 +45,11 @@ class Cone:
         slack = _ON_BOUNDARY * np.linalg.norm(d, axis=-1, keepdims=True)
         return np.asarray((d @ self.P.T <= slack).all(-1))
 
+    def holds_either_way(self, d: Floats) -> Bools:
+        """Test whether each of the unit directions (batch, n), or its opposite, is held."""
+        heights = self.P @ d.T
+        return np.asarray((heights <= _ON_BOUNDARY).all(0) | (heights >= -_ON_BOUNDARY).all(0))
+
     def transformed(self, basis: Floats) -> "Cone":
         """Return the cone in the coordinates basis @ d, rounded."""
         inverse = np.linalg.inv(basis)

@@ -62,11 +62,8 @@ def test_the_gradient_of_the_rate_follows_the_moving_vertex(time, monkeypatch):
     view, rng = system(contracting(time, 3, seed=2)), np.random.default_rng(0)
     rows, nudge = rng.normal(size=(2, 5, 3))
     walls, far = descent._walls(view), (np.empty((0, 3)),) * 2
-    subsets = np.column_stack(np.triu_indices(len(rows) + len(walls), 1))
-    vertices, _, _ = descent._worst(view, rows, walls, subsets, far)
-    below, above = (
-        descent._worst(view, rows + h * nudge, walls, subsets, far)[2] for h in (-1e-6, 1e-6)
-    )
+    vertices, _, _ = descent._worst(view, rows, walls, far)
+    below, above = (descent._worst(view, rows + h * nudge, walls, far)[2] for h in (-1e-6, 1e-6))
     slope = descent._gradient(view.discrete, rows, walls, vertices, far)
     assert (slope * nudge).sum() == pytest.approx((below - above) / 2e-6, rel=1e-5)
 
