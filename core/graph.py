@@ -135,14 +135,18 @@ class Graph:
         values = np.empty_like(before)
         before[: self.inputs] = values[: self.inputs] = x.T
         for stage, span in zip(self.stages, self.spans, strict=True):
-            z = before[span] = stage.weight @ values[stage.reads] + stage.bias[:, None]
+            z = np.add(stage.weight @ values[stage.reads], stage.bias[:, None], out=before[span])
+            left, right = stage.left[:, None], stage.right[:, None]
             if stage.smooth == "tanh":
                 values[span] = np.tanh(z)
             elif stage.smooth == "sigmoid":
                 values[span] = 0.5 + 0.5 * np.tanh(0.5 * z)
+            elif stage.gates is not None:
+                values[span] = z * np.where(before[stage.gates] < 0, left, right)
+            elif stage.bends.any():  # One term is zero, and this is thrice as quick as `where`.
+                np.add(np.minimum(z, 0.0) * left, np.maximum(z, 0.0) * right, out=values[span])
             else:
-                side = z if stage.gates is None else before[stage.gates]
-                values[span] = z * np.where(side < 0, stage.left[:, None], stage.right[:, None])
+                np.multiply(z, right, out=values[span])
         return before, values
 
     def needed(self, wanted: Ints) -> Bools:

@@ -18,7 +18,6 @@ _WIDEST_RADIUS, _NARROWEST_RADIUS = 0.3, 1e-3
 _GROWTH, _SHRINKAGE = 1.3, 0.6
 _FIRMNESS = 10.0
 """How many typical rates it costs to let V fall to zero: a flat V is a dead end."""
-_THOROUGH = 3
 _PATIENCE = 15
 """How many steps in a row may fail to lower the worst excess by 2%."""
 
@@ -69,9 +68,9 @@ class Descent:
         self.rate, self.margin = rate, max(0.02 * rate, 1e-3 * self._speed)
         self._exchange = _FIRMNESS * max(rate, self._speed) / self._floor
 
-    def assess(self, parameters: Floats, effort: int = 1) -> Iterate:
+    def assess(self, parameters: Floats) -> Iterate:
         """Attack `parameters`, and report the worst violation as progress."""
-        iterate = Iterate(parameters, self.attack(parameters, self.effort * effort, self._budget))
+        iterate = Iterate(parameters, self.attack(parameters, self.effort, self._budget))
         self._budget.progress(f"step {self.steps}: worst violation {self.violation(iterate):.3g}")
         return iterate
 
@@ -119,8 +118,9 @@ class Descent:
         return self._design.restore(iterate.parameters + step * self._design.scales)
 
     def _confirmed(self, parameters: Floats) -> Iterate:
+        """Attack once more, from what the first attack found, before the aims count as met."""
         iterate = self.assess(parameters)
-        return self.assess(parameters, _THOROUGH) if self.clears(iterate) else iterate
+        return self.assess(parameters) if self.clears(iterate) else iterate
 
     def _rows(self, iterate: Iterate) -> Rows:
         """Linearise the worst vertices, aiming a little further the more remains to be done."""

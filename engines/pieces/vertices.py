@@ -67,8 +67,8 @@ def climb(
         before: (signals, batch), signs that choose the pieces in place of those at `x`.
         ratio: Output 1 is no constraint, but a positive number that divides output 0.
     """
-    inputs, negative, slopes = linearise(graph, x, before)
-    inputs[:, :, 1:] *= lower < upper  # A coordinate that cannot move then costs no pivot.
+    # A coordinate that cannot move then costs no pivot.
+    inputs, negative, slopes = linearise(graph, x, before, free=lower < upper)
     outputs = inputs[graph.outputs] * slopes[graph.outputs][:, :, None]
     top, bottom = outputs[0], outputs[1] if ratio else np.eye(1, graph.inputs + 1).repeat(len(x), 0)
     bending = graph.kink_signals
@@ -76,8 +76,7 @@ def climb(
     signs = np.where(negative[bending], 1.0, -1.0)
     rows = [inputs[bending] * signs[:, :, None], outputs[1 + ratio :], _walls(x, lower, upper)]
     forms = np.concatenate(rows).transpose(1, 0, 2)
-    normals, slack = np.ascontiguousarray(forms[:, :, 1:]), np.maximum(-forms[:, :, 0], 0.0)
-    moves, duals = maximize_ratios(top, bottom, normals, slack)
+    moves, duals = maximize_ratios(top, bottom, forms[..., 1:], np.maximum(-forms[..., 0], 0.0))
     numerator, denominator = (f[:, 0] + (f[:, 1:] * moves).sum(1) for f in (top, bottom))
     value = numerator / denominator
     on_values, on_inputs = np.zeros_like(slopes), np.zeros_like(slopes)
@@ -100,30 +99,33 @@ def held(graph: Graph, x: Floats, weights: Floats) -> Vertices:
 
 
 def linearise(
-    graph: Graph, x: Floats, before: Floats | None = None
+    graph: Graph, x: Floats, before: Floats | None = None, free: Bools | bool = True
 ) -> tuple[Floats, Bools, Floats]:
-    """Return each z with its gradient, (signals, batch, 1 + inputs), and the sides and slopes."""
+    """Return each z with its gradient, (signals, batch, 1 + inputs), and the sides and slopes.
+
+    The gradient is zero along the coordinates that are not `free`.
+    """
     batch, size = x.shape
-    inputs = np.empty((graph.signals, batch, 1 + size))
-    inputs[:size, :, 0], inputs[:size, :, 1:] = x.T, np.eye(size)[:, None, :]
-    values = np.empty_like(inputs)
+    # The batch lies along memory, since NumPy's loops are slow over a short last axis.
+    inputs, values = np.empty((2, graph.signals, 1 + size, batch))
+    inputs[:size, 0], inputs[:size, 1:] = x.T, np.eye(size)[:, :, None] * np.atleast_2d(free).T
     values[:size] = inputs[:size]
-    sides = inputs[:, :, 0] if before is None else before
+    sides = inputs[:, 0] if before is None else before
     negative, slopes = np.zeros((graph.signals, batch), bool), np.ones((graph.signals, batch))
     flat_inputs, flat_values = (a.reshape(graph.signals, -1) for a in (inputs, values))
     for stage, span in zip(graph.stages, graph.spans, strict=True):
         flat_inputs[span] = stage.weight @ flat_values[stage.reads]
-        inputs[span, :, 0] += stage.bias[:, None]
+        inputs[span, 0] += stage.bias[:, None]
         negative[span] = sides[span if stage.gates is None else stage.gates] < 0
         slopes[span] = np.where(negative[span], stage.left[:, None], stage.right[:, None])
-        np.multiply(inputs[span], slopes[span, :, None], out=values[span])
-    return inputs, negative, slopes
+        np.multiply(inputs[span], slopes[span, None], out=values[span])
+    return inputs.swapaxes(1, 2), negative, slopes
 
 
 def _walls(x: Floats, lower: Floats, upper: Floats) -> Floats:
     """Return the box as affine forms that are <= 0, (2 inputs, batch, 1 + inputs)."""
     batch, size = x.shape
-    walls = np.empty((2 * size, batch, 1 + size))
-    walls[:, :, 0] = np.hstack([x - upper, lower - x]).T
-    walls[:, :, 1:] = np.vstack([np.eye(size), -np.eye(size)])[:, None, :]
-    return walls
+    walls = np.empty((2 * size, 1 + size, batch))
+    walls[:, 0] = np.hstack([x - upper, lower - x]).T
+    walls[:, 1:] = np.vstack([np.eye(size), -np.eye(size)])[:, :, None]
+    return walls.swapaxes(1, 2)
