@@ -1,7 +1,9 @@
 """Training to a proof: descend until the attack finds nothing, then ask the verifier."""
 
 import itertools
+import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -14,8 +16,11 @@ from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 from lyapcert.core.result import Verdict
+from lyapcert.engines import search
 
 MOST_PARAMETERS = 100_000
+MODEST_PROOF = 2_000_000
+"""The nodes, some ten seconds' worth, that a network may take to prove while others may do."""
 
 _PROOF_ATTEMPTS = 40
 _UNEXPLAINED = 4
@@ -69,19 +74,21 @@ def train(
     tune_controller: bool = False,
     best_rate: bool = False,
     least_change: bool = False,
+    nodes: float = math.inf,
 ) -> Trained:
     """Train `network` until it is proved, progress stalls, or the budget ends.
 
     Args:
         best_rate: Go on from the first proof, to as large an eps2 as can be reached.
         least_change: Go on from the first proof, back towards the original weights.
+        nodes: Give up on a network if a condition needs more of the search than this.
     """
     centre(problem, network)
     trainer = _Trainer(problem, network, budget, rng, tune_controller)
-    trained, iterate = trainer.prove(trainer.descent.run(trainer.design.start))
-    moved = trained.proved and trainer.descent.steps > 0
-    if least_change and moved and (nearer := trainer.retreat(iterate)) is not iterate:
-        closer, _ = trainer.prove(nearer)
+    trained, iterate = trainer.prove(trainer.descent.run(trainer.design.start), nodes=nodes)
+    proof = trained.verification if least_change and trainer.descent.steps > 0 else None
+    if proof is not None and (nearer := trainer.retreat(iterate)) is not iterate:
+        closer, _ = trainer.prove(nearer, nodes=MODEST_PROOF + 4 * proof.nodes)
         trained = closer if closer.proved else trained
     if trained.proved and best_rate:
         return trainer.quickened(trained, iterate)
@@ -106,7 +113,9 @@ class _Trainer:
         self.descent = Descent(self.design, rng, budget)
         self._problem, self._budget = problem, budget
 
-    def prove(self, iterate: Iterate, eps2: float | None = None) -> tuple[Trained, Iterate]:
+    def prove(
+        self, iterate: Iterate, eps2: float | None = None, nodes: float = math.inf
+    ) -> tuple[Trained, Iterate]:
         """Verify `iterate` as stored, and descend again from each counterexample.
 
         An `eps2` replaces the problem's.
@@ -119,9 +128,13 @@ class _Trainer:
             if descent.excess(iterate) >= 0 or self._budget.expired:
                 break
             loop = with_controller(problem, trained.controller)
-            answer = verify(loop, trained.network, self._budget)
+            answer = verify(
+                loop, trained.network, self._budget, engine=partial(search.decide, pause=nodes)
+            )
             if answer.verdict == Verdict.PROVED:
                 return replace(trained, verification=answer), iterate
+            if answer.verdict == Verdict.UNKNOWN and answer.nodes >= nodes:
+                break
             if (found := answer.counterexample) is not None:
                 descent.attack.remember(found.x, found.mode)
                 trained = replace(trained, violation=max(trained.violation, found.violation))

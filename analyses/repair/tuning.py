@@ -3,15 +3,16 @@
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial, reduce
 
 import numpy as np
 
 from lyapcert.analyses.repair.attack import sample
-from lyapcert.analyses.repair.design import amplified, design, tensor_scales
+from lyapcert.analyses.repair.design import amplified, design, tensor_scales, with_controller
 from lyapcert.analyses.repair.imitation import imitate
 from lyapcert.analyses.repair.pins import drawn_in, kinks_through
-from lyapcert.analyses.repair.training import Trained, better, train
+from lyapcert.analyses.repair.training import MODEST_PROOF, Trained, better, train
 from lyapcert.analyses.verification.analysis import verify
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
@@ -62,7 +63,13 @@ def repair(
         return min(proved, key=lambda trained: _change(network, trained.network))
     best, restarts = reduce(better, tried), _restarts(problem, bases, rng, budget)
     while not (best.proved or budget.expired) and (start := next(restarts, None)):
-        best = better(best, run(start))
+        best = better(best, run(start, nodes=MODEST_PROOF))
+    if not best.proved and best.violation < 0:
+        answer = verify(with_controller(problem, best.controller), best.network, budget)
+        if answer.verdict == Verdict.PROVED:
+            return replace(best, verification=answer)
+        if (found := answer.counterexample) is not None:
+            return replace(best, violation=found.violation)
     return best
 
 
@@ -85,7 +92,8 @@ def _restarts(
     from lyapcert.analyses.synthesis.construction import construct
 
     teacher = construct(problem, budget, int(rng.integers(2**32)), best_rate=False).network.graph
-    for base, noise in itertools.product(ends, _IMITATION_NOISE):
+    # The teacher is homogeneous: a pupil with all its kinks on x* fits best, and proves quickest.
+    for base, noise in itertools.product(ends[::-1], _IMITATION_NOISE):
         yield imitate(problem, _shaken(problem, base, noise, rng), teacher, rng, budget)
     for base, noise in zip(itertools.cycle(ends), _HEAVY_NOISE):
         yield _shaken(problem, base, noise, rng)
