@@ -43,6 +43,11 @@ def interval_bounds(graph: Graph, box: Box, known: Box | None = None) -> Interva
     return Intervals(before, values)
 
 
+def output_range(graph: Graph, box: Box) -> Box:
+    """Enclose the outputs of `graph` over `box`."""
+    return part(interval_bounds(graph, box).values, graph.outputs)
+
+
 @np.errstate(over="ignore", invalid="ignore")
 def affine_range(stage: Stage, operand: Box) -> Box:
     """Enclose the z of `stage`, given an enclosure of the signals that it reads.

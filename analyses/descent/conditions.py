@@ -9,7 +9,7 @@ from lyapcert.analyses.verification.obligations import Condition
 from lyapcert.core.arrays import Floats
 from lyapcert.core.builder import Builder
 from lyapcert.core.graph import Graph
-from lyapcert.core.intervals import interval_bounds
+from lyapcert.core.intervals import output_range
 from lyapcert.core.problem import Problem
 from lyapcert.core.sets import Box, Directions
 from lyapcert.encoders.dynamics import Flow
@@ -104,7 +104,7 @@ class Conditions:
 
 
 def _may_hold(flow: Flow, box: Box) -> bool:
-    return bool((interval_bounds(flow.guard, box).values.lower[flow.guard.outputs] <= 0).all())
+    return bool((output_range(flow.guard, box).lower <= 0).all())
 
 
 def _has_biases(graph: Graph) -> bool:

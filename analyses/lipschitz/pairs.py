@@ -7,7 +7,7 @@ import numpy as np
 from lyapcert.core.arrays import Floats, entries
 from lyapcert.core.budget import Budget
 from lyapcert.core.graph import Graph
-from lyapcert.core.intervals import intersection, interval_bounds, part
+from lyapcert.core.intervals import intersection, output_range
 from lyapcert.core.rational import evaluate_exactly, round_down, round_up
 from lyapcert.core.rounding import growth, upward
 from lyapcert.core.sets import Box
@@ -87,7 +87,7 @@ def _is_exact(graph: Graph) -> bool:
 def enclosed_outputs(graph: Graph, x: Floats) -> Box:
     """Enclose the true outputs at one input."""
     point, count = Box(x, x), len(graph.outputs)
-    rough = part(interval_bounds(graph, point).values, graph.outputs)
+    rough = output_range(graph, point)
     sharp = (rough.upper - rough.lower).max() <= 1e-5 * np.abs(rough.centre).max()
     if sharp or count > _MOST_DIRECTIONS or any(stage.smooth for stage in graph.stages):
         return rough

@@ -16,11 +16,12 @@ import numpy as np
 
 from lyapcert.analyses.system.centring import Centred
 from lyapcert.analyses.system.snapping import SnappedFlow
+from lyapcert.analyses.verification.invariance import ball_around
 from lyapcert.analyses.verification.trials import Trials
 from lyapcert.core.arrays import Floats, Rationals
 from lyapcert.core.budget import Budget
 from lyapcert.core.graph import Graph
-from lyapcert.core.intervals import interval_bounds, part
+from lyapcert.core.intervals import output_range
 from lyapcert.core.rational import round_up
 from lyapcert.core.result import Verdict
 from lyapcert.core.rounding import (
@@ -29,9 +30,7 @@ from lyapcert.core.rounding import (
     magnitude,
     shortened,
     stage_magnitudes,
-    upward,
 )
-from lyapcert.core.sets import Box
 from lyapcert.encoders.lyapunov.sublevel import widened
 
 _CORES = (2.0**7, 2.0**20, 2.0**33)
@@ -116,13 +115,9 @@ def _height_over_core(centred: Centred, rate: float, level: float, budget: Budge
 def _height(centred: Centred, core: float) -> float:
     """Bound V within `core` of x*, and at the recentred successors of those states."""
     x = centred.problem.equilibrium
-    boxes = [ball := Box(-upward(core - x), upward(x + core))]
+    boxes = [ball := ball_around(x, core)]
     if centred.problem.discrete:
         for flow, original in zip(centred.flows, centred.originals, strict=True):
-            if (_range(original.stored.guard, ball).lower <= 0).all():
-                boxes.append(_range(flow.field, ball))
-    return float(max(_range(centred.lyapunov, box).upper[0] for box in boxes))
-
-
-def _range(graph: Graph, box: Box) -> Box:
-    return part(interval_bounds(graph, box).values, graph.outputs)
+            if (output_range(original.stored.guard, ball).lower <= 0).all():
+                boxes.append(output_range(flow.field, ball))
+    return float(max(output_range(centred.lyapunov, box).upper[0] for box in boxes))

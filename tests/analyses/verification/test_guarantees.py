@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import lyapcert
+from lyapcert.analyses.verification import guarantees
 from tests.support.loops import random_loop
 from tests.support.models import mlp_model, norm_model
 
@@ -99,3 +100,15 @@ def test_small_random_loops_get_one_verdict_from_both_engines(time):
         assert (milp.milp[-1].value > 0) == (search.verdict == "refuted")
         verdicts.append(search.verdict)
     assert set(verdicts) == {"proved", "refuted"}
+
+
+@pytest.mark.parametrize("time", TIMES)
+def test_a_level_that_is_cut_short_is_still_positive_and_true(time, monkeypatch):
+    monkeypatch.setattr(guarantees, "_LEVEL_SECONDS", -1.0)
+    matrix = np.array([[0, 0], [64, 0]]) - (time == "continuous") * np.eye(2)
+    region = {"lower": -1, "upper": 1}
+    problem = lyapcert.Problem(time=time, modes=[{"A": matrix}], region=region, eps1=1)
+    result = lyapcert.verify(problem, norm_model(np.diag([128, 1])))
+    # V is 1 on a wall. In discrete time (1 / 64, 0) jumps to one, and eps1 allows it V = 1 / 64.
+    highest = 1 / 64 if time == "discrete" else 1
+    assert highest / 4 < result.level < highest and "cut short" in result.summary
