@@ -30,6 +30,7 @@ __all__ = [
     "load_numbers",
     "load_problem",
     "refuse_network",
+    "require_path",
 ]
 
 ProblemLike: TypeAlias = PathLike | Problem
@@ -52,6 +53,12 @@ def load_problem(source: ProblemLike) -> Problem:
         from lyapcert.analyses.system.equilibria import suggestion
 
         raise EquilibriumOutside(f"{error} {suggestion(error.problem)}", error.problem) from None
+
+
+def require_path(name: str, path: object) -> None:
+    """Refuse an argument `name` that should be the path of a file or folder."""
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"{name} must be a path, not {path!r}.")
 
 
 def refuse_network(path: PathLike, expected: str) -> None:
@@ -90,8 +97,7 @@ def check_outputs(
     sources = [path for source in inputs for path in _files(source) if os.path.isfile(path)]  # noqa: PTH113
     taken: set[Path] = set()
     for output in (output for output in outputs if output is not None):
-        if not isinstance(output, str | os.PathLike):
-            raise InputError(f"An output is the path of a file to write, not {output!r}.")
+        require_path("An output", output)
         path = Path(os.path.realpath(output))
         if path in taken:
             raise InputError(f"{output}: two outputs have this name. Give each its own.")

@@ -13,6 +13,9 @@ from lyapcert.core.problem import Problem
 from lyapcert.core.sets import Directions
 from lyapcert.encoders.narrowing import narrowed, narrowing_error
 
+LISTS = "instances.csv", "positivity_only.csv"
+"""The name of the list if it has both conditions, and if not."""
+
 _TIMEOUT = 300
 _MEANING = (
     "In each network Y_0 is the violation of one condition, and any other Y is <= 0 where the mode "
@@ -63,5 +66,5 @@ def vnnlib_instances(
     meaning = _MEANING.format(claim=f"{claim}{recentred}.") + (
         "" if complete else f"\n{_NO_DECREASE}"
     )
-    files["instances.csv" if complete else "positivity_only.csv"] = table_text(rows).encode()
+    files[LISTS[not complete]] = table_text(rows).encode()
     return files | {"equivalence.txt": f"{meaning}\n".encode()}, meaning

@@ -13,6 +13,8 @@ from lyapcert.encoders.dynamics import Flow
 
 _ROUNDINGS = 8
 """How many roundings of a sum's terms may explain a miss."""
+_SLIGHT = 1 / 16
+"""Terms that cancel could explain any drift, so it must also be this slight next to the motion."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +44,7 @@ class SnappedFlow:
         offsets: What is taken off each row of the guard, to make it pass through x.
         holds: Whether x is then in the flow's domain.
         motion: If so, how the flow moves x once its kinks are snapped. Otherwise zero.
+        moves: Whether that is more than rounding explains.
     """
 
     stored: Flow
@@ -49,11 +52,7 @@ class SnappedFlow:
     offsets: Rationals
     holds: bool
     motion: Rationals
-
-    @property
-    def moves(self) -> bool:
-        """Whether it moves x by more than rounding explains."""
-        return self.holds and not self.field.explains(self.motion).all()
+    moves: bool
 
     @property
     def misses(self) -> Rationals:
@@ -81,7 +80,21 @@ def snap_flow(problem: Problem, flow: Flow, x: Floats) -> SnappedFlow:
     holds, motion = bool((guard.outputs <= offsets).all()), np.zeros(len(x), object)
     if holds:
         motion = field.outputs - rationals(x) if problem.discrete else field.outputs
-    return SnappedFlow(flow, field, offsets, holds, motion)
+    moves = motion.any() and not (
+        field.explains(motion).all() and _slight(problem, flow, x, motion)
+    )
+    return SnappedFlow(flow, field, offsets, holds, motion, bool(moves))
+
+
+@np.errstate(all="ignore")
+def _slight(problem: Problem, flow: Flow, x: Floats, motion: Rationals) -> bool:
+    """Whether `motion` is small next to that of states half the region's width from `x`."""
+    if problem.region is None:
+        return True
+    steps = np.diag(problem.region.upper - problem.region.lower) / 2
+    states = x + np.vstack([steps, -steps])
+    typical = np.abs(flow.field(states) - problem.discrete * states).max()
+    return not abs(motion).max() > _SLIGHT * typical > 0
 
 
 @np.errstate(over="ignore", invalid="ignore")

@@ -17,6 +17,7 @@ LARGEST_ORDER = 256
 """A program of order n stores about n**3 numbers, and each step takes an eigendecomposition."""
 
 
+@np.errstate(all="ignore")
 def sdp_bounds(
     graph: Graph, box: Box, directions: Floats, budget: Budget, within: Polytope | None = None
 ) -> Floats:

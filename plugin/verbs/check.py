@@ -11,7 +11,14 @@ from lyapcert.core.rational import round_up
 from lyapcert.core.result import Result, Verdict
 from lyapcert.core.sets import Box
 from lyapcert.engines.checker import OutOfTime, Rejected, check_proof
-from lyapcert.inputs import NetworkLike, PathLike, ProblemLike, load_network, load_problem
+from lyapcert.inputs import (
+    NetworkLike,
+    PathLike,
+    ProblemLike,
+    load_network,
+    load_problem,
+    require_path,
+)
 from lyapcert.session import Progress, session, verb
 
 
@@ -53,6 +60,7 @@ def check(
 
     A file that is damaged, or was written for another problem or network, raises `InputError`.
     """
+    require_path("certificate", certificate)
     with session(timeout, threads, progress) as budget:
         system = load_problem(problem)
         lyapunov = load_network(network, system.states)

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from lyapcert.adapters.files import write_atomically
 from lyapcert.analyses.export.encoding import CONDITIONS, encode_condition
-from lyapcert.analyses.export.instances import vnnlib_instances
+from lyapcert.analyses.export.instances import LISTS, vnnlib_instances
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network
@@ -21,6 +21,7 @@ from lyapcert.inputs import (
     check_outputs,
     load_network,
     load_problem,
+    require_path,
 )
 from lyapcert.milp import MILP
 from lyapcert.session import Progress, session, verb
@@ -60,11 +61,18 @@ def export(
     """
     if format not in _WRITERS:
         raise InputError(f"format must be one of {', '.join(_WRITERS)}, not {format!r}.")
+    require_path("output", output)
     with session(timeout, threads, progress) as budget:
         system = load_problem(problem)
         lyapunov = load_network(network, system.states)
         contents, summary = _WRITERS[format](system, lyapunov, budget, domain, bounds)
         files = {Path(output) / name: content for name, content in contents.items()}
+        for other in (Path(output) / name for name in LISTS if name not in contents):
+            if format == "vnnlib" and other.exists():
+                raise InputError(
+                    f"{other} is from another export, and would list a mixture of the two. Delete "
+                    "it, or choose another folder."
+                )
         try:
             Path(output).mkdir(parents=True, exist_ok=True)
         except OSError as error:

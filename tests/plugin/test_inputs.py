@@ -36,7 +36,7 @@ def test_swapped_arguments_are_named_as_the_cause(network):
 
 
 def test_a_flag_in_place_of_an_output_path_is_refused():
-    with pytest.raises(InputError, match="path of a file to write, not True"):
+    with pytest.raises(InputError, match="must be a path, not True"):
         check_outputs(True)
 
 
@@ -68,3 +68,9 @@ def test_checking_good_outputs_touches_nothing(tmp_path):
     (tmp_path / "old").write_text("kept")
     check_outputs("old", "new", None, inputs=("the network",))
     assert [file.read_text() for file in tmp_path.iterdir()] == ["kept"]
+
+
+@pytest.mark.parametrize("verb", ["check", "export"])
+def test_a_missing_path_is_named_before_any_work(verb):
+    with pytest.raises(InputError, match="must be a path, not None"):
+        getattr(lyapcert, verb)("system.yaml", "V.onnx", None)

@@ -65,3 +65,11 @@ def test_exporting_into_a_project_folder_keeps_its_readme(tmp_path):
     (tmp_path / "README.txt").write_text("mine")
     lyapcert.export(switched(0.4), V, tmp_path, format="vnnlib")
     assert (tmp_path / "README.txt").read_text() == "mine"
+
+
+def test_an_earlier_list_is_never_left_pointing_at_newer_networks(tmp_path):
+    lyapcert.export(switched(0.4), V, tmp_path, format="vnnlib")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(lyapcert.InputError, match=r"instances\.csv is from another export"):
+        lyapcert.export(switched(0.4, time="continuous"), V, tmp_path, format="vnnlib")
+    assert before == {path: path.read_bytes() for path in tmp_path.iterdir()}

@@ -41,3 +41,11 @@ def test_a_mode_that_does_not_hold_the_equilibrium_may_move_it():
     modes[1]["q"] = [0.0]
     with pytest.raises(lyapcert.InputError, match="mode 1 moves it by 1,"):
         centre(lyapcert.Problem(time="discrete", modes=modes), network)
+
+
+def test_huge_terms_that_cancel_do_not_excuse_a_drift():
+    # x' = (x + 1e6) / 2 - 499999.75 rests at 0.5, yet misses 0 by under eight roundings.
+    step = mlp_model([[[1.0]], [[0.5]]], [[1e6], [-499999.75]], dtype=np.float32)
+    problem = lyapcert.Problem(time="discrete", dynamics=step, region={"lower": -1, "upper": 1})
+    with pytest.raises(lyapcert.InputError, match=r"equilibrium: \[0\.5\]"):
+        lyapcert.verify(problem, mlp_model([[[1.0], [-1.0]], [[1.0, 1.0]]]))
