@@ -54,7 +54,18 @@ class LipSDP:
         return bool((y[1:] >= 0).all()) and is_negative_definite(matrix, rounding + drift + drift.T)
 
     def condensed(self) -> LMI:
-        """Return an LMI with the same optimum, on the inputs that the other terms can see."""
+        """Return an LMI with the same optimum that is cheaper to solve.
+
+        Its coordinates are the first factors of the inputs' and units' terms, so `first` is sparse.
+        """
+        lmi = self._on_seen_inputs()
+        # Transposed, this is upper triangular with ones on its diagonal, so no pivot can vanish.
+        turn = np.linalg.inv(lmi.first[: lmi.size].T).T
+        first = np.vstack([np.eye(lmi.size), lmi.first[lmi.size :] @ turn])
+        return replace(lmi, first=first, second=lmi.second @ turn)
+
+    def _on_seen_inputs(self) -> LMI:
+        """Return the LMI on the inputs that the other terms can see."""
         lmi, n = self.lmi, self.inputs
         seen = np.vstack([lmi.first[n:, :n], lmi.second[n:, :n]])
         seen = seen[seen.any(1)]
