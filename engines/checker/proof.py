@@ -156,7 +156,7 @@ def _check_centre(claim: Claim, cover: Cover, rest: Box | None, walker: Walker) 
 def _check_whole_cone(cone: Violation, shares: Floats, budget: Budget) -> None:
     form = flattened(cone)
     if shares.size:
-        holds = form is not None and dominated(form, shares)
+        holds = form is not None and dominated(form, shares, budget)
         require(holds, "its shares do not bound the condition next to the equilibrium")
     elif form is None or not holds_on_rays(form, budget):
         holds = exclude_everywhere(Program(cone), budget)

@@ -17,6 +17,9 @@ from lyapcert.engines.checker.claims import Violation
 from lyapcert.engines.checker.rejection import require, require_time
 from lyapcert.engines.checker.system import ONE, ZERO, exact
 
+_SOLVED_BITS = 2**22
+"""The columns of one exact solve times the bits of its matrix. A solve cannot be stopped."""
+
 
 @dataclass(frozen=True, eq=False)
 class Shallow:
@@ -59,7 +62,7 @@ def flattened(cone: Violation) -> Shallow | None:
     )
 
 
-def dominated(form: Shallow, shares: Floats) -> bool:
+def dominated(form: Shallow, shares: Floats, budget: Budget) -> bool:
     """Whether terms = H @ planes for an H near `shares` that bounds the objective by zero.
 
     With y = planes @ x, term j is at most the sum of |H[j, l] y[l]|, or H[j, j] |y[j]| for l = j.
@@ -70,16 +73,24 @@ def dominated(form: Shallow, shares: Floats) -> bool:
         return False
     lengths = [abs(rows).max().bit_length() for rows in (*form.planes, form.terms)]
     shifts = max(lengths) - np.array(lengths, object)
-    planes = fmpz_mat((form.planes << shifts[:-1, None]).tolist())
+    normals = form.planes << shifts[:-1, None]
+    (count, size), planes = normals.shape, fmpz_mat(normals.tolist())
     guess, scale = _scaled(map(exact, shares.flat))
-    terms, sums = fmpz_mat((form.terms << shifts[-1]).tolist()) * scale, fmpz_mat(*shape, guess)
-    flipped = fmpq_mat(planes.transpose())
-    inverse, divisor = (flipped * planes).solve(flipped).numer_denom()
-    sums = sums * divisor + (terms - sums * planes) * inverse
-    return divisor > 0 and all(
-        sum(entry if row == column else abs(entry) for row, entry in enumerate(entries)) <= 0
-        for column, entries in enumerate(sums.transpose().tolist())
-    )
+    missing = fmpz_mat((form.terms << shifts[-1]).tolist()) * scale
+    missing -= fmpz_mat(*shape, guess) * planes
+    system, targets = planes, np.eye(size, dtype=object)
+    if count > size:
+        system, targets = planes.transpose() * planes, normals.T
+    step = max(1, _SOLVED_BITS // (size**2 * max(lengths)))
+    for first in range(0, count, step):
+        require_time(budget)
+        right = fmpq_mat(targets[:, first : first + step].tolist())
+        inverse, divisor = fmpq_mat(system).solve(right).numer_denom()
+        for column, mends in enumerate((missing * inverse).transpose().tolist(), first):
+            sums = [g * divisor + m for g, m in zip(guess[column::count], mends, strict=True)]
+            if divisor <= 0 or sum(map(abs, sums)) - abs(sums[column]) + sums[column] > 0:
+                return False
+    return True
 
 
 def holds_on_rays(form: Shallow, budget: Budget) -> bool:
@@ -96,10 +107,10 @@ def holds_on_rays(form: Shallow, budget: Budget) -> bool:
 
     def holds(rows: Rationals, first: int, divisor: int) -> bool:
         """`rows` act on a basis of what lies on the walls chosen so far, all before `first`."""
+        require_time(budget)
         if rows.shape[1] == 1:
             sides, guards, values = (part.tolist() for part in np.split(rows[:, 0], ends))
             return _holds_on_line(sides[: len(form.planes)], guards, values)
-        require_time(budget)
         for wall in range(first, len(walls) - rows.shape[1] + 2):
             for pivot in np.flatnonzero(rows[wall])[:1]:
                 kept, column = np.delete(rows, pivot, 1), rows[:, pivot, None]

@@ -15,26 +15,40 @@ from lyapcert.core.arrays import Floats, Rationals
 from lyapcert.core.budget import Budget
 from lyapcert.core.rational import integers
 from lyapcert.engines.shallow.form import Shallow
+from lyapcert.engines.shallow.shortcuts import require_time
 
 MOST_SHARES = 2**17
 _NEGLIGIBLE = 1e-9
+_SOLVED_BITS = 2**22
+"""The columns of one exact solve times the bits of its matrix. A solve cannot be stopped."""
 
 
-def dominated(form: Shallow, shares: Floats, strict: bool) -> bool:
+def dominated(form: Shallow, shares: Floats, strict: bool, budget: Budget) -> bool:
     """Whether the objective is never positive, or with `strict` negative away from the origin.
 
     `shares` is only a guess at H, which exact least squares then mend. The planes must span.
     """
-    planes, terms = (fmpz_mat(rows.tolist()) for rows in _aligned(form))
-    whole, scale = integers(shares)
-    guess, flipped = fmpz_mat(whole.tolist()), planes.transpose()
-    inverse, divisor = fmpq_mat(flipped * planes).solve(fmpq_mat(flipped)).numer_denom()
-    exact = guess * divisor + (terms * scale - guess * planes) * inverse
-    mended = np.array(exact.tolist(), object)
-    costs = np.abs(mended)
-    np.fill_diagonal(costs, mended.diagonal())
-    highest = costs.sum(0).max()
-    return bool(highest < 0 if strict else highest <= 0)
+    normals, terms = _aligned(form)
+    guess, scale = integers(shares)
+    count, size = normals.shape
+    planes = fmpz_mat(normals.tolist())
+    residual = fmpz_mat(terms.tolist()) * scale - fmpz_mat(guess.tolist()) * planes
+    # The normal equations double the bits, and a square matrix does without them.
+    system = fmpq_mat(planes if count == size else planes.transpose() * planes)
+    targets = np.eye(size, dtype=object) if count == size else normals.T
+    step = max(1, _SOLVED_BITS // (size**2 * abs(terms).max().bit_length()))
+    for start in range(0, count, step):
+        require_time(budget)
+        columns = slice(start, start + step)
+        inverse, divisor = system.solve(fmpq_mat(targets[:, columns].tolist())).numer_denom()
+        exact = fmpz_mat(guess[:, columns].tolist()) * divisor + residual * inverse
+        mended = np.array(exact.tolist(), object)
+        costs = np.abs(mended)
+        np.fill_diagonal(costs[columns], mended[columns].diagonal())
+        highest = costs.sum(0).max()
+        if highest >= 0 if strict else highest > 0:
+            return False
+    return True
 
 
 class Sharing:

@@ -15,7 +15,7 @@ from lyapcert.engines.exact import replay
 from lyapcert.engines.shallow.dominance import MOST_SHARES, Sharing, dominated
 from lyapcert.engines.shallow.form import Shallow
 from lyapcert.engines.shallow.rays import Degenerate, failing_ray, states_near
-from lyapcert.engines.shallow.shortcuts import Method, Settled
+from lyapcert.engines.shallow.shortcuts import Method, Settled, require_time
 
 
 def methods(query: Query, form: Shallow) -> Iterator[Method]:
@@ -55,7 +55,7 @@ def _by_dominance(
     shares = np.zeros(shape) if sharing is None else sharing.solve(budget)
     return (
         Settled(None, shares)
-        if shares is not None and dominated(form, shares, query.strict)
+        if shares is not None and dominated(form, shares, query.strict, budget)
         else None
     )
 
@@ -68,5 +68,8 @@ def _on_rays(query: Query, form: Shallow, budget: Budget) -> Settled | None:
         return None
     if ray is None:
         return Settled()
-    witnesses = (replay(query, x) for x in states_near(form, ray))
-    return next((Settled(witness) for witness in witnesses if witness), None)
+    for x in states_near(form, ray):
+        if witness := replay(query, x):
+            return Settled(witness)
+        require_time(budget)
+    return None

@@ -11,15 +11,17 @@ import numpy as np
 from flint import fmpz_mat
 
 from lyapcert.core.arrangements import lines
-from lyapcert.core.arrays import Floats, Rationals
+from lyapcert.core.arrays import Floats, Ints, Rationals
 from lyapcert.core.budget import Budget
 from lyapcert.core.rational import integers, rationals
 from lyapcert.core.rounding import growth
-from lyapcert.engines.exact import OutOfReach
 from lyapcert.engines.shallow.form import Shallow
+from lyapcert.engines.shallow.shortcuts import require_time
 
 _MOST_DOUBTS = 2000
 """How many rays may need integers. More mean nearly dependent planes, which suit the search."""
+_MOST_VALUES = 2**21
+"""How many values of rows on rays are held at once."""
 
 
 class Degenerate(Exception):
@@ -32,12 +34,11 @@ def failing_ray(form: Shallow, strict: bool, budget: Budget) -> Rationals | None
     basis = _rounding_basis(form.walls)
     walls, guards = (_unit_rows(rows.dot(basis)) for rows in (form.walls, form.guards))
     terms = form.terms.dot(basis)
-    terms = (terms / abs(terms).sum()).astype(float)
+    terms = (terms / (abs(terms).sum() or 1)).astype(float)
     # Each wall, each guard and all terms together have a 1-norm of 1, and no ray has more.
     error, doubts = growth(size**2) + growth(size + len(terms)), 0
-    for subsets, rays in lines(walls):
-        if budget.expired:
-            raise OutOfReach(budget.reason)
+    for subsets, rays in _batches(walls, max(1, _MOST_VALUES // (len(terms) + len(guards)))):
+        require_time(budget)
         heights = guards @ rays.T
         feasible = np.array([(heights <= error).all(0), (heights >= -error).all(0)])
         held = np.flatnonzero(feasible.any(0))
@@ -45,6 +46,7 @@ def failing_ray(form: Shallow, strict: bool, budget: Budget) -> Rationals | None
         peaks = np.where(feasible[:, held], peaks, -np.inf).max(0)
         doubtful = np.flatnonzero(peaks >= -error)
         for subset in subsets[held[doubtful[np.argsort(-peaks[doubtful])]]]:
+            require_time(budget)
             if (ray := _fails_exactly(form, form.walls[subset], strict)) is not None:
                 return ray
             if (doubts := doubts + 1) > _MOST_DOUBTS:
@@ -63,6 +65,12 @@ def states_near(form: Shallow, ray: Rationals) -> Iterator[Floats | Rationals]:
         near = x.astype(float) + step * away / (np.abs(away).max() or 1.0)
         yield near / np.abs(near).max()
     yield x
+
+
+def _batches(walls: Floats, most: int) -> Iterator[tuple[Ints, Floats]]:
+    for subsets, rays in lines(walls):
+        for start in range(0, len(rays), most):
+            yield subsets[start : start + most], rays[start : start + most]
 
 
 def _peaks(sides: np.ndarray, values: np.ndarray, error: float) -> np.ndarray:

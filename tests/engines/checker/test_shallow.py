@@ -9,12 +9,14 @@ from lyapcert.analyses.verification.analysis import verify
 from lyapcert.analyses.verification.resuming import Checkpoint
 from lyapcert.core.budget import Budget
 from lyapcert.core.rational import round_down
+from lyapcert.engines.checker import OutOfTime, shallow
 from lyapcert.engines.checker.claims import claims
-from lyapcert.engines.checker.shallow import flattened, holds_on_rays
+from lyapcert.engines.checker.shallow import dominated, flattened, holds_on_rays
 from lyapcert.engines.checker.system import System
 from lyapcert.engines.shallow.form import shallow_form
 from lyapcert.inputs import load_network, load_problem
 from tests.support.certificates import certified, forged, rejection, with_cover
+from tests.support.models import norm_model
 from tests.support.norms import one_layer, queries, rotations
 
 
@@ -49,6 +51,22 @@ def test_shares_prove_their_claim_and_no_other():
     for shares, fault in ((cone.shares[1:], "wrong size"), (1e300 * cone.shares, "do not bound")):
         changed = with_cover(certificate, 1, cone=replace(cone, shares=shares))
         assert fault in rejection(problem, model, changed)
+
+
+@pytest.mark.parametrize("axis", range(3))
+def test_shares_are_checked_in_every_column_until_time_runs_out(axis, monkeypatch):
+    monkeypatch.setattr(shallow, "_SOLVED_BITS", 1)
+    matrix = -np.eye(3)
+    matrix[axis - 1, axis] = 0.5
+    problem = lyapcert.Problem(time="continuous", modes=[{"A": matrix}])
+    true, false = (
+        forms(problem, norm_model(np.eye(3)), 0.5, eps2)[1]
+        for eps2 in (0.5, math.nextafter(0.5, 1))
+    )
+    assert dominated(true, np.zeros((4, 3)), Budget())
+    assert not dominated(false, np.zeros((4, 3)), Budget())
+    with pytest.raises(OutOfTime):
+        dominated(true, np.zeros((4, 3)), Budget().within(0))
 
 
 def test_shares_survive_a_checkpoint_and_the_file(tmp_path):

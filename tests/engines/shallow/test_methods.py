@@ -7,7 +7,8 @@ import pytest
 import lyapcert
 from lyapcert.core.budget import Budget
 from lyapcert.core.rational import round_down
-from lyapcert.engines.exact import replay
+from lyapcert.engines.exact import OutOfReach, replay
+from lyapcert.engines.shallow import Shortcuts, dominance, rays, shortcuts
 from lyapcert.engines.shallow.dominance import dominated
 from lyapcert.engines.shallow.form import is_shallow, shallow_form
 from lyapcert.engines.shallow.methods import methods
@@ -56,7 +57,47 @@ def test_no_guess_makes_a_false_claim_dominated(seed):
     form = shallow_form(queries(problem, model, 0.1, 1.001 * rate)[1].graph)
     guess = np.random.default_rng(seed).normal(size=(len(form.terms), len(form.planes)))
     np.fill_diagonal(guess, -(10.0**seed))
-    assert not dominated(form, guess, strict=False)
+    assert not dominated(form, guess, strict=False, budget=Budget())
+
+
+def test_an_objective_of_zero_on_an_orthant_fails_only_a_strict_query():
+    modes = [{"A": np.eye(3), "P": np.eye(3)}, {"A": np.eye(3) / 2}]
+    case = lyapcert.Problem(time="discrete", modes=modes), norm_model(np.eye(3))
+    strict = queries(*case, 0.5, None)[1]
+    assert answers(replace(strict, strict=False)) == [True]
+    assert answers(strict) == [False]
+
+
+@pytest.mark.parametrize("axis", range(3))
+def test_one_column_and_one_ray_at_a_time_miss_no_violation(axis, monkeypatch):
+    monkeypatch.setattr(dominance, "_SOLVED_BITS", 1)
+    monkeypatch.setattr(rays, "_MOST_VALUES", 1)
+    matrix = -np.eye(3)
+    matrix[axis - 1, axis] = 0.5
+    problem = lyapcert.Problem(time="continuous", modes=[{"A": matrix}])
+    for eps2, expected in ((0.5, [True, True]), (math.nextafter(0.5, 1), [None, False])):
+        assert answers(queries(problem, norm_model(np.eye(3)), 0.5, eps2)[1]) == expected
+
+
+def test_exact_work_stops_with_the_budget(monkeypatch):
+    problem = lyapcert.Problem(
+        time="continuous", modes=[{"A": -np.eye(3) / 2 + np.eye(3, k=1) / 4}]
+    )
+    form = shallow_form(queries(problem, norm_model(np.eye(3)), 0.5, 0.25)[1].graph)
+    budget = Budget()
+    monkeypatch.setattr(rays, "_fails_exactly", lambda *_: budget.interrupt.set())
+    with pytest.raises(OutOfReach):
+        rays.failing_ray(form, False, budget)
+    with pytest.raises(OutOfReach):
+        dominated(form, np.zeros((4, 3)), False, budget)
+
+
+def test_a_wide_network_is_left_to_the_search_if_time_or_memory_is_short(monkeypatch):
+    monkeypatch.setattr(shortcuts, "shallow_form", lambda _: pytest.fail("it was started"))
+    problem = lyapcert.Problem(time="continuous", modes=[{"A": -np.eye(3)}])
+    for units, budget in ((600, Budget().within(0.5)), (1500, Budget())):
+        model = norm_model(np.random.default_rng(0).normal(size=(units, 3)))
+        assert Shortcuts(queries(problem, model, 0.5, 0.5)[1]).within(math.inf, budget) is None
 
 
 def test_two_layers_of_kinks_are_not_shallow():
