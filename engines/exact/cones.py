@@ -10,7 +10,7 @@ from fractions import Fraction
 from operator import mul
 from typing import TypeAlias
 
-from lyapcert.core.arrays import Floats, Rationals
+from lyapcert.core.arrays import Rationals
 from lyapcert.core.rational import integers
 
 Vector: TypeAlias = tuple[int, ...]
@@ -103,14 +103,6 @@ def space(dimension: int, length: int) -> Cone:
     """Return the span of the first `dimension` axes, in vectors of `length` entries."""
     lines = tuple(tuple(int(i == j) for j in range(length)) for i in range(dimension))
     return Cone(lines, (), (), 0, dimension)
-
-
-def is_nonsingular(matrix: Floats) -> bool:
-    """Whether the rows of a square matrix cut every line out of the space."""
-    cone = space(len(matrix), len(matrix))
-    for row in matrix:
-        cone = Cone(cone.halves(tuple(integers(row)[0]))[0].lines, (), (), 0, len(matrix))
-    return not cone.lines
 
 
 def over_box(lower: Rationals, upper: Rationals) -> Cone:

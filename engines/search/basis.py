@@ -11,9 +11,10 @@ from lyapcert.core.arrays import Floats
 from lyapcert.core.builder import affine_graph, compose
 from lyapcert.core.graph import Graph
 from lyapcert.core.query import Query
-from lyapcert.engines.exact import is_nonsingular
+from lyapcert.core.rational import integers
 
 _FEWEST_STATES = 4
+_PRIME = 2**31 - 1
 _ROUNDS = 4
 _SAMPLES = 48
 _ALIGNED_SHARE = 0.4
@@ -33,7 +34,17 @@ def choose_basis(graph: Graph) -> Floats | None:
                 basis = basis @ np.linalg.inv(planes / np.abs(planes).max())
         except np.linalg.LinAlgError:
             return None
-    return basis if np.isfinite(basis).all() and is_nonsingular(basis) else None
+    return basis if np.isfinite(basis).all() and surely_nonsingular(basis) else None
+
+
+def surely_nonsingular(matrix: Floats) -> bool:
+    """Whether a whole multiple of the determinant is not zero modulo a prime, and so not zero."""
+    rest = (integers(matrix)[0] % _PRIME).astype(np.int64)
+    while len(rest) and rest[:, 0].any():
+        row = rest[:, 0].argmax()
+        pivot, others = rest[row], np.delete(rest, row, 0)
+        rest = (others[:, 1:] * pivot[0] - np.outer(others[:, 0], pivot[1:])) % _PRIME
+    return not len(rest)
 
 
 def in_basis(query: Query, basis: Floats | None) -> Query:
