@@ -1,3 +1,4 @@
+import copy
 import runpy
 from pathlib import Path
 
@@ -66,3 +67,16 @@ def test_margin_training_raises_the_certified_accuracy():
     example = runpy.run_path(Path(__file__).parents[3] / "examples" / "margin_training.py")
     certified = example["main"]()
     assert certified["with the margin loss"] > certified["cross-entropy"] + 0.4
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_a_cuda_module_gets_the_same_gradient_and_radii(task):
+    module, x, labels, loss = task
+    there = copy.deepcopy(module).cuda(), x.cuda(), labels.cuda()
+    expected = torch.autograd.grad(loss(x, labels), [*module.parameters()])
+    found = torch.autograd.grad(
+        lyapcert.MarginLoss(*there, radius=50.0)(), [*there[0].parameters()]
+    )
+    torch.testing.assert_close(found, expected, check_device=False)
+    radii = lyapcert.certified_radii(module, x, labels)
+    assert lyapcert.certified_radii(*there) == pytest.approx(radii)

@@ -169,3 +169,12 @@ def test_the_command_prints_its_evidence_as_json(tmp_path):
     assert run.exit_code == 1
     assert json.loads(run.stdout)["evidence"]["exponent"] == pytest.approx(np.log(2))
     assert CliRunner().invoke(main, [*arguments, "--widths", "8x4"]).exit_code == 2
+
+
+def test_a_chain_of_twelve_states_is_proved_and_checked(tmp_path):
+    identity = np.eye(6)
+    stiffness = 2 * identity - np.eye(6, k=1) - np.eye(6, k=-1)
+    modes = [{"A": np.block([[0 * identity, identity], [-stiffness, -0.5 * identity]])}]
+    chain = lyapcert.Problem(time="continuous", modes=modes, eps1=0.01, eps2=0.01)
+    found = lyapcert.synthesize(chain, certificate=tmp_path / "proof", timeout=60)
+    assert lyapcert.check(chain, found.model, tmp_path / "proof", timeout=60).verdict == "proved"
