@@ -7,7 +7,9 @@ import numpy as np
 from lyapcert.core.arrays import Ints
 from lyapcert.core.builder import Builder, affine_graph
 from lyapcert.core.graph import Graph
+from lyapcert.core.intervals import output_range
 from lyapcert.core.problem import Controller, Problem
+from lyapcert.core.sets import Box
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +19,10 @@ class Flow:
     mode: int
     field: Graph
     guard: Graph
+
+    def may_act_in(self, box: Box) -> bool:
+        """False only if intervals show that no state of `box` meets the guard."""
+        return bool((output_range(self.guard, box).lower <= 0).all())
 
 
 def closed_loop(problem: Problem) -> tuple[Flow, ...]:

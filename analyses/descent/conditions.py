@@ -9,7 +9,6 @@ from lyapcert.analyses.verification.obligations import Condition
 from lyapcert.core.arrays import Floats
 from lyapcert.core.builder import Builder
 from lyapcert.core.graph import Graph
-from lyapcert.core.intervals import output_range
 from lyapcert.core.problem import Problem
 from lyapcert.core.sets import Box, Directions
 from lyapcert.encoders.dynamics import Flow
@@ -61,7 +60,7 @@ class Conditions:
         x, region = self.problem.equilibrium, self.problem.region
         faces = [Box(x + face.lower, x + face.upper) for face in Directions(len(x)).faces()]
         whole = faces if region is None else [region]
-        return whole, *([box for box in whole if _may_hold(flow, box)] for flow in self.flows)
+        return whole, *([box for box in whole if flow.may_act_in(box)] for flow in self.flows)
 
     @property
     def scale(self) -> float:
@@ -101,10 +100,6 @@ class Conditions:
 
     def _decrease(self, lyapunov: Graph, flow: Flow) -> Graph:
         return decrease(lyapunov, flow, self.problem.discrete, self.problem.eps2 or 0.0)
-
-
-def _may_hold(flow: Flow, box: Box) -> bool:
-    return bool((output_range(flow.guard, box).lower <= 0).all())
 
 
 def _has_biases(graph: Graph) -> bool:

@@ -47,7 +47,7 @@ def sure_level(centred: Centred, box: Box, eps1: float) -> float:
     for _ in range(_SHRINKINGS):
         radius *= 0.75
         ball = ball_around(x, radius)
-        acting = [f for f in jumps(centred) if (output_range(f.guard, ball).lower <= 0).all()]
+        acting = [flow for flow in jumps(centred) if flow.may_act_in(ball)]
         reached = [ball, *(output_range(flow.field, ball) for flow in acting)]
         if all(((box.lower < r.lower) & (r.upper < box.upper)).all() for r in reached):
             return round_down(Fraction(eps1) * Fraction(radius))

@@ -118,6 +118,6 @@ def _height(centred: Centred, core: float) -> float:
     boxes = [ball := ball_around(x, core)]
     if centred.problem.discrete:
         for flow, original in zip(centred.flows, centred.originals, strict=True):
-            if (output_range(original.stored.guard, ball).lower <= 0).all():
+            if original.stored.may_act_in(ball):
                 boxes.append(output_range(flow.field, ball))
     return float(max(output_range(centred.lyapunov, box).upper[0] for box in boxes))

@@ -9,7 +9,7 @@ from lyapcert.core.budget import Budget
 from lyapcert.core.rational import integers, rationals
 from lyapcert.core.sets import Box, Polytope
 from lyapcert.engines.exact.cones import Cone, Vector, scale_of, space
-from lyapcert.engines.exact.pieces import OutOfReach
+from lyapcert.engines.exact.pieces import require_time
 
 
 def uncovered_state(
@@ -24,8 +24,7 @@ def uncovered_state(
     walls = [] if region is None else _forms(region.polytope)
     cells = [(space(size + 1, size + 1).halves((0,) * size + (1,))[1], 0)]
     while cells:
-        if budget.expired:
-            raise OutOfReach(budget.reason)
+        require_time(budget)
         cell, index = cells.pop()
         if index < len(rows):
             inside, outside = _divide(cell, rows[index])

@@ -35,6 +35,12 @@ class OutOfReach(LyapcertError):
     """The exact path could not finish. The message says why."""
 
 
+def require_time(budget: Budget) -> None:
+    """Raise `OutOfReach` once the budget has ended."""
+    if budget.expired:
+        raise OutOfReach(budget.reason)
+
+
 @dataclass(frozen=True, eq=False)
 class _Cell:
     """Part of the domain, on which the stages before `stage` are linear.
@@ -91,8 +97,7 @@ def _pieces(graph: Graph, forms: Forms, root: _Cell, budget: Budget) -> Iterator
     constraints = [rows[(span.start <= rows) & (rows < span.stop)] for span in graph.spans]
     cells = [_constrained(root, forms, rows[rows < graph.inputs])]
     while cells:
-        if budget.expired:
-            raise OutOfReach(budget.reason)
+        require_time(budget)
         cell = cells.pop()
         if cell.feasible.empty:
             continue

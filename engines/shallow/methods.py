@@ -11,11 +11,11 @@ from lyapcert.core.arrangements import MOST_STATES
 from lyapcert.core.arrays import Rationals
 from lyapcert.core.budget import Budget
 from lyapcert.core.query import Query
-from lyapcert.engines.exact import replay
+from lyapcert.engines.exact import replay, require_time
 from lyapcert.engines.shallow.dominance import MOST_SHARES, Sharing, dominated
 from lyapcert.engines.shallow.form import Shallow
 from lyapcert.engines.shallow.rays import Degenerate, failing_ray, states_near
-from lyapcert.engines.shallow.shortcuts import Method, Settled, require_time
+from lyapcert.engines.shallow.shortcuts import Method, Settled
 
 
 def methods(query: Query, form: Shallow) -> Iterator[Method]:

@@ -8,7 +8,6 @@ from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.query import Query, Witness
 from lyapcert.core.sets import Directions
-from lyapcert.engines.exact import OutOfReach
 from lyapcert.engines.shallow.form import is_shallow, shallow_form
 
 _MOST_ENTRIES = 2**24
@@ -25,11 +24,6 @@ class Settled:
 
 Method: TypeAlias = tuple[float, Callable[[Budget], Settled | None]]
 """The seconds that it is expected to take, and the call."""
-
-
-def require_time(budget: Budget) -> None:
-    if budget.expired:
-        raise OutOfReach(budget.reason)
 
 
 class Shortcuts:
