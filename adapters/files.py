@@ -4,11 +4,10 @@ import os
 import secrets
 import shutil
 from pathlib import Path
-from typing import TypeAlias
 
 from lyapcert.core.errors import InputError
 
-PathLike: TypeAlias = str | os.PathLike[str]
+type PathLike = str | os.PathLike[str]
 
 
 def write_atomically(path: PathLike, data: bytes | str) -> None:

@@ -4,7 +4,7 @@ import math
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network
@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     import onnx
     import torch
 
-NetworkLike: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | torch.nn.Module | Network"
-Inputs: TypeAlias = int | tuple[int, ...] | list[int] | None
+type NetworkLike = "str | os.PathLike[str] | onnx.ModelProto | torch.nn.Module | Network"
+type Inputs = int | tuple[int, ...] | list[int] | None
 
 _PICKLE_SUFFIXES = {".pt", ".pth", ".pkl", ".pickle", ".ckpt"}
 

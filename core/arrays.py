@@ -1,17 +1,17 @@
 """Array types, and the few operations that treat dense and sparse matrices alike."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
-Floats: TypeAlias = NDArray[np.float64]
-Ints: TypeAlias = NDArray[np.int64]
-Bools: TypeAlias = NDArray[np.bool_]
-Rationals: TypeAlias = NDArray[Any]
+type Floats = NDArray[np.float64]
+type Ints = NDArray[np.int64]
+type Bools = NDArray[np.bool_]
+type Rationals = NDArray[Any]
 """An object array of `Fraction`s or Python integers."""
-Matrix: TypeAlias = Floats | csr_array
+type Matrix = Floats | csr_array
 
 ROUNDOFF = 2.0**-53
 """The largest relative error of one float64 operation."""

@@ -48,6 +48,6 @@ class Budget:
         """Why an expired budget ended."""
         return "it was interrupted" if self.interrupt.is_set() else "the time ran out"
 
-    def within(self, seconds: float) -> "Budget":
+    def within(self, seconds: float) -> Budget:
         """Return a budget that ends after `seconds`, or with this one."""
         return replace(self, deadline=min(self.deadline, time.monotonic() + seconds))

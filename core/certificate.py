@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +13,8 @@ from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 from lyapcert.core.sets import Box
 
-Condition: TypeAlias = Literal["positivity", "decrease", "invariance"]
-Tree: TypeAlias = NDArray[np.uint32]
+type Condition = Literal["positivity", "decrease", "invariance"]
+type Tree = NDArray[np.uint32]
 """Words in preorder, each `step | upper << 3 | sixteenths << 4 | axis << 8`."""
 
 

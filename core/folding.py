@@ -41,7 +41,7 @@ class _Forms:
     value: csr_array
     error: csr_array
 
-    def rows(self, which: Ints | Bools) -> "_Forms":
+    def rows(self, which: Ints | Bools) -> _Forms:
         return _Forms(self.value[which], self.error[which])
 
 

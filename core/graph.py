@@ -160,7 +160,7 @@ class Graph:
                     needed[stage.gates] = True
         return needed
 
-    def with_parameters(self, parameters: Floats) -> "Graph":
+    def with_parameters(self, parameters: Floats) -> Graph:
         """Return the graph with each number that has an origin read again from `parameters`."""
         stages = []
         for stage in self.stages:
@@ -179,7 +179,7 @@ class Graph:
             stages.append(replace(stage, exact=exact, **changes))  # type: ignore[arg-type]
         return replace(self, stages=tuple(stages))
 
-    def with_origins(self, positions: Ints) -> "Graph":
+    def with_origins(self, positions: Ints) -> Graph:
         """Return the graph with parameter i renumbered `positions[i]`; -1 freezes it."""
         lookup = np.append(positions, -1)
         stages = tuple(

@@ -43,7 +43,7 @@ class Network:
     tensors: tuple[Tensor, ...] = ()
     model: Any = None
 
-    def with_parameters(self, parameters: Floats) -> "Network":
+    def with_parameters(self, parameters: Floats) -> Network:
         """Return the network with new `parameters`, each rounded to its tensor's dtype."""
         stored = np.array(parameters, float)
         for tensor in self.tensors:

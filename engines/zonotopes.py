@@ -32,14 +32,14 @@ class Zonotopes:
     slack: Floats
 
     @classmethod
-    def of_boxes(cls, lower: Floats, upper: Floats) -> "Zonotopes":
+    def of_boxes(cls, lower: Floats, upper: Floats) -> Zonotopes:
         """Enclose the (size, batch) boxes, with one generator for each coordinate."""
         radii = np.eye(len(lower))[:, :, None] * (0.5 * upper - 0.5 * lower)
         terms = np.concatenate([(0.5 * lower + 0.5 * upper)[:, None], radii], axis=1)
         return cls(terms, growth(0) * np.maximum(-lower, upper) + _UNDERFLOW)
 
     @classmethod
-    def of_points(cls, points: Floats) -> "Zonotopes":
+    def of_points(cls, points: Floats) -> Zonotopes:
         """Return the (size, batch) points."""
         return cls(points[:, None], np.zeros_like(points))
 
@@ -63,10 +63,10 @@ class Zonotopes:
         finite, centre = np.isfinite(reach), self.terms[:, 0]
         return np.where(finite, centre - reach, -np.inf), np.where(finite, centre + reach, np.inf)
 
-    def select(self, members: Bools | Ints) -> "Zonotopes":
+    def select(self, members: Bools | Ints) -> Zonotopes:
         return Zonotopes(self.terms[:, :, members], self.slack[:, members])
 
-    def mapped(self, weight: Matrix, bias: ArrayLike = 0.0) -> "Zonotopes":
+    def mapped(self, weight: Matrix, bias: ArrayLike = 0.0) -> Zonotopes:
         """Enclose `weight @ x + bias`, even if those are the roundings of the true numbers."""
         return _affine(weight, np.asarray(bias), self.terms, self.slack, self.magnitude)
 
@@ -75,7 +75,7 @@ class Zonotopes:
         least, most = self.mapped(polytope.P, -polytope.q).range
         return np.asarray((least <= 0).all(0)), np.asarray((most <= 0).all(0))
 
-    def plus(self, other: "Zonotopes", position: int) -> "Zonotopes":
+    def plus(self, other: Zonotopes, position: int) -> Zonotopes:
         """Enclose the sum with `other`, whose generators go after the first `position`."""
         shape = (len(self.terms), other.width - 1, self.terms.shape[2])
         before, after = np.split(self.terms, [1 + position], axis=1)
@@ -85,7 +85,7 @@ class Zonotopes:
             terms, (self.slack + other.slack + growth(0) * abs(terms[:, 0])) * (1 + growth(0))
         )
 
-    def reduced(self, kept: int, spare: int) -> "Zonotopes":
+    def reduced(self, kept: int, spare: int) -> Zonotopes:
         """Keep the first `kept` generators and the `spare` largest others, and box the rest.
 
         The box, which takes in the slack, lies along the coordinates or along the principal axes

@@ -21,7 +21,7 @@ _Answer = TypeVar("_Answer", bound=Result)
 _Trained = TypeVar("_Trained", "Repair", "Synthesis")
 
 
-def with_certificate(
+def with_certificate[Answer: Result](
     result: _Answer, path: PathLike | None, make: Callable[[], Certificate | None]
 ) -> _Answer:
     """If there is a `path`, write the certificate of a proved `result` there, and say so."""
@@ -35,7 +35,7 @@ def with_certificate(
     return replace(result, summary=summary, certificate=Path(path))  # type: ignore[call-arg]
 
 
-def with_certificate_of_models(
+def with_certificate_of_models[Trained: ("Repair", "Synthesis")](
     result: _Trained, path: PathLike | None, problem: Problem, budget: Budget
 ) -> _Trained:
     """Certify trained networks as a reader of their files gets them."""

@@ -75,7 +75,7 @@ def _diagnosis(error: BaseException) -> tuple[str, str]:
     return "crashed", f"{trace}lyapcert crashed, and reached no verdict."
 
 
-def command(function: Callable[..., "Result"]) -> click.Command:
+def command(function: Callable[..., Result]) -> click.Command:
     """Make a command of `function`, which calls a verb and returns its result.
 
     Beside its own click parameters, `function` is passed `timeout`, `threads` and `progress`.
@@ -101,13 +101,13 @@ def command(function: Callable[..., "Result"]) -> click.Command:
     return made
 
 
-def _interrupted(seconds: float) -> "Result":
+def _interrupted(seconds: float) -> Result:
     from lyapcert.core.result import Result, Verdict
 
     return Result(verdict=Verdict.UNKNOWN, summary="it was interrupted.", seconds=seconds)
 
 
-def _styled(result: "Result") -> str:
+def _styled(result: Result) -> str:
     colour = {"proved": "green", "refuted": "red", "unknown": "yellow"}[result.verdict]
     label = f"{result.verdict}:"
     return str(result).replace(label, click.style(label, fg=colour, bold=True), 1)

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -33,7 +32,7 @@ __all__ = [
     "require_path",
 ]
 
-ProblemLike: TypeAlias = PathLike | Problem
+type ProblemLike = PathLike | Problem
 
 
 def load_problem(source: ProblemLike) -> Problem:

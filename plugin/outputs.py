@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
 
 import onnx
 
@@ -13,7 +12,7 @@ from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 from lyapcert.inputs import PathLike, check_outputs
 
-Paths: TypeAlias = tuple[Path | None, ...]
+type Paths = tuple[Path | None, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +47,7 @@ class Destination:
         problem: Problem,
         inputs: tuple[Network, ...] = (),
         certificate: PathLike | None = None,
-    ) -> "Destination":
+    ) -> Destination:
         """Refuse, before any work, what `write` could not write or must not overwrite."""
         if controller_out is not None and problem.controller is None:
             raise InputError(

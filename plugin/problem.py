@@ -28,7 +28,7 @@ class Problem(core.Problem):
         time: Literal["discrete", "continuous"],
         modes: Sequence[Mapping[str, ArrayLike]] | None = None,
         controller: Mapping[str, Any] | None = None,
-        dynamics: "NetworkLike | None" = None,
+        dynamics: NetworkLike | None = None,
         equilibrium: ArrayLike | None = None,
         region: Mapping[str, ArrayLike] | None = None,
         eps1: float | None = None,

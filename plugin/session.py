@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from numbers import Integral, Real
-from typing import Any, ParamSpec, TypeAlias, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from threadpoolctl import ThreadpoolController
 
@@ -19,13 +19,15 @@ from lyapcert.core.errors import InputError
 from lyapcert.core.result import Result
 from lyapcert.optional import explaining_missing_packages
 
-Progress: TypeAlias = Callable[[str], None]
+type Progress = Callable[[str], None]
 
 _Arguments = ParamSpec("_Arguments")
 _Answer = TypeVar("_Answer", bound=Result)
 
 
-def verb(function: Callable[_Arguments, _Answer]) -> Callable[_Arguments, _Answer]:
+def verb[**Arguments, Answer: Result](
+    function: Callable[_Arguments, _Answer],
+) -> Callable[_Arguments, _Answer]:
     """Stamp the result of `function` with `seconds`. Explain a missing package or overflow."""
 
     @functools.wraps(function)

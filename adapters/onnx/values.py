@@ -49,7 +49,7 @@ class Value:
             raise TypeError(f"found {self.dtype} where an integer or boolean tensor belongs")
         return self.data
 
-    def like(self, data: ArrayLike) -> "Value":
+    def like(self, data: ArrayLike) -> Value:
         """Return a tensor of the same type with other elements."""
         return Value(np.asarray(data), self.dtype)
 

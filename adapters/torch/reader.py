@@ -128,7 +128,7 @@ class Mirror:
             inputs = [torch.tensor(x, dtype=like.dtype, device=like.device) for x in probe]
             return record(self._module, inputs, self._name)
 
-    def _lower(self, recording: Recording) -> "_Lowered":
+    def _lower(self, recording: Recording) -> _Lowered:
         names = _operand_names(self._module, recording)
         model = export(recording, names, self._name)
         try:
@@ -138,7 +138,7 @@ class Mirror:
         others = [self._record(probe) for probe in self._probes[1:]]
         for other in others:
             if other.structure != recording.structure or not all(
-                map(torch.equal, other.operands, recording.operands)
+                map(torch.equal, other.operands, recording.operands, strict=False)
             ):
                 raise InputError(
                     f"{self._name} is not one fixed function of its input, even in evaluation "

@@ -36,7 +36,7 @@ def read_instances(source: PathLike) -> list[Instance]:
             if not 0 < float(timeout) < math.inf:
                 raise ValueError
             instances.append(Instance(_found(path, network), _found(path, asked), float(timeout)))
-    except (ValueError, OSError, csv.Error):
+    except ValueError, OSError, csv.Error:
         raise InputError(
             f"{path}, line {rows.line_num}: expected a network, a property and a timeout in "
             "seconds, separated by commas, as in net.onnx,prop.vnnlib,60."

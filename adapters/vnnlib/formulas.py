@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 from fractions import Fraction
-from typing import TypeAlias
 
 from lyapcert.adapters.vnnlib.syntax import Refusal, Term, shown
 from lyapcert.core.properties import Case, Inequality, Limit
@@ -18,7 +17,7 @@ MAX_ATOMS = 10_000_000
 _NUMBER = re.compile(r"[-+]?(\d{1,400}\.?\d{0,1200}|\.\d{1,1200})([eE][-+]?\d{1,3})?", re.ASCII)
 _MAX_BITS = 8192
 _ONE = -1
-_Linear: TypeAlias = dict[int, Fraction]
+type _Linear = dict[int, Fraction]
 """Factors by variable, with the constant under `_ONE`."""
 
 # For each comparison of a with b, its alternatives, each a conjunction of (sign of a - b, strict).

@@ -6,7 +6,6 @@ import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeAlias
 
 from lyapcert.core.errors import InputError
 
@@ -15,7 +14,7 @@ MAX_DEPTH = 200
 
 _TOKEN = re.compile(r';[^\r\n]*|([()]|"[^"]*"|[^\s()\[;]*\s*\[[^\]()]*\]|[^\s();]+)')
 
-Term: TypeAlias = "str | list[Term]"
+type Term = "str | list[Term]"
 
 
 class Refusal(Exception):

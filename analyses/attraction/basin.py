@@ -35,7 +35,7 @@ class Rays:
     heights: Floats
 
     @classmethod
-    def cast(cls, lyapunov: Graph, centre: Floats, box: Box, nearest: float = 1e-6) -> "Rays":
+    def cast(cls, lyapunov: Graph, centre: Floats, box: Box, nearest: float = 1e-6) -> Rays:
         """Sample V from the share `nearest` of each segment on."""
         size = len(centre)
         directions = Directions(size).sample(np.random.default_rng(0), _RAYS)

@@ -38,7 +38,7 @@ class Reading:
     def roundoff(self) -> float:
         return max(snapshot.template.roundoff for snapshot in self.snapshots)
 
-    def equals(self, other: "Reading") -> bool:
+    def equals(self, other: Reading) -> bool:
         """Whether both hold the same functions."""
         return self.tuning is other.tuning and np.array_equal(self.parameters, other.parameters)
 
@@ -113,7 +113,7 @@ class Trainee:
         if (
             self._tuning is None
             or self._tuning.networks != networks
-            or not all(map(np.array_equal, self._tuning.writable, writable))
+            or not all(map(np.array_equal, self._tuning.writable, writable, strict=False))
         ):
             self._tuning = Tuning(self._problem, networks, self.kinks, writable)
         return Reading(self._tuning, snapshots, np.concatenate([s.parameters for s in snapshots]))

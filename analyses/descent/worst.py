@@ -6,7 +6,7 @@ gives the maximiser to full precision, and the duals that say how it moves with 
 
 import math
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from lyapcert.core.sets import Box
 from lyapcert.engines import search
 from lyapcert.engines.pieces import Vertices, climb, parameter_gradients
 
-Engine: TypeAlias = Literal["search", "milp"]
+type Engine = Literal["search", "milp"]
 
 _NUDGE = 1e-11
 """As a share of the box, far enough to leave a kink and too little to show in a gradient."""

@@ -1,7 +1,6 @@
 """Ball arithmetic on Arb, in which every result encloses the true one."""
 
 from collections.abc import Callable
-from typing import TypeAlias
 
 import numpy as np
 from flint import arb, arb_mat, fmpq
@@ -13,7 +12,7 @@ from lyapcert.core.rational import rationals
 PRECISION = 768
 """Bits. A product of hundreds of rotations may lose half a bit to each."""
 
-Equations: TypeAlias = Callable[[list[arb]], tuple[arb_mat, arb_mat]]
+type Equations = Callable[[list[arb]], tuple[arb_mat, arb_mat]]
 """Encloses a smooth F, as a column, and its Jacobian on a vector of balls."""
 
 _NEWTON_STEPS = 14

@@ -27,7 +27,7 @@ class Pair:
     rise: Box
 
     @classmethod
-    def of(cls, graph: Graph, points: Floats) -> "Pair":
+    def of(cls, graph: Graph, points: Floats) -> Pair:
         """Enclose the differences: exactly rounded where that is possible and affordable."""
         run = _difference(*(Box(x, x) for x in points))
         if not _is_exact(graph):

@@ -24,7 +24,7 @@ class Slopes:
     graph: Graph
 
     @classmethod
-    def on_box(cls, graph: Graph, box: Box | None, budget: Budget) -> "Slopes":
+    def on_box(cls, graph: Graph, box: Box | None, budget: Budget) -> Slopes:
         """Narrow the slopes to those taken on `box`, whose fixed coordinates then drop out."""
         if box is None:
             return cls(graph)
@@ -37,7 +37,7 @@ class Slopes:
         free = (box.lower < box.upper).astype(float)
         return cls(graph if free.all() else compose(affine_graph(diagonals(free[None])), graph))
 
-    def along(self, directions: Floats) -> "Slopes":
+    def along(self, directions: Floats) -> Slopes:
         """Return the stand-in for one or several linear functions of the outputs."""
         return Slopes(compose(self.graph, affine_graph(np.atleast_2d(directions))))
 

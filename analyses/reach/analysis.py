@@ -1,6 +1,6 @@
 """Reachability of a problem, from the choice of method to the verdict."""
 
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from lyapcert.core.sets import Polytope
 from lyapcert.encoders.trajectories import Hazard
 from lyapcert.engines.exact import OutOfReach, uncovered_state
 
-Method: TypeAlias = Literal["search", "sdp", "lipschitz"]
+type Method = Literal["search", "sdp", "lipschitz"]
 
 _COVERAGE_SECONDS = 2.0
 

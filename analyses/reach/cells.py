@@ -36,7 +36,7 @@ class Cells:
     depth: Ints
 
     @classmethod
-    def root(cls, system: System) -> "Cells":
+    def root(cls, system: System) -> Cells:
         """Return the one cell that holds every trajectory."""
         box = system.inputs(min(system.steps, _DISTURBANCE_COORDINATES // system.states))
         modes = np.full((1, system.steps), _FREE)
@@ -45,10 +45,10 @@ class Cells:
     def __len__(self) -> int:
         return len(self.depth)
 
-    def __getitem__(self, index: Bools | Ints | slice) -> "Cells":
+    def __getitem__(self, index: Bools | Ints | slice) -> Cells:
         return Cells(self.lower[index], self.upper[index], self.modes[index], self.depth[index])
 
-    def __add__(self, other: "Cells") -> "Cells":
+    def __add__(self, other: Cells) -> Cells:
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
         return Cells(*(np.concatenate(pair) for pair in pairs))
 
@@ -56,7 +56,7 @@ class Cells:
         """Say which of the (cells, k) pieces of advice can be followed."""
         return np.asarray(((axis >= 0) | (fork >= 0)) & (self.depth[:, None] < _DEEPEST))
 
-    def split(self, axis: Ints, fork: Ints, modes: int) -> tuple["Cells", Ints]:
+    def split(self, axis: Ints, fork: Ints, modes: int) -> tuple[Cells, Ints]:
         """Return the parts, and the cell that each came from.
 
         A cell is halved along `axis`, or takes each mode at step `fork`; -1 rules either out.

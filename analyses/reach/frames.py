@@ -20,7 +20,7 @@ class Frame:
     within: Polytope
 
     @classmethod
-    def around(cls, directions: Floats, supports: Floats) -> "Frame":
+    def around(cls, directions: Floats, supports: Floats) -> Frame:
         """Cover `slabs(directions, supports)`. Rows n to 2 n must be nearly orthonormal axes.
 
         With x = axes.T @ y, y differs from axes @ x by (I - axes @ axes.T) y.

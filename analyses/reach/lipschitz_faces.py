@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 
@@ -25,7 +24,7 @@ from lyapcert.core.rounding import FLOOR, growth, upward
 from lyapcert.core.sets import Box, Polytope
 from lyapcert.engines.zonotopes import Zonotopes, propagate
 
-Values: TypeAlias = Callable[[Floats], Zonotopes]
+type Values = Callable[[Floats], Zonotopes]
 """Encloses a function at the columns of an (n, batch) array."""
 
 _MOST_BOXES = 8192

@@ -36,12 +36,12 @@ class _Frontier:
     axis: Ints
     fork: Ints
 
-    def __getitem__(self, index: Bools | Ints) -> "_Frontier":
+    def __getitem__(self, index: Bools | Ints) -> _Frontier:
         return _Frontier(
             self.cells[index], self.supports[index], self.axis[index], self.fork[index]
         )
 
-    def __add__(self, other: "_Frontier") -> "_Frontier":
+    def __add__(self, other: _Frontier) -> _Frontier:
         return _Frontier(
             self.cells + other.cells,
             np.concatenate([self.supports, other.supports]),
@@ -65,7 +65,7 @@ class _Faces:
     attained: Floats
 
     @classmethod
-    def of(cls, runs: Trajectories, budget: Budget) -> "_Faces":
+    def of(cls, runs: Trajectories, budget: Budget) -> _Faces:
         starts, *clouds = runs.states
         directions = np.tile(template(starts, starts), (len(clouds), 1, 1))
         reached = np.full((len(clouds), 2 * directions.shape[1]), -np.inf)

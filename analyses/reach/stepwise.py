@@ -4,7 +4,6 @@ Reach-SDP and ReachLipBnB work like this. They differ in how they bound a face.
 """
 
 from collections.abc import Callable
-from typing import TypeAlias
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from lyapcert.core.rounding import upward
 from lyapcert.core.sets import Box, Polytope
 from lyapcert.engines.zonotopes import Zonotopes
 
-FaceBounds: TypeAlias = Callable[[Frame, Floats], Floats]
+type FaceBounds = Callable[[Frame, Floats], Floats]
 """Bounds the undisturbed successors of a frame along (k, n) directions, and then against them."""
 
 

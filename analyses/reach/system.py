@@ -35,7 +35,7 @@ class System:
     entry: Frame | None = None
 
     @classmethod
-    def of(cls, problem: Problem) -> "System":
+    def of(cls, problem: Problem) -> System:
         """Raise InputError unless `problem` asks a reachability question."""
         if not problem.discrete:
             raise InputError(

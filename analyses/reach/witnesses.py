@@ -46,7 +46,7 @@ class Violation:
     @classmethod
     def of(
         cls, hazard: Hazard, states: Rationals, modes: Sequence[int], pushes: Rationals | None
-    ) -> "Violation":
+    ) -> Violation:
         rounded = states.astype(float)
         return cls(
             condition=hazard.condition,

@@ -20,7 +20,7 @@ class Rows:
     gradients: Floats
     excess: Floats
 
-    def after(self, step: Floats) -> "Rows":
+    def after(self, step: Floats) -> Rows:
         """Return the conditions on a further step."""
         return Rows(self.gradients, self.excess + self.gradients @ step)
 

@@ -79,7 +79,7 @@ class Attempts:
             proof = Proof(network, answer)
             self.proof = proof if self.proof is None or proof.rate > self.proof.rate else self.proof
 
-    def relaxed(self) -> "Attempts":
+    def relaxed(self) -> Attempts:
         """Return attempts at any rate at all, starting from the best candidate of these."""
         attempts = Attempts(replace(self.problem, eps2=None), self.budget, True, self.best)
         if self.best.rate > 0:

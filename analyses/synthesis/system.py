@@ -96,12 +96,12 @@ class System:
         pace = float(np.median(sizes) or sizes.max() or 1.0)
         return min(pace, 1.0) if self.discrete else pace
 
-    def transformed(self, basis: Floats) -> "System":
+    def transformed(self, basis: Floats) -> System:
         """Return the system in the coordinates basis @ y."""
         cones = tuple(cone.transformed(basis) for cone in self.cones)
         return replace(self, cones=cones, basis=basis @ self.basis)
 
-    def along(self, axes: Floats) -> "System":
+    def along(self, axes: Floats) -> System:
         """Return the system in the coordinates whose axes are the columns of `axes`."""
         return self.transformed(np.linalg.inv(axes).astype(float))
 

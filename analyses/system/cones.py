@@ -50,7 +50,7 @@ class Cone:
         heights = self.P @ d.T
         return np.asarray((heights <= _ON_BOUNDARY).all(0) | (heights >= -_ON_BOUNDARY).all(0))
 
-    def transformed(self, basis: Floats) -> "Cone":
+    def transformed(self, basis: Floats) -> Cone:
         """Return the cone in the coordinates basis @ d, rounded."""
         inverse = np.linalg.inv(basis)
         return Cone(self.mode, basis @ self.A @ inverse, self.P @ inverse)

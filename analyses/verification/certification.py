@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,7 +28,7 @@ from lyapcert.engines.search import tree
 if TYPE_CHECKING:
     from lyapcert.analyses.attraction.analysis import Attraction
 
-_Proofs: TypeAlias = Sequence[tuple[Obligation, search.Proof]]
+type _Proofs = Sequence[tuple[Obligation, search.Proof]]
 
 recording_search = partial(search.decide, record=True)
 
@@ -60,7 +60,7 @@ def certify(
 
 
 def certify_attraction(
-    problem: Problem, network: Network, proved: "Attraction", budget: Budget
+    problem: Problem, network: Network, proved: Attraction, budget: Budget
 ) -> Certificate | None:
     """Return the certificate of a `proved` region, or None if time left it without its eps."""
     if proved.eps1 is None or proved.eps2 is None or proved.centred is None:

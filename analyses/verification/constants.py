@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 from lyapcert.core.rational import round_down
 from lyapcert.core.result import Verdict
@@ -16,7 +16,7 @@ _HALVINGS = 4
 
 
 @dataclass(frozen=True)
-class Trial(Generic[Evidence]):
+class Trial[Evidence]:
     """One condition, decided at one eps.
 
     Attributes:
@@ -31,14 +31,14 @@ class Trial(Generic[Evidence]):
 
 
 @dataclass(frozen=True)
-class Range(Generic[Evidence]):
+class Range[Evidence]:
     """The trial that answers the question, and an eps that fails (inf if none was seen to)."""
 
     trial: Trial[Evidence]
     upper: float
 
 
-def find_eps(
+def find_eps[Evidence](
     attempt: Callable[[float | None], Trial[Evidence]], estimate: float, tolerance: float = math.inf
 ) -> Range[Evidence]:
     """Prove an eps within a relative `tolerance` of the largest, or show that none is positive.

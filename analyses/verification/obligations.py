@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cache
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 
@@ -26,8 +26,8 @@ from lyapcert.encoders.localise import localise
 from lyapcert.encoders.lyapunov.conditions import decrease, decrease_by_secants, positivity
 from lyapcert.encoders.lyapunov.sublevel import confined, depth, overshoots, walls
 
-Condition: TypeAlias = Literal["positivity", "decrease"]
-Requirement: TypeAlias = Condition | Literal["invariance"]
+type Condition = Literal["positivity", "decrease"]
+type Requirement = Condition | Literal["invariance"]
 
 _SMALL_STEP = 0.2
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import TypeAlias
 
 import numpy as np
 
@@ -27,8 +26,8 @@ from lyapcert.core.sets import Directions
 from lyapcert.encoders.lyapunov.conditions import decrease
 from lyapcert.engines import search
 
-Engine: TypeAlias = Callable[[Sequence[Query], Budget], Decision]
-Observer: TypeAlias = Callable[[Condition, float | None, Decision], None]
+type Engine = Callable[[Sequence[Query], Budget], Decision]
+type Observer = Callable[[Condition, float | None, Decision], None]
 
 _SAMPLES = 2048
 

@@ -1,7 +1,5 @@
 """Storing a case as a problem and a ReLU network, in awkward ways that keep its function."""
 
-from typing import TypeAlias
-
 import numpy as np
 from scipy.linalg import block_diag
 
@@ -12,7 +10,7 @@ from lyapcert.core.network import Network
 from lyapcert.core.problem import Mode, Problem
 from lyapcert.core.sets import Box, Polytope
 
-Layers: TypeAlias = tuple[list[np.ndarray], list[np.ndarray]]
+type Layers = tuple[list[np.ndarray], list[np.ndarray]]
 """The weights and the biases of a perceptron."""
 
 _ORDERS = 100

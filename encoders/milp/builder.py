@@ -1,7 +1,6 @@
 """Assembling a program from blocks of variables and rows."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,11 +12,11 @@ from lyapcert.core.graph import Graph
 from lyapcert.core.sets import Box
 from lyapcert.encoders.milp.program import Program
 
-Term: TypeAlias = tuple[Matrix | float, Ints]
+type Term = tuple[Matrix | float, Ints]
 """`matrix @ variables`; with a scalar or a vector for the matrix, the elementwise product."""
-Bounder: TypeAlias = Callable[[Graph, Sequence[Box]], Sequence[Box]]
+type Bounder = Callable[[Graph, Sequence[Box]], Sequence[Box]]
 """For each box of a graph's inputs, bounds on the input z of every signal. They may be infinite."""
-Tightener: TypeAlias = Callable[[Program, Ints], Box]
+type Tightener = Callable[[Program, Ints], Box]
 """Bounds on some variables over the feasible set of a program."""
 
 

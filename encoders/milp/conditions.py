@@ -4,7 +4,6 @@ Each returns its variables by name. "violation" is the one to maximise; an omitt
 """
 
 from collections.abc import Callable
-from typing import TypeAlias
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from lyapcert.encoders.dynamics import control_law
 from lyapcert.encoders.milp.blocks import dv_chain, mode_disjunction, network, one_norm
 from lyapcert.encoders.milp.builder import ProgramBuilder
 
-KinkBounder: TypeAlias = Callable[[Box], Box | None]
+type KinkBounder = Callable[[Box], Box | None]
 """For a box of states, bounds on the inputs of V's bending units, if it has any for that box."""
 
 

@@ -42,7 +42,7 @@ class Program:
     def binaries(self) -> int:
         return int(self.binary.sum())
 
-    def relaxed(self) -> "Program":
+    def relaxed(self) -> Program:
         """Return the linear program in which the binaries may be fractional."""
         return replace(self, binary=np.zeros_like(self.binary))
 
@@ -62,7 +62,7 @@ class Program:
     def _columns(self) -> csc_array:
         return self.matrix.T
 
-    def equilibrated(self, keep: Ints | None = None) -> tuple["Program", Floats]:
+    def equilibrated(self, keep: Ints | None = None) -> tuple[Program, Floats]:
         """Return the same program in v / scales, and the scales, which are powers of two.
 
         Solvers' tolerances are absolute, so each bounded variable but those to `keep`, and then

@@ -32,26 +32,26 @@ class Forms:
     def extent(self) -> Floats:
         return magnitude(np.abs(self.rows).sum(1) + self.error)
 
-    def __getitem__(self, which: Ints) -> "Forms":
+    def __getitem__(self, which: Ints) -> Forms:
         return Forms(self.rows[which], self.error[which])
 
-    def __add__(self, other: "Forms") -> "Forms":
+    def __add__(self, other: Forms) -> Forms:
         error = self.error + other.error + growth(1) * (self.extent + other.extent)
         return Forms(self.rows + other.rows, error)
 
-    def times(self, factors: ArrayLike) -> "Forms":
+    def times(self, factors: ArrayLike) -> Forms:
         """Scale each form. A single form is repeated for each factor."""
         factors = np.atleast_1d(np.asarray(factors, float))
         error = magnitude(factors) * (self.error + growth(1) * self.extent)
         return Forms(factors[:, None] * self.rows, error)
 
-    def mapped(self, weight: Matrix) -> "Forms":
+    def mapped(self, weight: Matrix) -> Forms:
         """Return `weight @ self`."""
         weight = dense(weight)
         error = magnitude(weight) @ (self.error + growth(len(self.error)) * self.extent)
         return Forms(weight @ self.rows, error)
 
-    def normalised(self) -> "Forms":
+    def normalised(self) -> Forms:
         """Scale each form to a size near 1, unless it is mostly error. That keeps its sign."""
         return self.times(1 / (np.linalg.norm(self.rows, axis=1) + 1e6 * self.error + FLOOR))
 

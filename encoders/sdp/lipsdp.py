@@ -25,7 +25,7 @@ class _Rows:
     value: Floats
     error: Floats
 
-    def times(self, matrix: Floats) -> "_Rows":
+    def times(self, matrix: Floats) -> _Rows:
         spread = self.error + growth(matrix.shape[1]) * magnitude(self.value)
         return _Rows(matrix @ self.value, magnitude(matrix) @ magnitude(spread))
 

@@ -25,16 +25,16 @@ class Nodes:
     def __len__(self) -> int:
         return len(self.upper)
 
-    def __getitem__(self, rows: Ints | Bools | slice) -> "Nodes":
+    def __getitem__(self, rows: Ints | Bools | slice) -> Nodes:
         choice = Choice(*(array[rows] for array in self.choice))
         return Nodes(self.sides[rows], choice, self.upper[rows])
 
-    def __add__(self, other: "Nodes") -> "Nodes":
+    def __add__(self, other: Nodes) -> Nodes:
         choice = Choice(*map(np.vstack, zip(self.choice, other.choice, strict=True)))
         upper = np.append(self.upper, other.upper)
         return Nodes(np.vstack([self.sides, other.sides]), choice, upper)
 
-    def split(self, units: Ints) -> "Nodes":
+    def split(self, units: Ints) -> Nodes:
         """Return every node's child with z <= 0 at its one of `units`, then those with z >= 0."""
         children = self + self
         children.sides[np.arange(len(children)), np.tile(units, 2)] = np.repeat([-1, 1], len(self))

@@ -29,7 +29,7 @@ class Bounds:
         planes: For each row, an upper bound that is linear in (1, the scaled coordinates).
     """
 
-    def __init__(self, program: Program, box: Box, parent: "Bounds | None" = None) -> None:
+    def __init__(self, program: Program, box: Box, parent: Bounds | None = None) -> None:
         self.program = program
         ratios = [value.as_integer_ratio() for value in (*box.lower, *box.upper)]
         self.scale: int = math.lcm(parent.scale if parent else 1, *(q * _GRID for _, q in ratios))
@@ -72,7 +72,7 @@ class Bounds:
         one, *t = np.eye(1 + free.sum(), dtype=object)
         return contradictory([*planes, *t, *(one - axis for axis in t)], [one])
 
-    def _tighten(self, index: int, layer: Layer, parent: "Bounds | None") -> None:
+    def _tighten(self, index: int, layer: Layer, parent: Bounds | None) -> None:
         """Bound the inputs of the layer's open kinks, and enclose each kink between two lines."""
         rows = []
         for row in np.flatnonzero(self.sides[layer.signals] == 0).tolist():

@@ -6,13 +6,12 @@ next are the coordinates, and each later one is a kink.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from flint import fmpq
 
 from lyapcert.engines.checker.system import ONE, ZERO, Function, Unit
 
-Form: TypeAlias = dict[int, fmpq]
+type Form = dict[int, fmpq]
 
 
 def combine(*terms: tuple[fmpq, Form], constant: fmpq = ZERO) -> Form:

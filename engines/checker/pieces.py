@@ -31,7 +31,7 @@ class Cell:
     def empty(self) -> bool:
         return contradictory(self.weak, self.strict)
 
-    def where(self, *rows: Rationals, strictly: bool = False) -> "Cell":
+    def where(self, *rows: Rationals, strictly: bool = False) -> Cell:
         if strictly:
             return replace(self, strict=(*self.strict, *rows))
         return replace(self, weak=(*self.weak, *rows))

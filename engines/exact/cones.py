@@ -8,16 +8,15 @@ import math
 from dataclasses import dataclass
 from fractions import Fraction
 from operator import mul
-from typing import TypeAlias
 
 from lyapcert.core.arrays import Rationals
 from lyapcert.core.rational import integers
 
-Vector: TypeAlias = tuple[int, ...]
+type Vector = tuple[int, ...]
 
 
 def dot(a: Vector, b: Vector) -> int:
-    return sum(map(mul, a, b))
+    return sum(map(mul, a, b, strict=False))
 
 
 def negated(vector: Vector) -> Vector:
@@ -58,7 +57,7 @@ class Cone:
         values = [dot(form, ray) for ray in self.rays]
         return any(value < 0 for value in values), any(value > 0 for value in values)
 
-    def halves(self, form: Vector) -> tuple["Cone", "Cone"]:
+    def halves(self, form: Vector) -> tuple[Cone, Cone]:
         """Return the closed parts on which a linear form is <= 0 and >= 0."""
         for index, line in enumerate(self.lines):
             if rate := dot(form, line):
@@ -82,7 +81,7 @@ class Cone:
             return False
         return sum(bits & common == common for bits in self.tight) == 2
 
-    def _across(self, form: Vector, index: int, line: Vector, rate: int) -> tuple["Cone", "Cone"]:
+    def _across(self, form: Vector, index: int, line: Vector, rate: int) -> tuple[Cone, Cone]:
         """Cut through a line: slide all else onto the plane, and keep half of the line."""
 
         def slid(vector: Vector) -> Vector:
@@ -94,7 +93,7 @@ class Cone:
         lower, upper = ([*shared, (ray, bit - 1)] for ray in (negated(line), line))
         return self._after_cut(lines, lower), self._after_cut(lines, upper)
 
-    def _after_cut(self, lines: tuple[Vector, ...], rays: list[tuple[Vector, int]]) -> "Cone":
+    def _after_cut(self, lines: tuple[Vector, ...], rays: list[tuple[Vector, int]]) -> Cone:
         vectors, tight = zip(*rays, strict=True) if rays else ((), ())
         return Cone(lines, vectors, tight, self.cuts + 1, self.dimension)
 

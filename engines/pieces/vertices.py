@@ -31,10 +31,10 @@ class Vertices:
     on_values: Floats
     on_inputs: Floats
 
-    def __getitem__(self, which: Ints | slice) -> "Vertices":
+    def __getitem__(self, which: Ints | slice) -> Vertices:
         return Vertices(*(r[which] for r in self._rows), *(c[:, which] for c in self._columns))
 
-    def join(self, other: "Vertices") -> "Vertices":
+    def join(self, other: Vertices) -> Vertices:
         """Return both batches as one."""
         columns = map(np.hstack, zip(self._columns, other._columns, strict=True))
         return Vertices(*map(np.concatenate, zip(self._rows, other._rows, strict=True)), *columns)

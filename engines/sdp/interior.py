@@ -29,7 +29,7 @@ class _Point:
     dual: Floats
     signs: Floats
 
-    def moved(self, step: "_Point", length: float, dual_length: float) -> "_Point":
+    def moved(self, step: _Point, length: float, dual_length: float) -> _Point:
         return _Point(
             self.y + length * step.y,
             self.slack + length * step.slack,

@@ -6,7 +6,7 @@ removes a rounding.
 """
 
 import operator
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
 from numba import njit, types
@@ -14,8 +14,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 WIDTH = 8
-Pointer: TypeAlias = Any
-Lanes: TypeAlias = Any
+type Pointer = Any
+type Lanes = Any
 
 kernel = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 """The decorator of functions that only compiled code calls."""

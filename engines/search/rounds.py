@@ -67,7 +67,7 @@ class Rounds(ABC):
         """Estimate the time of `nodes` like those of `task`. A clock would make runs differ."""
         return 0.01 * nodes * len(self._program(task).weights) / _FIRST_EFFORT
 
-    def walks(self) -> Generator[tuple[Task, Outcome], None, None]:
+    def walks(self) -> Generator[tuple[Task, Outcome]]:
         """Yield finished walks until no task or no time is left. Small searches use no threads."""
         if not kernel_ready(self.budget):
             return

@@ -25,9 +25,9 @@ class Subtree:
 
     log: NDArray[np.int32] = field(default_factory=lambda: np.array([OPEN], np.int32))
     secant: bool = False
-    children: list["Subtree"] = field(default_factory=list)
+    children: list[Subtree] = field(default_factory=list)
 
-    def joined(self) -> tuple[NDArray[np.int32], list["Subtree"]]:
+    def joined(self) -> tuple[NDArray[np.int32], list[Subtree]]:
         """Return the log of the whole tree, and the subtree that each of its OPEN leaves awaits."""
         if not self.children and self.log[0] != OPEN:
             return self.log, []

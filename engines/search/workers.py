@@ -8,7 +8,7 @@ import threading
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from functools import cache, partial
 from importlib.metadata import version
-from typing import Any, TypeAlias
+from typing import Any
 from weakref import WeakSet
 
 import numpy as np
@@ -20,7 +20,7 @@ from lyapcert.engines.search.entry import Outcome, search_box
 from lyapcert.engines.search.programs import Program, allocate
 from lyapcert.engines.search.tree import Goal
 
-Job: TypeAlias = tuple[Program, Box, float, Goal]
+type Job = tuple[Program, Box, float, Goal]
 """The arguments of `search_box`, after the workspace."""
 
 _POLL_SECONDS = 0.05
@@ -42,7 +42,7 @@ class Workers:
         largest = max(program.weights.nbytes for program in programs)
         self._pool = ThreadPoolExecutor(max(1, min(budget.threads, int(_MEMORY / (4 * largest)))))
 
-    def __enter__(self) -> "Workers":
+    def __enter__(self) -> Workers:
         return self
 
     def __exit__(self, *_: object) -> None:

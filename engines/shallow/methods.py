@@ -43,7 +43,7 @@ def _sharing(form: Shallow) -> Sharing | None:
     try:
         with np.errstate(all="raise", under="ignore"):
             return Sharing(form)
-    except (np.linalg.LinAlgError, FloatingPointError):
+    except np.linalg.LinAlgError, FloatingPointError:
         return None
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
@@ -22,7 +21,7 @@ class Settled:
     shares: Floats | None = None
 
 
-Method: TypeAlias = tuple[float, Callable[[Budget], Settled | None]]
+type Method = tuple[float, Callable[[Budget], Settled | None]]
 """The seconds that it is expected to take, and the call."""
 
 

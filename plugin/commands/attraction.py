@@ -14,6 +14,6 @@ from lyapcert.console import command
 @click.argument("network")
 @certificate_option
 @click.option("--plot", metavar="FILE", help="Draw the set, trajectories and what limits it.")
-def attraction(**arguments: Any) -> "lyapcert.Result":
+def attraction(**arguments: Any) -> lyapcert.Result:
     """Prove the largest region of attraction that is a sublevel set of NETWORK."""
     return lyapcert.attraction(**arguments)

@@ -12,6 +12,6 @@ from lyapcert.console import command
 @click.argument("problem")
 @click.argument("network")
 @click.argument("certificate")
-def check(**arguments: Any) -> "lyapcert.Result":
+def check(**arguments: Any) -> lyapcert.Result:
     """Check the proof in CERTIFICATE, in exact arithmetic."""
     return lyapcert.check(**arguments)

@@ -22,6 +22,6 @@ from lyapcert.console import command
     help="Where a MILP's state lies. [default: boundary, or box with a region]",
 )
 @bounds_option
-def export(**arguments: Any) -> "lyapcert.Result":
+def export(**arguments: Any) -> lyapcert.Result:
     """Write the Lyapunov conditions for another solver."""
     return lyapcert.export(**arguments)

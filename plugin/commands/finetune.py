@@ -16,6 +16,6 @@ from lyapcert.console import command
 @click.option("--controller-out", metavar="FILE", help="Tune the controller too, and write it.")
 @certificate_option
 @click.option("--seed", default=0, show_default=True, help="The same seed gives the same network.")
-def finetune(**arguments: Any) -> "lyapcert.Result":
+def finetune(**arguments: Any) -> lyapcert.Result:
     """Change the weights of NETWORK until it is proved for PROBLEM."""
     return lyapcert.finetune(**arguments)

@@ -26,6 +26,6 @@ def _entries(_: click.Context, __: click.Parameter, text: str | None) -> list[st
     help="By default, the tightest that fits the timeout.",
 )
 @click.option("--inputs", type=int, metavar="N", help="For a network that leaves its size open.")
-def lipschitz(**arguments: Any) -> "lyapcert.Result":
+def lipschitz(**arguments: Any) -> lyapcert.Result:
     """Bound the Lipschitz constant of NETWORK, everywhere or on a box."""
     return lyapcert.lipschitz(**arguments)

@@ -25,6 +25,6 @@ from lyapcert.console import command
     "[default: 0.01 / states, with a few seconds' work at most]",
 )
 @click.option("--plot", metavar="FILE", help="Draw the sets over simulations.")
-def reach(**arguments: Any) -> "lyapcert.Result":
+def reach(**arguments: Any) -> lyapcert.Result:
     """Enclose the reachable states of PROBLEM, and check its `avoid` and `goal`."""
     return lyapcert.reach(**arguments)

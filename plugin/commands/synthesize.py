@@ -31,6 +31,6 @@ def _widths(text: str) -> tuple[int, ...]:
 @click.option("--controller-out", metavar="FILE", help="Tune the controller too, and write it.")
 @certificate_option
 @click.option("--seed", default=0, show_default=True, help="The same seed gives the same network.")
-def synthesize(**arguments: Any) -> "lyapcert.Result":
+def synthesize(**arguments: Any) -> lyapcert.Result:
     """Find a proved Lyapunov network for PROBLEM, or show that it is unstable."""
     return lyapcert.synthesize(**arguments)

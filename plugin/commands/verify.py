@@ -28,6 +28,6 @@ from lyapcert.console import command
     "--checkpoint", metavar="FILE", help="Save a stopped search here, and resume from it."
 )
 @scheduler_option
-def verify(**arguments: Any) -> "lyapcert.Result":
+def verify(**arguments: Any) -> lyapcert.Result:
     """Prove or refute that NETWORK is a Lyapunov function of PROBLEM."""
     return lyapcert.verify(**arguments)

@@ -14,6 +14,6 @@ from lyapcert.console import command
 @click.argument("property", required=False)
 @click.option("--result", metavar="FILE", help="Write VNN-COMP's result file, or the table as CSV.")
 @scheduler_option
-def vnnlib(**arguments: Any) -> "lyapcert.Result":
+def vnnlib(**arguments: Any) -> lyapcert.Result:
     """Decide a VNN-LIB PROPERTY of NETWORK, or run an instances.csv given alone."""
     return lyapcert.vnnlib(**arguments)

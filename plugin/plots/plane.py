@@ -27,7 +27,7 @@ class Plane:
     shown: list[int]
 
     @classmethod
-    def through(cls, anchor: Floats, window: Box) -> "Plane":
+    def through(cls, anchor: Floats, window: Box) -> Plane:
         """Show the coordinates in which `anchor` is farthest from the window's centre."""
         offset = np.abs(anchor - window.centre) / (window.upper - window.lower)
         return cls(window, anchor, sorted(np.argsort(-offset, kind="stable")[:2].tolist()))

@@ -54,7 +54,7 @@ class Repair(Result):
     verification: Verification | None = field(default=None, metadata=HIDDEN, repr=False)
     model: onnx.ModelProto = field(metadata=HIDDEN, repr=False)
     controller_model: onnx.ModelProto | None = field(default=None, metadata=HIDDEN, repr=False)
-    module: "torch.nn.Module | None" = field(default=None, metadata=HIDDEN, repr=False)
+    module: torch.nn.Module | None = field(default=None, metadata=HIDDEN, repr=False)
 
 
 @verb
@@ -138,7 +138,7 @@ def _when_stalled(problem: Problem, trained: Trained) -> str:
     )
 
 
-def _tuned_module(source: NetworkLike, network: Network) -> "torch.nn.Module | None":
+def _tuned_module(source: NetworkLike, network: Network) -> torch.nn.Module | None:
     if "torch" not in sys.modules or not isinstance(source, sys.modules["torch"].nn.Module):
         return None
     from lyapcert.adapters.torch.reader import Mirror
