@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-LAYERS := adapters analyses core encoders engines
+LAYERS := adapters analyses checker core encoders engines
 # The tests are written against this release; users may have any that pyproject.toml allows.
 TORCH ?= torch==2.13.0
 

@@ -15,9 +15,9 @@ from lyapcert.core.query import Query
 from lyapcert.core.result import Result, Verdict
 from lyapcert.core.sets import Box
 from lyapcert.encoders.relaxation import Layers
-from lyapcert.engines.crown.condensing import leanest
-from lyapcert.engines.crown.descent import optimised
-from lyapcert.engines.crown.propagation import (
+from lyapcert.engines.bounds.condensing import leanest
+from lyapcert.engines.bounds.descent import optimised
+from lyapcert.engines.bounds.propagation import (
     Bounder,
     crown,
     in_batches,
@@ -163,7 +163,7 @@ def _alpha_crown(task: _Task) -> _Found:
 
 
 def _admm(task: _Task) -> _Found:
-    from lyapcert.engines.admm import admm, usable_device
+    from lyapcert.engines.pwl.admm import admm, usable_device
 
     solver = partial(admm, device=usable_device(task.device), tolerance=task.tolerance / 2)
     layers = task.relaxed()
@@ -172,7 +172,7 @@ def _admm(task: _Task) -> _Found:
 
 
 def _sdp(task: _Task) -> _Found:
-    from lyapcert.engines.sdp.bounds import sdp_bounds
+    from lyapcert.engines.pwl.sdp.bounds import sdp_bounds
 
     upper = sdp_bounds(task.graph, task.box, task.rows, task.budget)
     return _Found(np.minimum(upper, _crown(task).upper))
@@ -196,7 +196,8 @@ def _search(task: _Task) -> _Found:
 
 def _milp(task: _Task) -> _Found:
     """Take the solver's optimum as a guess, and prove a bound just above it by branching."""
-    from lyapcert.engines import branching, milp, search
+    from lyapcert.engines import search
+    from lyapcert.engines.pwl import branching, milp
 
     decide = search.decide if task.varying <= SEARCH_INPUTS else branching.decide
     upper, claims, shortfall = _crown(task).upper, np.full(len(task.rows), np.inf), None

@@ -21,8 +21,8 @@ from lyapcert.core.budget import Budget
 from lyapcert.core.folding import fold
 from lyapcert.core.graph import Graph
 from lyapcert.core.sets import Box
-from lyapcert.engines.branching import decide
-from lyapcert.engines.crown.propagation import relax
+from lyapcert.engines.bounds.propagation import relax
+from lyapcert.engines.pwl.branching import decide
 from lyapcert.inputs import load_network
 from tests.support.optima import at_most
 from tests.support.relaxed_lp import lp_optimum

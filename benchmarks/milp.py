@@ -19,10 +19,10 @@ from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 from lyapcert.core.query import Query
 from lyapcert.encoders.milp.program import Status
-from lyapcert.engines.milp import maximize
-from lyapcert.engines.milp.big_m import big_m
-from lyapcert.engines.milp.optimum import parts
-from lyapcert.engines.milp.solvers import solve
+from lyapcert.engines.pwl.milp import maximize
+from lyapcert.engines.pwl.milp.big_m import big_m
+from lyapcert.engines.pwl.milp.optimum import parts
+from lyapcert.engines.pwl.milp.solvers import solve
 from lyapcert.inputs import load_network, load_problem
 
 QUICK = ("interval", "crown", "lp")

@@ -27,7 +27,7 @@ class Layer:
         z: Bounds on z, (units,), or (rows, units) where each objective has its own.
         values: Bounds on the values.
         slack: How far the true z may be from the formula. It also pays, for each unit of
-            multiplier, for all the rounding in `engines.crown.dual`.
+            multiplier, for all the rounding in `engines.bounds.dual`.
     """
 
     links: dict[int, Matrix]

@@ -11,8 +11,8 @@ from lyapcert.core.graph import Graph
 from lyapcert.core.query import Decision, Query
 from lyapcert.core.result import Verdict
 from lyapcert.core.sets import Box
-from lyapcert.engines.exact import replay
 from lyapcert.engines.joining import Joined, join
+from lyapcert.engines.pwl.exact import replay
 
 _STEPS = 30
 _SAMPLES, _STARTS = 1024, 16

@@ -13,7 +13,7 @@ from lyapcert.adapters.files import PathLike, write_atomically
 from lyapcert.core.arrays import Ints
 from lyapcert.core.errors import InputError
 from lyapcert.encoders.milp.program import Program, Status
-from lyapcert.engines.milp.solvers import adapter, solve
+from lyapcert.engines.pwl.milp.solvers import adapter, solve
 from lyapcert.optional import explaining_missing_packages
 from lyapcert.session import session
 

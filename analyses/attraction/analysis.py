@@ -28,7 +28,7 @@ from lyapcert.core.problem import Problem
 from lyapcert.core.result import HIDDEN, Result, Verdict
 from lyapcert.core.rounding import shortened
 from lyapcert.core.sets import Box
-from lyapcert.engines.exact import OutOfReach
+from lyapcert.engines.pwl.exact import OutOfReach
 
 _GROWTH = 10.0
 _MOST_BOXES = 7

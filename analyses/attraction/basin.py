@@ -8,7 +8,7 @@ from lyapcert.core.arrays import Floats
 from lyapcert.core.graph import Graph
 from lyapcert.core.intervals import intersection
 from lyapcert.core.sets import Box, Directions
-from lyapcert.encoders.lyapunov.sublevel import walls
+from lyapcert.encoders.conditions.sublevel import walls
 
 _RAYS = 384
 _STOPS = 192

@@ -13,7 +13,7 @@ from lyapcert.core.arrays import Bools, Floats, Ints
 from lyapcert.core.graph import Graph
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
-from lyapcert.engines.pieces import held, output_gradients, parameter_gradients
+from lyapcert.engines.pwl.pieces import held, output_gradients, parameter_gradients
 
 _DUST = 1e-12
 

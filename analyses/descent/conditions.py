@@ -11,8 +11,8 @@ from lyapcert.core.builder import Builder
 from lyapcert.core.graph import Graph
 from lyapcert.core.problem import Problem
 from lyapcert.core.sets import Box, Directions
+from lyapcert.encoders.conditions.lyapunov import decrease, positivity, vanishing_at
 from lyapcert.encoders.dynamics import Flow
-from lyapcert.encoders.lyapunov.conditions import decrease, positivity, vanishing_at
 
 _EPS1 = 0.01
 """Stands in for an omitted eps1: with none at all, V = 0 would have no violation."""

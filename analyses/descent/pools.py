@@ -7,7 +7,7 @@ from lyapcert.analyses.verification.obligations import Condition
 from lyapcert.analyses.verification.trials import Counterexample
 from lyapcert.core.arrays import Floats
 from lyapcert.core.graph import Graph
-from lyapcert.engines.pieces import held, linearise, parameter_gradients
+from lyapcert.engines.pwl.pieces import held, linearise, parameter_gradients
 
 CAPACITY = 10_000
 """A full pool drops its oldest states."""

@@ -23,7 +23,7 @@ from lyapcert.core.builder import affine_graph
 from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
-from lyapcert.engines.exact import OutOfReach
+from lyapcert.engines.pwl.exact import OutOfReach
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from lyapcert.analyses.repair.design import Design, with_controller
 from lyapcert.core.arrays import Bools, Floats, Ints
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
-from lyapcert.engines.pieces import held, parameter_gradients
+from lyapcert.engines.pwl.pieces import held, parameter_gradients
 
 _REFERENCE_STATES = 256
 

@@ -18,7 +18,7 @@ from lyapcert.core.graph import Graph
 from lyapcert.core.query import Query
 from lyapcert.core.sets import Box
 from lyapcert.engines import search
-from lyapcert.engines.pieces import Vertices, climb, parameter_gradients
+from lyapcert.engines.pwl.pieces import Vertices, climb, parameter_gradients
 
 type Engine = Literal["search", "milp"]
 
@@ -65,7 +65,7 @@ class Seeker:
             boxes += conditions.boxes[number]
             queries += [Query(graph, box) for box in conditions.boxes[number]]
         if self.engine == "milp":
-            from lyapcert.engines import milp
+            from lyapcert.engines.pwl import milp
 
             optimum = milp.maximize(queries, budget)
             value, x, index, sides = optimum.value, optimum.x, optimum.index, optimum.sides

@@ -17,8 +17,8 @@ from lyapcert.encoders.milp import conditions
 from lyapcert.encoders.milp.blocks import on_boundary
 from lyapcert.encoders.milp.builder import ProgramBuilder
 from lyapcert.encoders.milp.program import Program
-from lyapcert.engines.exact import OutOfReach
-from lyapcert.engines.milp.big_m import big_m
+from lyapcert.engines.pwl.exact import OutOfReach
+from lyapcert.engines.pwl.milp.big_m import big_m
 
 CONDITIONS = {"positivity": conditions.positivity, "decrease": conditions.decrease}
 DOMAINS = ("box", "boundary")

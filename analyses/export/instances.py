@@ -11,7 +11,7 @@ from lyapcert.core.budget import Budget
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 from lyapcert.core.sets import Directions
-from lyapcert.encoders.narrowing import narrowed, narrowing_error
+from lyapcert.encoders.transforms.narrowing import narrowed, narrowing_error
 
 LISTS = "instances.csv", "positivity_only.csv"
 """The name of the list if it has both conditions, and if not."""

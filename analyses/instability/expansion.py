@@ -9,7 +9,7 @@ from lyapcert.core.graph import Graph
 from lyapcert.core.query import Query
 from lyapcert.core.result import Verdict
 from lyapcert.core.sets import Directions
-from lyapcert.encoders.lyapunov.conditions import decrease, positivity
+from lyapcert.encoders.conditions.lyapunov import decrease, positivity
 from lyapcert.engines.search import decide
 
 

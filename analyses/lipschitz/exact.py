@@ -21,7 +21,7 @@ from lyapcert.core.graph import Graph
 from lyapcert.core.query import Maximum, Query
 from lyapcert.core.rounding import growth, orthogonality_error
 from lyapcert.core.sets import Box
-from lyapcert.encoders.tangent import call_with_tangent
+from lyapcert.encoders.transforms.tangent import call_with_tangent
 
 TOLERANCE = 1e-3
 MOST_INPUTS = 8

@@ -11,7 +11,7 @@ from lyapcert.core.intervals import intersection, output_range
 from lyapcert.core.rational import evaluate_exactly, round_down, round_up
 from lyapcert.core.rounding import growth, upward
 from lyapcert.core.sets import Box
-from lyapcert.engines.crown.propagation import crown, relax
+from lyapcert.engines.bounds.propagation import crown, relax
 
 _EXACT_WEIGHTS = 50_000
 _MOST_DIRECTIONS = 1024

@@ -11,7 +11,7 @@ from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph
 from lyapcert.encoders.sdp.lipsdp import lipsdp
-from lyapcert.engines.sdp.interior import TYPICAL_STEPS, descend, step_flops
+from lyapcert.engines.pwl.sdp.interior import TYPICAL_STEPS, descend, step_flops
 
 LARGEST_ORDER = 4096
 """The most inputs, outputs and units that are not linear: the solver then needs some 4 GB."""

@@ -11,7 +11,7 @@ from lyapcert.core.graph import Graph, Stage
 from lyapcert.core.intervals import interval_bounds, part
 from lyapcert.core.rounding import growth, magnitude
 from lyapcert.core.sets import Box
-from lyapcert.engines.crown.propagation import relax
+from lyapcert.engines.bounds.propagation import relax
 
 _SMOOTH_PADDING = 1e-5
 """Far above rounding. A narrower range of slopes would only make LipSDP ill-conditioned."""

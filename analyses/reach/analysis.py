@@ -16,7 +16,7 @@ from lyapcert.core.errors import InputError
 from lyapcert.core.problem import Problem
 from lyapcert.core.sets import Polytope
 from lyapcert.encoders.trajectories import Hazard
-from lyapcert.engines.exact import OutOfReach, uncovered_state
+from lyapcert.engines.pwl.exact import OutOfReach, uncovered_state
 
 type Method = Literal["search", "sdp", "lipschitz"]
 

@@ -23,7 +23,7 @@ from lyapcert.core.result import Verdict
 from lyapcert.core.rounding import FLOOR, growth, orthogonality_error
 from lyapcert.core.sets import Polytope
 from lyapcert.encoders.trajectories import Hazard, enclosure_query
-from lyapcert.engines.zonotopes import Zonotopes
+from lyapcert.engines.bounds.zonotopes import Zonotopes
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import numpy as np
 from lyapcert.analyses.reach.system import System
 from lyapcert.core.arrays import Bools, Floats, Ints
 from lyapcert.core.sets import Polytope
-from lyapcert.engines.zonotopes import Zonotopes, join, propagate, shares
+from lyapcert.engines.bounds.zonotopes import Zonotopes, join, propagate, shares
 
 _FREE = -1
 """In place of a mode: any whose domain holds the state."""

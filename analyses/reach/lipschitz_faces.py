@@ -22,7 +22,7 @@ from lyapcert.core.graph import Graph
 from lyapcert.core.intervals import extent
 from lyapcert.core.rounding import FLOOR, growth, upward
 from lyapcert.core.sets import Box, Polytope
-from lyapcert.engines.zonotopes import Zonotopes, propagate
+from lyapcert.engines.bounds.zonotopes import Zonotopes, propagate
 
 type Values = Callable[[Floats], Zonotopes]
 """Encloses a function at the columns of an (n, batch) array."""

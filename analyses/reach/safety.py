@@ -26,7 +26,7 @@ from lyapcert.core.budget import Budget
 from lyapcert.core.result import Verdict
 from lyapcert.core.sets import Box
 from lyapcert.encoders.trajectories import Hazard
-from lyapcert.engines.zonotopes import Zonotopes
+from lyapcert.engines.bounds.zonotopes import Zonotopes
 
 _WORK = 1e9
 _MOST_ROUNDS = 64

@@ -15,7 +15,7 @@ from lyapcert.core.budget import Budget
 from lyapcert.core.builder import affine_graph, compose
 from lyapcert.core.rounding import upward
 from lyapcert.core.sets import Box, Polytope
-from lyapcert.engines.zonotopes import Zonotopes
+from lyapcert.engines.bounds.zonotopes import Zonotopes
 
 type FaceBounds = Callable[[Frame, Floats], Floats]
 """Bounds the undisturbed successors of a frame along (k, n) directions, and then against them."""
@@ -45,7 +45,7 @@ def march(system: System, clouds: Floats, bound: FaceBounds, budget: Budget) -> 
 
 def semidefinite_faces(system: System, budget: Budget) -> FaceBounds:
     """Reach-SDP: one semidefinite program for each face and each mode that may act."""
-    from lyapcert.engines.sdp.bounds import sdp_bounds
+    from lyapcert.engines.pwl.sdp.bounds import sdp_bounds
 
     def bound(frame: Frame, directions: Floats) -> Floats:
         both = np.vstack([directions, -directions])

@@ -12,8 +12,8 @@ from lyapcert.core.query import Query
 from lyapcert.core.rational import evaluate_exactly, rationals
 from lyapcert.core.sets import Box
 from lyapcert.encoders.trajectories import Hazard, trajectory_query
-from lyapcert.engines.exact import replay
-from lyapcert.engines.zonotopes import Zonotopes, propagate
+from lyapcert.engines.bounds.zonotopes import Zonotopes, propagate
+from lyapcert.engines.pwl.exact import replay
 
 _REPLAYS = 3
 _LONGEST_EXACT = 64

@@ -14,8 +14,8 @@ from lyapcert.core.budget import Budget
 from lyapcert.core.graph import Graph
 from lyapcert.core.problem import Problem
 from lyapcert.core.sets import Directions
-from lyapcert.encoders.lyapunov.ratios import decay_ratio, height_ratio
-from lyapcert.engines.pieces import Vertices, climb
+from lyapcert.encoders.conditions.ratios import decay_ratio, height_ratio
+from lyapcert.engines.pwl.pieces import Vertices, climb
 
 _NUDGE = 1e-7
 """A move off a vertex, relative to its distance from x*, that only chooses an adjacent piece."""

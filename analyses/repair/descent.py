@@ -10,8 +10,8 @@ from lyapcert.analyses.repair.design import Design
 from lyapcert.analyses.repair.steps import Rows, shortest_step
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
-from lyapcert.encoders.lyapunov.ratios import decay_ratio
-from lyapcert.engines.pieces import parameter_gradients
+from lyapcert.encoders.conditions.ratios import decay_ratio
+from lyapcert.engines.pwl.pieces import parameter_gradients
 
 _ROWS_PER_RATIO = 120
 _WIDEST_RADIUS, _NARROWEST_RADIUS = 0.3, 1e-3

@@ -12,7 +12,7 @@ from lyapcert.core.budget import Budget
 from lyapcert.core.graph import Graph
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
-from lyapcert.engines.pieces import held, parameter_gradients
+from lyapcert.engines.pwl.pieces import held, parameter_gradients
 
 _SAMPLES_PER_STATE = 200
 _WHITENINGS = 8

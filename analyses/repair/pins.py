@@ -14,7 +14,7 @@ from lyapcert.core.builder import Builder
 from lyapcert.core.graph import Graph
 from lyapcert.core.network import Network
 from lyapcert.core.rational import exact_trace
-from lyapcert.engines.pieces import linearise, output_gradients
+from lyapcert.engines.pwl.pieces import linearise, output_gradients
 
 _NEWTON_STEPS = 8
 _NEGLIGIBLE = 1e-12

@@ -16,9 +16,10 @@ from lyapcert.core.properties import Case, Property
 from lyapcert.core.query import Decision, Query, Witness
 from lyapcert.core.result import Result, Verdict
 from lyapcert.encoders.properties import closure_query, least_query
-from lyapcert.engines import branching, search
+from lyapcert.engines import search
 from lyapcert.engines.attack import attack_group, best_states
 from lyapcert.engines.joining import join
+from lyapcert.engines.pwl import branching
 
 _SEARCH_SIGNALS = 4000
 """The search holds a graph densely, so larger ones go to the engine that branches on units."""

@@ -12,7 +12,7 @@ from lyapcert.core.graph import Graph
 from lyapcert.core.rational import integer_product, integers, rationals
 from lyapcert.core.sets import Directions
 from lyapcert.encoders.dynamics import Flow
-from lyapcert.encoders.localise import localise
+from lyapcert.encoders.transforms.localise import localise
 
 _PROBES = 512
 _MOST_PIECES = 32

@@ -8,7 +8,7 @@ from lyapcert.core.problem import Problem
 from lyapcert.core.rational import evaluate_exactly
 from lyapcert.core.sets import Polytope
 from lyapcert.encoders.dynamics import Flow
-from lyapcert.engines.exact import uncovered_state
+from lyapcert.engines.pwl.exact import uncovered_state
 
 
 def require_coverage(problem: Problem, flows: tuple[Flow, ...], budget: Budget) -> None:

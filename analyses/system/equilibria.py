@@ -12,7 +12,7 @@ from lyapcert.core.builder import Builder
 from lyapcert.core.graph import Graph
 from lyapcert.core.problem import Problem
 from lyapcert.encoders.dynamics import Flow, closed_loop
-from lyapcert.encoders.tangent import call_with_tangent
+from lyapcert.encoders.transforms.tangent import call_with_tangent
 
 STARTS = 64
 _STEPS = 40

@@ -23,7 +23,7 @@ from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 from lyapcert.core.result import HIDDEN, Bracket, Result, Verdict
 from lyapcert.engines import search
-from lyapcert.engines.exact import OutOfReach
+from lyapcert.engines.pwl.exact import OutOfReach
 
 RATE_TOLERANCE = 1e-3
 

@@ -11,8 +11,8 @@ from lyapcert.core.query import Query
 from lyapcert.core.rational import round_down
 from lyapcert.core.rounding import upward
 from lyapcert.core.sets import Box
+from lyapcert.encoders.conditions.sublevel import depth, leaving, walls
 from lyapcert.encoders.dynamics import Flow
-from lyapcert.encoders.lyapunov.sublevel import depth, leaving, walls
 from lyapcert.engines import search
 
 _SHRINKINGS = 400

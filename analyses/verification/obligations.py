@@ -21,10 +21,10 @@ from lyapcert.core.problem import Problem
 from lyapcert.core.query import Query, Witness
 from lyapcert.core.rational import rationals, round_down, round_up
 from lyapcert.core.sets import Box, Directions
+from lyapcert.encoders.conditions.lyapunov import decrease, decrease_by_secants, positivity
+from lyapcert.encoders.conditions.sublevel import confined, depth, overshoots, walls
 from lyapcert.encoders.dynamics import Flow
-from lyapcert.encoders.localise import localise
-from lyapcert.encoders.lyapunov.conditions import decrease, decrease_by_secants, positivity
-from lyapcert.encoders.lyapunov.sublevel import confined, depth, overshoots, walls
+from lyapcert.encoders.transforms.localise import localise
 
 type Condition = Literal["positivity", "decrease"]
 type Requirement = Condition | Literal["invariance"]

@@ -31,7 +31,7 @@ from lyapcert.core.rounding import (
     shortened,
     stage_magnitudes,
 )
-from lyapcert.encoders.lyapunov.sublevel import widened
+from lyapcert.encoders.conditions.sublevel import widened
 
 _CORES = (2.0**7, 2.0**20, 2.0**33)
 """The radii of the cores to try, as multiples of the farthest that a boundary was moved."""

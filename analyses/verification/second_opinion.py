@@ -10,8 +10,8 @@ from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 from lyapcert.core.query import Decision
 from lyapcert.core.result import Verdict
-from lyapcert.engines.milp.decision import Opinion, decide
-from lyapcert.engines.milp.optimum import Optimum
+from lyapcert.engines.pwl.milp.decision import Opinion, decide
+from lyapcert.engines.pwl.milp.optimum import Optimum
 
 _ADVICE = "Use --engine search, which is faster and has no tolerances."
 

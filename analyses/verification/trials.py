@@ -23,7 +23,7 @@ from lyapcert.core.errors import InputError
 from lyapcert.core.query import Decision, Query
 from lyapcert.core.rational import evaluate_exactly, rationals
 from lyapcert.core.sets import Directions
-from lyapcert.encoders.lyapunov.conditions import decrease
+from lyapcert.encoders.conditions.lyapunov import decrease
 from lyapcert.engines import search
 
 type Engine = Callable[[Sequence[Query], Budget], Decision]

@@ -21,9 +21,9 @@ from lyapcert.analyses.verification.analysis import Verification, verify
 from lyapcert.analyses.verification.certification import certify
 from lyapcert.analyses.verification.second_opinion import verify_by_milp
 from lyapcert.analyses.verification.trials import Counterexample
+from lyapcert.checker import OutOfTime, Rejected, check_proof
 from lyapcert.core.budget import Budget
 from lyapcert.core.problem import Problem
-from lyapcert.engines.checker import OutOfTime, Rejected, check_proof
 
 OUTCOMES = "proved", "refuted", "unknown", "wrong", "crashed"
 

@@ -11,7 +11,7 @@ from lyapcert.core.problem import Mode
 from lyapcert.core.sets import Box
 from lyapcert.encoders.milp.builder import ProgramBuilder, Term
 from lyapcert.encoders.milp.graph import add_graph, switched
-from lyapcert.encoders.tangent import call_with_tangent
+from lyapcert.encoders.transforms.tangent import call_with_tangent
 
 
 def network(builder: ProgramBuilder, graph: Graph, x: Ints, kinks: Box | None = None) -> Ints:

@@ -15,13 +15,13 @@ from lyapcert.core.query import Decision, Query, Witness
 from lyapcert.core.rational import rationals
 from lyapcert.core.result import Verdict
 from lyapcert.core.sets import Box, Directions
-from lyapcert.engines.exact import OutOfReach, best_vertex, confirm, replay
+from lyapcert.engines.pwl.exact import OutOfReach, best_vertex, confirm, replay
+from lyapcert.engines.pwl.shallow import Settled, Shortcuts
 from lyapcert.engines.search.basis import choose_basis, in_basis
 from lyapcert.engines.search.entry import Outcome
 from lyapcert.engines.search.rounds import Rounds, free_coordinates
 from lyapcert.engines.search.tasks import Subtree, Task
 from lyapcert.engines.search.tree import OPEN, PROVE, REFUTE, Goal, exact_cost
-from lyapcert.engines.shallow import Settled, Shortcuts
 
 _IRRATIONAL = "the margin is within rounding, and a square root in the network has no exact value"
 

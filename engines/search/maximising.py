@@ -8,7 +8,7 @@ from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.query import Maximum, Query
 from lyapcert.core.rational import round_up
-from lyapcert.engines.exact import OutOfReach, best_vertex
+from lyapcert.engines.pwl.exact import OutOfReach, best_vertex
 from lyapcert.engines.search.entry import Leftover
 from lyapcert.engines.search.rounds import Rounds
 from lyapcert.engines.search.tasks import Task

@@ -14,8 +14,8 @@ from lyapcert.core.graph import Graph
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 from lyapcert.core.sets import Box
+from lyapcert.encoders.conditions.lyapunov import decrease, positivity, vanishing_at
 from lyapcert.encoders.dynamics import Flow, closed_loop
-from lyapcert.encoders.lyapunov.conditions import decrease, positivity, vanishing_at
 from lyapcert.plots import layers
 from lyapcert.plots.canvas import canvas
 from lyapcert.plots.plane import Plane, padded

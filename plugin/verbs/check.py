@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from lyapcert.adapters.certificate_file import read_certificate
 from lyapcert.adapters.fingerprints import network_fingerprint, problem_fingerprint
+from lyapcert.checker import OutOfTime, Rejected, check_proof
 from lyapcert.core.certificate import Certificate
 from lyapcert.core.errors import InputError
 from lyapcert.core.problem import Problem
 from lyapcert.core.rational import round_up
 from lyapcert.core.result import Result, Verdict
 from lyapcert.core.sets import Box
-from lyapcert.engines.checker import OutOfTime, Rejected, check_proof
 from lyapcert.inputs import (
     NetworkLike,
     PathLike,

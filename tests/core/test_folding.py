@@ -6,7 +6,7 @@ from lyapcert.core.arrays import dense
 from lyapcert.core.builder import Builder, affine_graph, compose
 from lyapcert.core.folding import fold
 from lyapcert.core.rational import exact_trace, rationals
-from lyapcert.encoders.tangent import call_with_tangent
+from lyapcert.encoders.transforms.tangent import call_with_tangent
 from tests.support.tangles import tangle
 
 

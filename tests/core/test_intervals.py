@@ -7,7 +7,7 @@ from lyapcert.core.builder import Builder, affine_graph
 from lyapcert.core.intervals import interval_bounds
 from lyapcert.core.rational import exact_trace
 from lyapcert.core.sets import Box
-from lyapcert.encoders.tangent import call_with_tangent
+from lyapcert.encoders.transforms.tangent import call_with_tangent
 from tests.support.tangles import perceptron, probes, random_box, tangle
 
 

@@ -11,9 +11,9 @@ import numpy as np
 import lyapcert
 from lyapcert.analyses.verification.analysis import verify
 from lyapcert.analyses.verification.certification import certify, recording_search
+from lyapcert.checker import Rejected, check_proof
 from lyapcert.core.budget import Budget
 from lyapcert.core.certificate import Certificate, Cone, Cover, Step
-from lyapcert.engines.checker import Rejected, check_proof
 from lyapcert.inputs import load_network, load_problem
 from tests.support.models import mlp_model, norm_model
 

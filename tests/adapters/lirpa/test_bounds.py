@@ -7,7 +7,7 @@ import pytest
 from lyapcert.adapters.lirpa import METHODS, graph_bounds
 from lyapcert.core.builder import Builder, affine_graph
 from lyapcert.core.intervals import interval_bounds
-from lyapcert.encoders.tangent import call_with_tangent
+from lyapcert.encoders.transforms.tangent import call_with_tangent
 from tests.support.programs import needs_lirpa
 from tests.support.tangles import perceptron, probes, random_box, tangle
 

@@ -8,7 +8,7 @@ from scipy.sparse import csr_array
 from lyapcert.adapters.torch.evaluation import GraphModule
 from lyapcert.core.builder import Builder
 from lyapcert.core.graph import Graph, Stage
-from lyapcert.encoders.tangent import call_with_tangent
+from lyapcert.encoders.transforms.tangent import call_with_tangent
 
 COUNT = 20
 

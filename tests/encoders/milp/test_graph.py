@@ -8,7 +8,7 @@ from lyapcert.core.errors import InputError
 from lyapcert.core.sets import Box
 from lyapcert.encoders.milp.builder import ProgramBuilder
 from lyapcert.encoders.milp.graph import add_graph
-from lyapcert.encoders.tangent import call_with_tangent
+from lyapcert.encoders.transforms.tangent import call_with_tangent
 from tests.support.programs import SQUARE, extremes, norm_network
 from tests.support.tangles import random_box, tangle
 

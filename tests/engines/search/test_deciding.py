@@ -9,7 +9,7 @@ from lyapcert.core.errors import InputError
 from lyapcert.core.query import Query
 from lyapcert.core.rational import evaluate_exactly
 from lyapcert.core.sets import Box
-from lyapcert.engines.exact import best_vertex
+from lyapcert.engines.pwl.exact import best_vertex
 from lyapcert.engines.search import decide, maximize, programs
 from lyapcert.engines.search.tree import CLOSED, SPLIT, STALLED
 from tests.support.tangles import perceptron, random_box, tangle

@@ -12,7 +12,7 @@ from lyapcert.analyses.bounds import METHODS
 from lyapcert.core.builder import affine_graph
 from lyapcert.core.network import Network
 from lyapcert.core.sets import Box
-from lyapcert.engines import milp
+from lyapcert.engines.pwl import milp
 from tests.support.optima import exact_maximum
 from tests.support.tangles import perceptron, probes, random_box, tangle
 

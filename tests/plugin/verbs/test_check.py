@@ -171,7 +171,7 @@ def test_checking_loads_no_solver_compiler_or_search(written):
     barred += ("torch", "lyapcert.analyses", "lyapcert.encoders", "lyapcert.engines.")
     loaded = [name for name in modules if name.startswith(barred)]
     assert loaded
-    assert [name for name in loaded if not name.startswith("lyapcert.engines.checker")] == []
+    assert [name for name in loaded if not name.startswith("lyapcert.checker")] == []
 
 
 def _places(node):

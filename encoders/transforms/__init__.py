@@ -1,0 +1,1 @@
+"""Graphs made from other graphs: derivatives, differences and local forms."""

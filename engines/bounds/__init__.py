@@ -1,0 +1,1 @@
+"""Bounds by propagation on wide networks: CROWN and zonotopes."""

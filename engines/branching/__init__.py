@@ -1,5 +1,0 @@
-"""Deciding queries with many inputs: cheap bounds first, then branching on the signs of units."""
-
-from lyapcert.engines.branching.driver import decide
-
-__all__ = ["decide"]

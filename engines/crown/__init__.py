@@ -1,1 +1,0 @@
-"""Bounds from the linear relaxation, by one backward pass. NumPy and SciPy only."""

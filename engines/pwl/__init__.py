@@ -1,0 +1,1 @@
+"""Engines that need every unit to be piecewise linear."""

@@ -1,0 +1,5 @@
+"""Deciding a homogeneous query with one layer of kinks, such as a 1-norm's, without a search."""
+
+from lyapcert.engines.pwl.shallow.shortcuts import Settled, Shortcuts
+
+__all__ = ["Settled", "Shortcuts"]

@@ -1,5 +1,0 @@
-"""Deciding a homogeneous query with one layer of kinks, such as a 1-norm's, without a search."""
-
-from lyapcert.engines.shallow.shortcuts import Settled, Shortcuts
-
-__all__ = ["Settled", "Shortcuts"]

@@ -1,0 +1,292 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import lyapcert
+from lyapcert.analyses.verification.certification import certify_attraction
+from lyapcert.checker import OutOfTime, check_proof
+from lyapcert.core.budget import Budget
+from lyapcert.core.certificate import Cone, Step, Sublevel
+from lyapcert.core.rational import round_down
+from lyapcert.core.sets import Box
+from lyapcert.inputs import load_network
+from tests.support.certificates import (
+    CENTRE,
+    certified,
+    forged,
+    random_words,
+    rejection,
+    saturated,
+    small_steps,
+    switched,
+    tree,
+    with_cover,
+    word,
+)
+from tests.support.enumeration import largest_constants
+from tests.support.models import mlp_model, norm_model
+
+TIMES = ["discrete", "continuous"]
+LEAF = tree(Step.BOUND)
+L1 = norm_model(np.eye(2))
+
+
+def above(value):
+    return float(np.nextafter(value, np.inf))
+
+
+def linear(time, *modes, **keys):
+    return lyapcert.Problem(time=time, modes=list(modes), **keys)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_trees_prove_the_largest_constants_and_not_the_next_float(seed):
+    rng, time, size = np.random.default_rng(seed), TIMES[seed % 2], 2 + (seed == 3)
+    rows = np.eye(size) + 0.2 * rng.normal(size=(size, size))
+    mixing = np.vstack([np.ones(2 * size), 0.1 * rng.normal(size=2 * size)])
+    weights = [np.vstack([rows, -rows]) * 10.0 ** rng.integers(-30, 30), mixing, np.ones((1, 2))]
+    wall = rng.normal(size=(1, size))
+    matrices = 0.1 * rng.normal(size=(2, size, size)) - (time == "continuous") * np.eye(size)
+    modes = list(zip(matrices, (wall, -wall), strict=True))
+    eps1, eps2 = map(round_down, largest_constants(weights, 0.25, modes, time == "discrete"))
+    assert min(eps1, eps2) > 0
+    problem = linear(time, *({"A": A, "P": P} for A, P in modes))
+    model = load_network(mlp_model(weights, activation="LeakyRelu", slope=0.25))
+    leaves = rng.choice([Step.BOUND, Step.ENUMERATE], 2 * size)
+    faces = tuple(tree(*random_words(rng, size - 1, leaf)) for leaf in leaves)
+    for cone in (None, Cone(rng.normal(size=(size, size)), faces)):
+        secant = seed % 4 == 0
+        assert rejection(problem, model, forged(problem, eps1, eps2, cone, secant)) is None
+        for constants, condition in (
+            ((above(eps1), eps2), "positivity"),
+            ((eps1, above(eps2)), "decrease"),
+        ):
+            fault = rejection(problem, model, forged(problem, *constants, cone, secant))
+            assert fault.startswith(condition)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(switched(time) for time in TIMES),
+        *(saturated(time) for time in TIMES),
+    ],
+)
+def test_the_searchs_trees_hold_at_the_best_rate_and_fail_just_above_it(case):
+    result, certificate = certified(*case, best_rate=True)
+    assert certificate.eps2 == result.rate.lower > case[0].eps2
+    assert rejection(*case, certificate) is None
+    assert "decrease" in rejection(*case, replace(certificate, eps2=result.rate.upper))
+
+
+@pytest.mark.parametrize("region", [None, {"lower": -1, "upper": 2}])
+def test_small_steps_close_on_secants_without_more_splits(region):
+    problem, model = small_steps(region=region)
+    _, certificate = certified(problem, model)
+    assert certificate.covers[1].secant
+    checked = check_proof(problem, load_network(model), certificate, Budget())
+    assert checked.refined <= checked.leaves // 20
+    assert "decrease" in rejection(problem, model, replace(certificate, eps2=0.001))
+
+
+@pytest.mark.parametrize("cone", [None, Cone(np.eye(2), (LEAF,) * 4)])
+class TestTraps:
+    def test_a_tie_holds(self, cone):
+        problem = linear("discrete", {"A": [[0, 0.5], [-0.5, 0]]})
+        assert rejection(problem, L1, forged(problem, 1.0, 0.5, cone)) is None
+
+    def test_sliding_along_a_kink_counts(self, cone):
+        left = {"A": [[-1, 0], [0, -1]], "P": [[1, 0]]}
+        right = {"A": [[-9, -2], [0, 1]], "P": [[-1, 0], [0, -1]]}
+        rest = {"A": [[-1, 0], [0, -1]], "P": [[0, 1]]}
+        problem = linear("continuous", left, right, rest)
+        assert "mode 1" in rejection(problem, L1, forged(problem, 0.5, 0.01, cone))
+
+    def test_a_mode_on_a_line_counts(self, cone):
+        flat = {"A": 2 * np.eye(2), "P": [[1, -3], [-1, 3]]}
+        problem = linear("discrete", {"A": 0.5 * np.eye(2)}, flat)
+        assert "mode 1" in rejection(problem, L1, forged(problem, 0.5, 0.1, cone))
+
+    def test_slopes_that_never_occur_together_do_not_count(self, cone):
+        both = np.vstack([np.eye(2), -np.eye(2)])
+        rows = np.array([[1, 1], [0, 0.125]]) @ both.T
+        model = mlp_model([both, np.vstack([rows, -rows]), np.ones((1, 4))])
+        problem = linear("continuous", {"A": -np.eye(2) + [[0, 0.01], [0, 0]]})
+        assert rejection(problem, model, forged(problem, 0.01, 0.9, cone)) is None
+
+    def test_a_thin_gap_between_modes_is_found(self, cone):
+        half = 0.5 * np.eye(2)
+        problem = linear("discrete", {"A": half, "P": [[1, 0]]}, {"A": half, "P": [[-1, 1e-300]]})
+        assert "do not cover" in rejection(problem, L1, forged(problem, 0.5, 0.1, cone))
+
+
+def test_a_piece_outside_the_region_counts_where_it_touches():
+    """V turns down at the wall x = 1, where its outer slope makes V rise along x' = -x."""
+    model = mlp_model([[[1], [-1], [1]], [[1, 1, -2]]], [[0, 0, -1], None])
+    for upper, holds in ((np.nextafter(1, 0), True), (1, False)):
+        problem = linear("continuous", {"A": [[-1]]}, region={"lower": [-0.5], "upper": [upper]})
+        certificate = forged(problem, 0.5, 0.5)
+        for index in range(2):
+            slab = Box(np.array([0.5]), np.array([float(upper)]))
+            certificate = with_cover(certificate, index, slabs=((slab, LEAF),))
+        assert (rejection(problem, model, certificate) is None) == holds
+
+
+@pytest.mark.parametrize(
+    ("words", "fault"),
+    [
+        ([], "lacks a leaf"),
+        ([word(Step.SPLIT, 1), Step.BOUND], "lacks a leaf"),
+        ([word(Step.CLIP, 1, 1, 15)], "lacks a leaf"),
+        ([Step.BOUND, Step.BOUND], "after its last leaf"),
+        ([7], "unknown step"),
+        ([word(Step.SPLIT, 2), Step.BOUND, Step.BOUND], "axis"),
+        ([word(Step.SPLIT, 0), Step.BOUND, Step.BOUND], "axis"),
+        ([word(Step.SPLIT, 1)] * 5000 + [Step.BOUND] * 5001, "deep"),
+    ],
+)
+def test_a_malformed_tree_is_rejected(words, fault):
+    problem, model = switched()
+    cone = Cone(np.eye(2), (LEAF, LEAF, LEAF, tree(*words)))
+    assert fault in rejection(problem, model, forged(problem, 0.5, 0.1, cone))
+
+
+@pytest.mark.parametrize(
+    ("cone", "fault"),
+    [
+        (None, "nothing covers"),
+        (Cone(np.ones((2, 2)), (LEAF,) * 4), "singular"),
+        (Cone(np.eye(2), (LEAF,) * 3), "wrong size"),
+        (Cone(np.eye(3), (LEAF,) * 4), "wrong size"),
+    ],
+)
+def test_a_cone_must_span_every_direction(cone, fault):
+    problem, model = switched()
+    assert fault in rejection(problem, model, with_cover(forged(problem, 0.5, 0.1), 2, cone=cone))
+
+
+def test_every_mode_needs_its_cover():
+    problem, model = switched()
+    certificate = forged(problem, 0.5, 0.1)
+    assert "mode 1" in rejection(
+        problem, model, replace(certificate, covers=certificate.covers[:2])
+    )
+
+
+def test_the_constants_may_not_be_weaker_than_the_problems():
+    problem, model = switched()
+    assert "eps1" in rejection(problem, model, forged(problem, 0.4, 0.1))
+    assert "eps2" in rejection(problem, model, forged(problem, 0.5, 0.09))
+
+
+def test_the_slabs_must_cover_all_that_the_cone_does_not():
+    case = saturated()
+    _, certificate = certified(*case)
+    slabs = certificate.covers[1].slabs
+    (box, first), *others = slabs
+    narrower = Box(box.lower, np.nextafter(box.upper, -np.inf))
+    assert rejection(*case, certificate) is None
+    for changed, fault in (
+        ((), "a kink that misses"),
+        (slabs[:1], "a kink that misses"),
+        (slabs[1:], "leave part of the domain open"),
+        (((narrower, first), *others), "leave part of the domain open"),
+        (((Box(box.lower[:1], box.upper[:1]), first),), "wrong size"),
+    ):
+        assert fault in rejection(*case, with_cover(certificate, 1, slabs=changed))
+    assert "outside" in rejection(case[0].replace(region=None), case[1], certificate)
+
+
+def test_the_cone_ends_at_a_kink_that_reads_other_kinks():
+    """V = |x| - 3 relu(|x| - 1)."""
+    model = mlp_model([[[1], [-1]], [[1, 1], [1, 1]], [[1, -3]]], [None, [0, -1], None])
+    for reach, holds in ((0.25, True), (2, False)):
+        problem = linear("discrete", {"A": [[0.5]]}, region={"lower": [-reach], "upper": [reach]})
+        assert (rejection(problem, model, forged(problem, 1.0, 0.5)) is None) == holds
+
+
+@pytest.mark.parametrize(
+    ("lower", "upper", "holds"),
+    [(-1.0, 0.5, True), (-above(1), 0.5, False), (-1.0, above(0.5), False)],
+)
+def test_each_limit_of_a_controller_counts(lower, upper, holds):
+    controller = {"onnx": mlp_model([[[-1.5]]]), "lower": [-0.75], "upper": [1.5]}
+    keys = {"controller": controller, "region": {"lower": [lower], "upper": [upper]}}
+    problem = linear("discrete", {"A": [[2]], "B": [[1]]}, **keys)
+    slabs = tuple((Box(*np.array([ends]).T), LEAF) for ends in ((lower, -0.25), (0.25, upper)))
+    certificate = with_cover(forged(problem, 1.0, 0.5), 1, slabs=slabs)
+    assert (rejection(problem, norm_model([[1]]), certificate) is None) == holds
+
+
+def test_a_mode_away_from_the_equilibrium_needs_no_cone_but_needs_its_slabs():
+    far = {"A": [[0.25]], "c": [0.25], "P": [[-1]], "q": [-1]}
+    problem = linear("discrete", {"A": [[0.5]]}, far, region={"lower": [-2], "upper": [2]})
+    _, certificate = certified(problem, model := norm_model([[1]]))
+    assert certificate.covers[2].cone is None
+    assert rejection(problem, model, certificate) is None
+    for cone in (None, Cone(np.eye(1), ())):
+        assert "mode 1" in rejection(
+            problem, model, with_cover(certificate, 2, slabs=(), cone=cone)
+        )
+
+
+def test_recentring_is_derived_and_must_be_what_is_stated():
+    problem, model = saturated()
+    result, certificate = certified(problem, model)
+    checked = check_proof(problem, load_network(model), certificate, Budget())
+    assert float(checked.residual) == pytest.approx(result.residual) == max(certificate.misses)
+    for miss in certificate.misses:
+        assert rejection(problem, model, replace(certificate, misses=certificate.misses - {miss}))
+    invented = replace(certificate, misses=certificate.misses | {1e-9})
+    assert "stated miss" in rejection(problem, model, invented)
+
+
+def test_a_miss_that_rounding_cannot_explain_is_not_set_to_zero():
+    problem = linear("discrete", {"A": 0.5 * np.eye(2), "c": [2.0**-30, 0]})
+    certificate = replace(forged(problem, 0.5, 0.1), misses=frozenset({2.0**-30}))
+    assert "moves the equilibrium" in rejection(problem, L1, certificate)
+
+
+def attracted(problem, model):
+    result = lyapcert.attraction(problem, model, threads=1)
+    return result, certify_attraction(problem, load_network(model), result, Budget())
+
+
+@pytest.mark.parametrize("time", TIMES)
+@pytest.mark.parametrize(("reach", "limit"), [(1, "invariance"), (8, "decrease")])
+def test_a_region_of_attraction_holds_at_its_level_and_not_above(time, reach, limit):
+    case = saturated(time, reach)
+    result, certificate = attracted(*case)
+    assert rejection(*case, certificate) is None
+    higher = replace(certificate, sublevel=Sublevel(result.box, 1.05 * result.upper))
+    # In discrete time a set that the walls cut is still invariant, if no state jumps out.
+    if (time, limit) != ("discrete", "invariance"):
+        assert rejection(*case, higher).startswith(limit)
+    assert "invariance" in rejection(*case, replace(certificate, covers=certificate.covers[:-1]))
+    for shift, fault in ((-0.5, "outside the region"), (reach + 0.1, "leaves out the equilibrium")):
+        box = Box(CENTRE - reach + shift, result.box.upper)
+        assert fault in rejection(*case, replace(certificate, sublevel=Sublevel(box, result.level)))
+
+
+def test_a_jump_over_a_wall_is_found():
+    region = {"lower": [-4, -1], "upper": [4, 1]}
+    problem = linear("discrete", {"A": [[0, 0], [0.5, 0]]}, region=region, eps1=0.5, eps2=0.25)
+    result, certificate = attracted(problem, L1)
+    for level, holds in ((2.0, True), (above(2), False)):
+        claim = replace(certificate, sublevel=Sublevel(result.box, level))
+        assert (rejection(problem, L1, claim) is None) == holds
+
+
+def test_a_sublevel_set_may_not_touch_a_wall_in_continuous_time():
+    problem = linear("continuous", {"A": -np.eye(2)}, region={"lower": -1, "upper": 1})
+    result, certificate = attracted(problem, L1)
+    for level, holds in ((np.nextafter(1, 0), True), (1.0, False)):
+        claim = replace(certificate, sublevel=Sublevel(result.box, level))
+        assert (rejection(problem, L1, claim) is None) == holds
+
+
+def test_an_expired_budget_gives_no_answer():
+    problem, model = switched()
+    with pytest.raises(OutOfTime):
+        check_proof(problem, load_network(model), forged(problem, 0.5, 0.1), Budget(deadline=0))
