@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from lyapcert.adapters.certificate_file import write_certificate
 from lyapcert.analyses.verification.certification import certify
@@ -17,13 +17,10 @@ if TYPE_CHECKING:
     from lyapcert.verbs.finetune import Repair
     from lyapcert.verbs.synthesize import Synthesis
 
-_Answer = TypeVar("_Answer", bound=Result)
-_Trained = TypeVar("_Trained", "Repair", "Synthesis")
-
 
 def with_certificate[Answer: Result](
-    result: _Answer, path: PathLike | None, make: Callable[[], Certificate | None]
-) -> _Answer:
+    result: Answer, path: PathLike | None, make: Callable[[], Certificate | None]
+) -> Answer:
     """If there is a `path`, write the certificate of a proved `result` there, and say so."""
     if path is None:
         return result
@@ -36,8 +33,8 @@ def with_certificate[Answer: Result](
 
 
 def with_certificate_of_models[Trained: ("Repair", "Synthesis")](
-    result: _Trained, path: PathLike | None, problem: Problem, budget: Budget
-) -> _Trained:
+    result: Trained, path: PathLike | None, problem: Problem, budget: Budget
+) -> Trained:
     """Certify trained networks as a reader of their files gets them."""
 
     def make() -> Certificate:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from numbers import Integral, Real
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
@@ -21,17 +21,14 @@ from lyapcert.optional import explaining_missing_packages
 
 type Progress = Callable[[str], None]
 
-_Arguments = ParamSpec("_Arguments")
-_Answer = TypeVar("_Answer", bound=Result)
-
 
 def verb[**Arguments, Answer: Result](
-    function: Callable[_Arguments, _Answer],
-) -> Callable[_Arguments, _Answer]:
+    function: Callable[Arguments, Answer],
+) -> Callable[Arguments, Answer]:
     """Stamp the result of `function` with `seconds`. Explain a missing package or overflow."""
 
     @functools.wraps(function)
-    def timed(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Answer:
+    def timed(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Answer:
         start = time.perf_counter()
         try:
             with explaining_missing_packages():

@@ -138,7 +138,7 @@ class Mirror:
         others = [self._record(probe) for probe in self._probes[1:]]
         for other in others:
             if other.structure != recording.structure or not all(
-                map(torch.equal, other.operands, recording.operands, strict=False)
+                map(torch.equal, other.operands, recording.operands, strict=True)
             ):
                 raise InputError(
                     f"{self._name} is not one fixed function of its input, even in evaluation "

@@ -109,7 +109,7 @@ class _Declarations:
         if name not in self._places:
             raise Refusal(f"{shown(word)} is neither a number nor a declared variable.")
         start, shape = self._places[name]
-        if len(indices) != len(shape) or any(map(int.__ge__, indices, shape, strict=False)):
+        if len(indices) != len(shape) or any(map(int.__ge__, indices, shape, strict=True)):
             raise Refusal(f"{shown(word)} is not an element of {name}, of shape {list(shape)}.")
         flat = 0
         for index, size in zip(indices, shape, strict=True):

@@ -113,7 +113,7 @@ class Trainee:
         if (
             self._tuning is None
             or self._tuning.networks != networks
-            or not all(map(np.array_equal, self._tuning.writable, writable, strict=False))
+            or not all(map(np.array_equal, self._tuning.writable, writable, strict=True))
         ):
             self._tuning = Tuning(self._problem, networks, self.kinks, writable)
         return Reading(self._tuning, snapshots, np.concatenate([s.parameters for s in snapshots]))

@@ -4,12 +4,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import TypeVar
 
 from lyapcert.core.rational import round_down
 from lyapcert.core.result import Verdict
-
-Evidence = TypeVar("Evidence")
 
 _HALVINGS = 4
 """Refutations after which it is time to ask whether any positive eps works."""

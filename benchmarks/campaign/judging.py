@@ -146,7 +146,7 @@ def _through_files(trial: Trial) -> str:
 def _model(layers: Layers) -> onnx.ModelProto:
     nodes, tensors = [], []
     for i, (weight, bias) in enumerate(zip(*layers, strict=True)):
-        tensors += map(numpy_helper.from_array, (weight, bias), (f"W{i}", f"b{i}"), strict=False)
+        tensors += map(numpy_helper.from_array, (weight, bias), (f"W{i}", f"b{i}"), strict=True)
         nodes.append(helper.make_node("Gemm", [f"x{i}", f"W{i}", f"b{i}"], [f"z{i}"], transB=1))
         nodes.append(helper.make_node("Relu", [f"z{i}"], [f"x{i + 1}"]))
     x = helper.make_tensor_value_info("x0", onnx.TensorProto.DOUBLE, [1, layers[0][0].shape[1]])

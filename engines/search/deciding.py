@@ -103,7 +103,7 @@ class _Decider(Rounds):
         self.asked, self.record = queries, record
         self.bases = [rest.proof.basis for rest in resume] or list(map(_basis, queries))
         super().__init__(
-            list(map(in_basis, queries, self.bases, strict=False)), budget, best_first=False
+            list(map(in_basis, queries, self.bases, strict=True)), budget, best_first=False
         )
         self.roots = [self.replant(rest) for rest in resume] or [
             self.plant(index, record) for index in range(len(queries))

@@ -30,7 +30,7 @@ def rays(rows, size):
     found = set()
     for normal in filter(any, map(_normal, combinations(rows, size - 1))):
         for ray in (normal, tuple(-entry for entry in normal)):
-            if all(sum(map(mul, row, ray, strict=False)) >= 0 for row in rows):
+            if all(sum(map(mul, row, ray, strict=True)) >= 0 for row in rows):
                 found.add(tuple(Fraction(entry, max(map(abs, ray))) for entry in ray))
     return [np.array(ray, object) for ray in found]
 

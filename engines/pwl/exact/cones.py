@@ -16,7 +16,7 @@ type Vector = tuple[int, ...]
 
 
 def dot(a: Vector, b: Vector) -> int:
-    return sum(map(mul, a, b, strict=False))
+    return sum(map(mul, a, b, strict=True))
 
 
 def negated(vector: Vector) -> Vector:

@@ -120,7 +120,7 @@ def test_a_module_is_left_alone_and_a_proved_copy_comes_back():
     system, module = switched("continuous"), perceptron(2, 8, 8, 1, dtype=torch.float32)
     before = [weight.clone() for weight in module.parameters()]
     result = lyapcert.finetune(system, module)
-    assert all(map(torch.equal, before, module.parameters(), strict=False))
+    assert all(map(torch.equal, before, module.parameters(), strict=True))
     assert lyapcert.verify(system, result.module).verdict == "proved"
 
 
