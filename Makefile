@@ -1,10 +1,12 @@
-PYTHON ?= python3
+VERSION := $(shell cat .python-version)
 BIN := .venv/bin
 LAYERS := adapters analyses checker core encoders engines
-# The tests are written against this release; users may have any that pyproject.toml allows.
-TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint
+# Succeeds if the interpreter $(1) runs and has that version. A pyenv shim may exist and not run.
+suits = PYENV_VERSION=$(VERSION) $(1) -V 2>/dev/null | grep -qF 'Python $(VERSION).'
+PYTHON ?= $(shell for p in python$(VERSION) python3 python; do $(call suits,$$p) && echo $$p && break; done)
+
+.PHONY: demo test lint stale
 
 demo: .venv/.installed
 	$(BIN)/lyapcert verify examples/system.yaml examples/V.onnx
@@ -24,14 +26,18 @@ lint: .venv/.development
 	MYPYPATH=build/typed $(BIN)/mypy -p lyapcert
 	PYTHONPATH=build/typed $(BIN)/lint-imports --no-cache
 
-.venv/.installed: pyproject.toml
-	$(PYTHON) -m venv .venv
+# An environment that is missing, or was made by another Python, is made anew.
+.venv/pyvenv.cfg: $(shell $(call suits,$(BIN)/python) || echo stale)
+	$(if $(shell $(call suits,$(PYTHON)) && echo found),,$(error Install Python $(VERSION), for example with `uv python install $(VERSION)`, or name it: make PYTHON=/path/to/python$(VERSION)))
+	PYENV_VERSION=$(VERSION) $(PYTHON) -m venv --clear .venv
+
+.venv/.installed: .venv/pyvenv.cfg pyproject.toml
 	$(BIN)/pip install --quiet --editable .
 	$(BIN)/python -m compileall -q plugin $(LAYERS)
 	touch $@
 
 # auto_LiRPA's release pins a torch that cannot be installed, so its pins are skipped.
 .venv/.development: .venv/.installed
-	$(BIN)/pip install --quiet $(TORCH) --editable '.[dev]'
+	$(BIN)/pip install --quiet --editable '.[dev]'
 	$(BIN)/pip install --quiet --no-deps auto_LiRPA
 	touch $@
