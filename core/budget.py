@@ -4,9 +4,13 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+from lyapcert.core.errors import OutOfTime
 
 
 def available_cores() -> int:
@@ -51,3 +55,30 @@ class Budget:
     def within(self, seconds: float) -> Budget:
         """Return a budget that ends after `seconds`, or with this one."""
         return replace(self, deadline=min(self.deadline, time.monotonic() + seconds))
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Make this the budget that `checkpoint` polls, within the block and on this thread."""
+        token = _APPLIED.set(self)
+        try:
+            yield
+        finally:
+            _APPLIED.reset(token)
+
+
+_APPLIED: ContextVar[Budget] = ContextVar("budget")
+_UNLIMITED = Budget()
+
+
+def applied_budget() -> Budget:
+    """Return the budget of the run in progress, or one without limits."""
+    return _APPLIED.get(_UNLIMITED)
+
+
+def checkpoint(activity: str) -> None:
+    """Raise `OutOfTime` once the applied budget has expired.
+
+    This is for work such as reading a file, whose unfinished part is of no use.
+    """
+    if (budget := applied_budget()).expired:
+        raise OutOfTime(f"{budget.reason.capitalize()} while {activity}.")

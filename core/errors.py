@@ -7,3 +7,7 @@ class LyapcertError(Exception):
 
 class InputError(LyapcertError, ValueError):
     """Bad input. The message names the file, key or node, what was found and what to do."""
+
+
+class OutOfTime(LyapcertError):
+    """The time ran out, or Ctrl-C came, before there was any partial result to return."""

@@ -34,6 +34,7 @@ class Network:
         parameters: Every stored floating-point number; the graph's origins point into it.
         tensors: How `parameters` divides into stored tensors.
         model: The adapter's own record of the source, from which it can write it again.
+        files: Every file that it was read from, external weights included.
     """
 
     graph: Graph
@@ -42,6 +43,7 @@ class Network:
     parameters: Floats = field(default_factory=lambda: np.empty(0))
     tensors: tuple[Tensor, ...] = ()
     model: Any = None
+    files: tuple[str, ...] = ()
 
     def with_parameters(self, parameters: Floats) -> Network:
         """Return the network with new `parameters`, each rounded to its tensor's dtype."""
