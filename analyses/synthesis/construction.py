@@ -1,32 +1,117 @@
-"""Building a Lyapunov network directly, or finding the motion that rules one out."""
+"""Constructing a polyhedral Lyapunov function, or finding the motion that rules one out.
+
+The candidates that are cheapest to find and to prove come first. Each is verified as it would be
+written, and the best proof is kept.
+"""
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, islice
 
 import numpy as np
 
-from lyapcert.analyses.instability.expansion import expands
-from lyapcert.analyses.instability.slowest import Slowest, slowest_motion
-from lyapcert.analyses.synthesis import ladder
-from lyapcert.analyses.synthesis.attempts import Attempts, Proof, stored
-from lyapcert.analyses.synthesis.system import Goal, System, whitened
+from lyapcert.adapters.onnx import model_from_graph, read_network
+from lyapcert.analyses.instability.slowest import Slowest, expands, slowest_motion
+from lyapcert.analyses.synthesis.candidates import Candidate, ConicSystem, Goal, whitened
+from lyapcert.analyses.synthesis.fan import fans
+from lyapcert.analyses.synthesis.norms import fitted_norms, modal_norms
+from lyapcert.analyses.synthesis.polytope import polytope_norms
 from lyapcert.analyses.system.centring import centre_flows
-from lyapcert.analyses.system.cones import LocalSystem, local_system
+from lyapcert.analyses.system.cones import Cone, LocalSystem, local_system
 from lyapcert.analyses.system.coverage import require_coverage
+from lyapcert.analyses.verification.analysis import Verification, verify
+from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
+from lyapcert.core.result import Verdict
 
+_WORTH_PROVING = 1.003
+"""A candidate's rate must be this multiple of what is needed, or of what is already proved."""
 MOST_STATES = 32
-
 _LARGEST_ENTRY = 1e100
 _STARTS = 128
 _MARGINAL = 1e-9
 _ALL_BUT_BEST = 0.99
 _NEAR_BEST = 0.95
 """The shares of the ceiling at which quick and thorough candidates are no longer tried."""
+_COARSE_FANS = (8, 16, 32, 64, 128, 256)
+_FINE_FANS = (512, 1024, 1536, 2048, 3072, 4096)
+_MOST_IDLE = 2
+_FEW_STATES = 4
+"""With more, a polytope has too many faces to prove quickly, so every 1-norm goes first."""
+
+
+@dataclass(frozen=True, eq=False)
+class Proof:
+    """A network, as read from its ONNX model, and its proof."""
+
+    network: Network
+    verification: Verification
+
+    @property
+    def rate(self) -> float:
+        answer = self.verification
+        return answer.rate.lower if answer.rate else answer.eps2 or 0.0
+
+
+def stored(candidate: Candidate, problem: Problem) -> Network:
+    """Return what a reader of the candidate's file gets."""
+    return read_network(model_from_graph(candidate.lyapunov(problem)))
+
+
+class Attempts:
+    """What the candidates so far have come to.
+
+    Attributes:
+        best: The candidate with the highest estimated rate.
+        proof: The proof with the highest rate.
+        counterexamples: The states at which candidates failed.
+    """
+
+    def __init__(self, problem: Problem, budget: Budget, best_rate: bool, first: Candidate) -> None:
+        self.problem, self.budget, self.best_rate = problem, budget, best_rate
+        self.best = first
+        self.proof: Proof | None = None
+        self.counterexamples: list[Floats] = []
+
+    def reached(self, rate: float = -math.inf) -> bool:
+        """Whether there is a proof which, if the best rate is sought, is of at least `rate`."""
+        return self.proof is not None and (not self.best_rate or self.proof.rate >= rate)
+
+    def consider(self, candidates: Iterator[Candidate], until: float = -math.inf) -> None:
+        """Verify each promising candidate, stopping once `until` is `reached`."""
+        needed = self.problem.eps2 or 0.0
+        while not (self.reached(until) or self.budget.expired):
+            if (candidate := next(candidates, None)) is None:
+                return
+            if candidate.rate > self.best.rate:
+                self.best = candidate
+            self.budget.progress(
+                f"a network of {candidate.graph.kinks} units decays at {candidate.rate:.4g}; "
+                f"worst violation of dV / V so far {needed - self.best.rate:.3g}"
+            )
+            if candidate.rate > _WORTH_PROVING * (self.proof.rate if self.proof else needed):
+                self.verify(candidate)
+
+    def verify(self, candidate: Candidate) -> None:
+        """Keep the candidate's proof if it is the best, or else its counterexample."""
+        network = stored(candidate, self.problem)
+        answer = verify(self.problem, network, self.budget, best_rate=self.best_rate)
+        if answer.counterexample is not None:
+            self.counterexamples.append(answer.counterexample.x)
+        if answer.verdict == Verdict.PROVED:
+            proof = Proof(network, answer)
+            self.proof = proof if self.proof is None or proof.rate > self.proof.rate else self.proof
+
+    def relaxed(self) -> Attempts:
+        """Return attempts at any rate at all, starting from the best candidate of these."""
+        attempts = Attempts(replace(self.problem, eps2=None), self.budget, True, self.best)
+        if self.best.rate > 0:
+            attempts.verify(self.best)
+        return attempts
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +142,7 @@ def _ceiling(problem: Problem, slowest: Slowest) -> float:
 def construct(problem: Problem, budget: Budget, seed: int, best_rate: bool) -> Construction:
     """Try the quick candidates, then look for instability, then try the rest."""
     system, local = _prepared(problem, budget)
-    quick = ladder.quick_candidates(system, _modest_goal(system, problem.eps2), budget)
+    quick = quick_candidates(system, _modest_goal(system, problem.eps2), budget)
     attempts = Attempts(problem, budget, best_rate, first := next(quick))
     attempts.consider(chain([first], () if best_rate else quick))
     if not attempts.reached() and not attempts.counterexamples:
@@ -66,7 +151,7 @@ def construct(problem: Problem, budget: Budget, seed: int, best_rate: bool) -> C
     slowest = Slowest(None, None)
     if best_rate or not attempts.reached():
         slowest = _slowest(system, local, attempts, seed)
-        attempts = _climb(system, attempts, slowest, seed)
+        attempts = _try_the_rest(system, attempts, slowest, seed)
     proof, needed = attempts.proof, problem.eps2 or 0.0
     proved = proof is not None and proof.rate >= needed
     hopeless = _ceiling(problem, slowest) < max(needed, _MARGINAL * system.pace)
@@ -75,7 +160,7 @@ def construct(problem: Problem, budget: Budget, seed: int, best_rate: bool) -> C
     return Construction(network, estimate, proof, proved, slowest, hopeless and not proved)
 
 
-def _prepared(problem: Problem, budget: Budget) -> tuple[System, LocalSystem]:
+def _prepared(problem: Problem, budget: Budget) -> tuple[ConicSystem, LocalSystem]:
     if problem.states > MOST_STATES:
         raise InputError(
             f"{problem.name} has {problem.states} states, and synthesis takes up to {MOST_STATES}. "
@@ -90,17 +175,17 @@ def _prepared(problem: Problem, budget: Budget) -> tuple[System, LocalSystem]:
             "Rescale the states or the time."
         )
     outer = () if local.everywhere else flows
-    return whitened(System(problem, local.cones, outer, np.eye(problem.states))), local
+    return whitened(ConicSystem(problem, local.cones, outer, np.eye(problem.states))), local
 
 
-def _modest_goal(system: System, eps2: float | None, limit: float = math.inf) -> Goal:
+def _modest_goal(system: ConicSystem, eps2: float | None, limit: float = math.inf) -> Goal:
     """Aim at a margin over eps2 that makes proofs quick."""
     needed = eps2 or 0.0
     enough = min(max(2 * needed, needed + 0.1 * system.pace), limit)
     return Goal(needed, min(enough, 1.0) if system.discrete else enough, 0.1)
 
 
-def _climb(system: System, attempts: Attempts, slowest: Slowest, seed: int) -> Attempts:
+def _try_the_rest(system: ConicSystem, attempts: Attempts, slowest: Slowest, seed: int) -> Attempts:
     """Try the remaining candidates. If eps2 is missed, return attempts at the best rate instead."""
     limit = _ceiling(system.problem, slowest)
     if limit <= _MARGINAL * system.pace:
@@ -114,12 +199,12 @@ def _climb(system: System, attempts: Attempts, slowest: Slowest, seed: int) -> A
             run = slowest.simulated
             limit = max(run.rate(system.discrete), goal.needed * 2) if run else 1.0
         goal = Goal(goal.needed, max(limit, _MARGINAL * system.pace), 0.004)
-        attempts.consider(ladder.quick_candidates(system, goal, budget), _ALL_BUT_BEST * limit)
-    attempts.consider(ladder.thorough_candidates(system, goal, budget, seed), _NEAR_BEST * limit)
+        attempts.consider(quick_candidates(system, goal, budget), _ALL_BUT_BEST * limit)
+    attempts.consider(thorough_candidates(system, goal, budget, seed), _NEAR_BEST * limit)
     return attempts if attempts.reached() or eps2 is None else attempts.relaxed()
 
 
-def _slowest(system: System, local: LocalSystem, attempts: Attempts, seed: int) -> Slowest:
+def _slowest(system: ConicSystem, local: LocalSystem, attempts: Attempts, seed: int) -> Slowest:
     """Simulate from the counterexamples and from random states, and check what that suggests."""
     problem, budget = system.problem, attempts.budget
     random = np.random.default_rng(seed).normal(size=(system.states, _STARTS))
@@ -135,16 +220,16 @@ def _slowest(system: System, local: LocalSystem, attempts: Attempts, seed: int) 
     return Slowest(replace(run, kind="expansion", exponent=exponent, arithmetic="interval"), run)
 
 
-def _expansion(system: System, local: LocalSystem, budget: Budget, seed: int) -> float | None:
+def _expansion(system: ConicSystem, local: LocalSystem, budget: Budget, seed: int) -> float | None:
     """Return a proved exponent of growth, from a Lyapunov function of the reversed system."""
-    backwards = ladder.reversed_in_time(system)
+    backwards = reversed_in_time(system)
     if backwards is None:
         return None
     goal = _modest_goal(backwards, None)
     at_origin = replace(system.problem, equilibrium=np.zeros(system.states))
     for candidate in chain(
-        ladder.quick_candidates(backwards, goal, budget),
-        ladder.thorough_candidates(backwards, goal, budget, seed),
+        quick_candidates(backwards, goal, budget),
+        thorough_candidates(backwards, goal, budget, seed),
     ):
         growth = candidate.rate / 2
         if budget.expired:
@@ -154,3 +239,51 @@ def _expansion(system: System, local: LocalSystem, budget: Budget, seed: int) ->
         ):
             return (1 - 1e-12) * math.log1p(growth) if system.discrete else growth
     return None
+
+
+def quick_candidates(system: ConicSystem, goal: Goal, budget: Budget) -> Iterator[Candidate]:
+    """Yield the candidates that take a fraction of a second."""
+    if system.states == 2:
+        coarse = fans(system, goal, budget, _COARSE_FANS)
+        return _while_gaining(coarse, goal) if system.flows else coarse
+    return modal_norms(system, goal, budget)
+
+
+def thorough_candidates(
+    system: ConicSystem, goal: Goal, budget: Budget, seed: int
+) -> Iterator[Candidate]:
+    """Yield the rest."""
+    if system.states == 2 and not system.flows:
+        yield from _while_gaining(fans(system, goal, budget, _FINE_FANS), goal)
+    elif system.states > 2:
+        fitted = fitted_norms(system, goal, budget, np.random.default_rng(seed))
+        norms = _while_gaining(fitted, goal)
+        yield from islice(norms, 4 if system.states <= _FEW_STATES else None)
+        # Polytopes see only the cones, so they cannot adapt to the rest of a region.
+        if not system.flows:
+            yield from polytope_norms(system, goal, budget)
+        yield from norms
+
+
+def reversed_in_time(system: ConicSystem) -> ConicSystem | None:
+    """Return the cones run backwards, or None if a discrete-time map is singular."""
+    if not system.discrete:
+        cones = [Cone(cone.mode, -cone.A, cone.P) for cone in system.cones]
+    elif (np.linalg.cond(system.matrices) < 1e12).all():
+        inverses = zip(system.cones, np.linalg.inv(system.matrices), strict=True)
+        cones = [Cone(cone.mode, inverse, cone.P @ inverse) for cone, inverse in inverses]
+    else:
+        return None
+    return replace(system, cones=tuple(cones), flows=())
+
+
+def _while_gaining(candidates: Iterable[Candidate], goal: Goal) -> Iterator[Candidate]:
+    """Stop after two candidates in a row that each close under a tenth of the gap to the goal."""
+    best, idle = -np.inf, 0
+    for candidate in candidates:
+        yield candidate
+        aim = goal.needed if best < goal.needed else goal.enough
+        idle = 0 if aim - candidate.rate < 0.9 * max(aim - best, 0) else idle + 1
+        best = max(best, candidate.rate)
+        if idle == _MOST_IDLE:
+            return

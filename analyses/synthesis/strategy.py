@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from lyapcert.analyses.descent.published import train_as_published
-from lyapcert.analyses.instability.orbit import Evidence
+from lyapcert.analyses.instability.orbits import Evidence
 from lyapcert.analyses.instability.slowest import Slowest
 from lyapcert.analyses.repair.fitting import fit
 from lyapcert.analyses.repair.training import Trained

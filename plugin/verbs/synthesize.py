@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx
 
-from lyapcert.analyses.instability.orbit import Evidence
+from lyapcert.analyses.instability.orbits import Evidence
 from lyapcert.analyses.repair.movement import Movement, movement
 from lyapcert.analyses.synthesis import strategy
 from lyapcert.analyses.synthesis.strategy import Outcome

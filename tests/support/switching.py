@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 import lyapcert
-from lyapcert.analyses.synthesis.system import System, whitened
+from lyapcert.analyses.synthesis.candidates import ConicSystem, whitened
 from lyapcert.analyses.system.centring import centre_flows
 from lyapcert.analyses.system.cones import local_system
 from lyapcert.encoders.dynamics import closed_loop
@@ -49,7 +49,7 @@ def localised(problem):
 
 
 def system(problem):
-    return whitened(System(problem, localised(problem).cones, (), np.eye(problem.states)))
+    return whitened(ConicSystem(problem, localised(problem).cones, (), np.eye(problem.states)))
 
 
 def sampled_rate(problem, lyapunov, count=20_000):

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from scipy.linalg import block_diag, companion
 
-from lyapcert.analyses.synthesis import descent
+from lyapcert.analyses.synthesis import norms
+from lyapcert.analyses.synthesis.candidates import Goal
 from lyapcert.analyses.synthesis.fan import fans
-from lyapcert.analyses.synthesis.modal import modal_norms
+from lyapcert.analyses.synthesis.norms import modal_norms
 from lyapcert.analyses.synthesis.polytope import maximum_network, polytope_norms
-from lyapcert.analyses.synthesis.system import Goal
 from lyapcert.core.budget import Budget
 from tests.support.switching import contracting, problem, rotation, sampled_rate, system
 
@@ -14,9 +14,9 @@ GOAL = Goal(0.01, 0.2, 0.1)
 FAMILIES = {
     "fan": (2, lambda view: fans(view, GOAL, Budget(), [32])),
     "modal": (3, lambda view: modal_norms(view, GOAL, Budget())),
-    "descent": (
+    "fitted": (
         3,
-        lambda view: descent.fitted_norms(view, GOAL, Budget(), np.random.default_rng(0)),
+        lambda view: norms.fitted_norms(view, GOAL, Budget(), np.random.default_rng(0)),
     ),
     "polytope": (3, lambda view: polytope_norms(view, GOAL, Budget())),
 }
@@ -58,13 +58,13 @@ def test_a_stable_matrix_has_a_modal_norm(time, matrix):
 
 @pytest.mark.parametrize("time", ["discrete", "continuous"])
 def test_the_gradient_of_the_rate_follows_the_moving_vertex(time, monkeypatch):
-    monkeypatch.setattr(descent, "_WATCHED", 1)
+    monkeypatch.setattr(norms, "_WORST_KEPT", 1)
     view, rng = system(contracting(time, 3, seed=2)), np.random.default_rng(0)
     rows, nudge = rng.normal(size=(2, 5, 3))
-    walls, far = descent._walls(view), (np.empty((0, 3)),) * 2
-    vertices, _, _ = descent._worst(view, rows, walls, far)
-    below, above = (descent._worst(view, rows + h * nudge, walls, far)[2] for h in (-1e-6, 1e-6))
-    slope = descent._gradient(view.discrete, rows, walls, vertices, far)
+    walls, far = norms._walls(view), (np.empty((0, 3)),) * 2
+    vertices, _, _ = norms._worst(view, rows, walls, far)
+    below, above = (norms._worst(view, rows + h * nudge, walls, far)[2] for h in (-1e-6, 1e-6))
+    slope = norms._gradient(view.discrete, rows, walls, vertices, far)
     assert (slope * nudge).sum() == pytest.approx((below - above) / 2e-6, rel=1e-5)
 
 

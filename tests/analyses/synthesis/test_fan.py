@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from lyapcert.analyses.synthesis.fan_network import fan_network, unit_vectors
+from lyapcert.analyses.synthesis.fan import fan_network, unit_vectors
 
 
 def random_fan(seed, count):

@@ -4,11 +4,9 @@ import numpy as np
 import pytest
 from scipy.linalg import block_diag, expm
 
-from lyapcert.analyses.instability.checking import check
-from lyapcert.analyses.instability.expansion import expands
-from lyapcert.analyses.instability.orbit import Leg, Orbit
-from lyapcert.analyses.instability.slowest import slowest_motion
-from lyapcert.analyses.synthesis.one_norm import one_norm
+from lyapcert.analyses.instability.orbits import Leg, Orbit, check
+from lyapcert.analyses.instability.slowest import expands, slowest_motion
+from lyapcert.analyses.synthesis.norms import one_norm
 from lyapcert.core.budget import Budget
 from tests.support.switching import contracting, halves, localised, problem, quadrants, rotation
 

@@ -1,21 +1,28 @@
-"""The system as the families of candidates see it, and what they return.
+"""What the families of candidates share: the system as cones, and the best weights by bisection.
 
 Nothing here is trusted: a candidate's rate is a float64 estimate that only decides what to verify.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.linalg import matrix_balance, solve_continuous_lyapunov
+from scipy.sparse import csr_array
 
+from lyapcert.adapters.highs import solve_lp
 from lyapcert.analyses.system.cones import Cone
-from lyapcert.core.arrays import Floats
+from lyapcert.core.arrays import Floats, Matrix
+from lyapcert.core.budget import Budget
 from lyapcert.core.builder import Builder
 from lyapcert.core.graph import Graph
 from lyapcert.core.problem import Problem
 from lyapcert.encoders.dynamics import Flow
+from lyapcert.encoders.milp.program import Status
 
 _MOST_CORNER_STATES = 8
+_HEAVIEST = 1e6
+_ROUGHLY = 0.3
 
 
 @dataclass(frozen=True)
@@ -59,7 +66,7 @@ class Candidate:
 
 
 @dataclass(frozen=True, eq=False)
-class System:
+class ConicSystem:
     """A system in the coordinates y = basis @ (x - x*).
 
     Attributes:
@@ -96,12 +103,12 @@ class System:
         pace = float(np.median(sizes) or sizes.max() or 1.0)
         return min(pace, 1.0) if self.discrete else pace
 
-    def transformed(self, basis: Floats) -> System:
+    def transformed(self, basis: Floats) -> ConicSystem:
         """Return the system in the coordinates basis @ y."""
         cones = tuple(cone.transformed(basis) for cone in self.cones)
         return replace(self, cones=cones, basis=basis @ self.basis)
 
-    def along(self, axes: Floats) -> System:
+    def along(self, axes: Floats) -> ConicSystem:
         """Return the system in the coordinates whose axes are the columns of `axes`."""
         return self.transformed(np.linalg.inv(axes).astype(float))
 
@@ -137,7 +144,7 @@ class System:
         return (np.reshape(grid, (self.states, -1)).T - self.problem.equilibrium) @ self.basis.T
 
 
-def whitened(system: System) -> System:
+def whitened(system: ConicSystem) -> ConicSystem:
     """Return `system` in coordinates whose 2-norm averages the modes' quadratic Lyapunov norms."""
     _, (scales, _) = matrix_balance(np.abs(system.generators).sum(0), permute=False, separate=True)
     system = system.transformed(np.diag(1 / scales))
@@ -159,3 +166,34 @@ def square_root(form: Floats) -> Floats:
     """Return the symmetric root of a quadratic form, scaled to norm 1 and kept invertible."""
     values, vectors = np.linalg.eigh(form)
     return (vectors * np.sqrt(np.maximum(values / values[-1], 1e-12))) @ vectors.T
+
+
+def best_weights(
+    change: Matrix, value: Matrix, goal: Goal, budget: Budget, guess: float = -math.inf
+) -> tuple[Floats, float]:
+    """Return weights w >= 1 and the greatest rate found with change @ w <= -rate * value @ w.
+
+    Each row is a state, with dV = change @ w and V = value @ w. Of the weights that reach a rate,
+    the lightest are taken, which keeps V tame where the conditions leave it free. Rates are
+    bisected, from the goal and the `guess`, on a scale that is logarithmic on both sides of zero.
+    """
+    change, value = csr_array(change), csr_array(value)
+    weights = np.ones(value.shape[1])
+    unit = goal.needed or goal.enough / 64
+    rates = _rate(change, value, weights), goal.needed, goal.enough, guess
+    low, needed, high, hint = (math.asinh(rate / unit) for rate in rates)
+    probe = high
+    while high - low > (goal.precision if high > needed else _ROUGHLY) and not budget.expired:
+        target = unit * math.sinh(probe)
+        rows = (change + target * value) / max(unit, abs(target))
+        solution = solve_lp(-1.0, rows, 0.0, lower=1.0, upper=_HEAVIEST, budget=budget)
+        if solution.status == Status.OPTIMAL and solution.x is not None:
+            weights, low = solution.x, probe
+        else:
+            high = probe
+        probe = hint if low < hint < high else (low + high) / 2
+    return weights, _rate(change, value, weights)
+
+
+def _rate(change: csr_array, value: csr_array, weights: Floats) -> float:
+    return float(-((change @ weights) / (value @ weights)).max())

@@ -1,18 +1,118 @@
-"""Turning a guessed orbit into a theorem, in exact or ball arithmetic. The guess is not trusted."""
+"""Computer-assisted proofs of motion that repeats itself at another scale, by interval Newton.
 
+A guessed orbit is not trusted. It becomes `Evidence` in exact arithmetic, or in ball arithmetic on
+Arb, where every result encloses the true one.
+"""
+
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Literal
 
 import numpy as np
-from flint import arb, arb_mat, ctx
+from flint import arb, arb_mat, ctx, fmpq
+from numpy.typing import ArrayLike
 
-from lyapcert.analyses.instability.balls import PRECISION, balls, enclose_root, floor, midpoints
-from lyapcert.analyses.instability.orbit import Evidence, Leg, Orbit
 from lyapcert.analyses.system.cones import Cone
-from lyapcert.core.arrays import Bools, Rationals
+from lyapcert.core.arrays import Bools, Floats, Rationals
+from lyapcert.core.rational import rationals
 
+_ROUNDING = 2.0**-50
 _SQUARINGS = 40
 _MOST_SLICES = 2000
+PRECISION = 768
+"""Bits. A product of hundreds of rotations may lose half a bit to each."""
+type Equations = Callable[[list[arb]], tuple[arb_mat, arb_mat]]
+"""Encloses a smooth F, as a column, and its Jacobian on a vector of balls."""
+_NEWTON_STEPS = 14
+_RADIUS = 2.0**-500
+
+
+@dataclass(frozen=True, eq=False)
+class Leg:
+    """One step of a cone's map, or its flow for the time `amount`.
+
+    Attributes:
+        wall: The row of the cone's guard on which the leg ends. `amount` is then only a guess.
+        partner: For sliding, the cone across the wall, whose share of the motion is `amount`.
+    """
+
+    cone: Cone
+    amount: float = 0.0
+    wall: int | None = None
+    partner: Cone | None = None
+
+    @property
+    def cones(self) -> tuple[Cone, ...]:
+        return (self.cone,) if self.partner is None else (self.cone, self.partner)
+
+
+@dataclass(frozen=True, eq=False)
+class Orbit:
+    """A guess that `legs` take the direction `start` to `factor` times itself.
+
+    Attributes:
+        kind: "steps" in discrete time, "arcs" in continuous time. A "ray" is one leg in continuous
+            time whose *derivative* is `factor` times the state.
+        exponent: The logarithm of the growth in one step or unit of time.
+    """
+
+    kind: Literal["steps", "arcs", "ray"]
+    legs: tuple[Leg, ...]
+    start: Floats
+    factor: float
+    exponent: float
+
+    @property
+    def free(self) -> bool:
+        """Whether its modes may act anywhere."""
+        return self.kind != "ray" and not any(len(leg.cone.guard) for leg in self.legs)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Evidence:
+    """Motion next to x* that grows at least like exp(exponent * t), or decays no faster.
+
+    Attributes:
+        kind: "orbit": the modes in turn take the ray of the first state back onto itself.
+            "sliding": a mixture of two modes keeps a ray on their common boundary.
+            "switching": the modes may act anywhere, and their product has such an eigenvalue.
+            "expansion": a positive function grows at that rate under every mode.
+            "simulation": one trajectory did so, which proves nothing.
+        states: Offsets from x*, one before each mode acts and one after the last, in float64.
+        durations: In continuous time, how long each mode acts.
+        shares: For sliding, each mode's share of the motion.
+    """
+
+    kind: Literal["orbit", "sliding", "switching", "expansion", "simulation"]
+    exponent: float
+    states: Floats
+    modes: tuple[int, ...]
+    arithmetic: Literal["exact", "interval", "float64"]
+    durations: tuple[float, ...] | None = None
+    shares: tuple[float, ...] | None = None
+
+    def rate(self, discrete: bool) -> float:
+        """Return the eps2 that no Lyapunov function can exceed, given this motion."""
+        rate = -math.expm1(self.exponent) if discrete else -self.exponent
+        return rate + _ROUNDING * abs(rate)
+
+    def describe(self, discrete: bool) -> str:
+        """Say in words what was found."""
+        ray = "(" + ", ".join(f"{value + 0.0:.4g}" for value in self.states[0]) + ")"
+        shown = ", ".join(map(str, self.modes[:8])) + (", ..." if len(self.modes) > 8 else "")
+        modes = f"modes {shown} in turn" if len(self.modes) > 1 else f"mode {shown}"
+        subject = {
+            "orbit": f"under {modes}, the states in the direction {ray} grow",
+            "sliding": f"sliding between modes {shown}, the states in the direction {ray} grow",
+            "switching": f"under {modes}, some states grow",
+            "expansion": "every state near the equilibrium moves away from it",
+            "simulation": f"a simulated trajectory from the direction {ray} grew",
+        }[self.kind]
+        if discrete:
+            return f"{subject} by a factor of {math.exp(self.exponent):.6g} a step"
+        return f"{subject} like exp({self.exponent:.4g} t)"
 
 
 def check(orbit: Orbit) -> Evidence | None:
@@ -199,3 +299,46 @@ def _evidence(
         durations=numbers if orbit.kind == "arcs" else None,
         shares=(1 - numbers[0], numbers[0]) if sliding else None,
     )
+
+
+def balls(values: ArrayLike) -> arb_mat:
+    """Enclose a matrix of floats or fractions."""
+    exact = rationals(values)
+    entries = [arb(fmpq(value.numerator, value.denominator)) for value in exact.ravel()]
+    return arb_mat(exact.shape[0], exact.shape[1], entries)
+
+
+def midpoints(matrix: arb_mat) -> Floats:
+    """Return the entries in float64, row by row."""
+    return np.array([float(entry.mid()) for entry in matrix.entries()])
+
+
+def floor(value: arb) -> float:
+    """Return a float64 that is not above anything in `value`."""
+    nearest = float(value.lower())
+    return nearest if value >= nearest else float(np.nextafter(nearest, -np.inf))
+
+
+def enclose_root(equations: Equations, guess: Floats) -> list[arb] | None:
+    """Return tiny balls that hold a root of `equations` near `guess`, or None.
+
+    Newton's method finds the centre c. If c - J^-1 F(c) lies inside the balls for every J that the
+    Jacobian takes on them, then by the mean value theorem and Brouwer's they hold a root.
+    """
+    centre = balls(guess[:, None])
+    radius = _RADIUS * np.abs(guess).max()
+    try:
+        for _ in range(_NEWTON_STEPS):
+            residual, jacobian = equations(centre.entries())
+            step = jacobian.mid().solve(residual.mid())
+            size = np.abs(midpoints(step)).max()
+            if not size < 1e3 * np.abs(guess).max():
+                return None
+            centre = (centre - step).mid()
+            if size < radius:
+                break
+        around = [entry + arb(0, radius) for entry in centre.entries()]
+        step = equations(around)[1].solve(equations(centre.entries())[0])
+    except ZeroDivisionError:
+        return None
+    return around if all(abs(entry) < radius for entry in step.entries()) else None
