@@ -83,6 +83,7 @@ class Evidence:
         states: Offsets from x*, one before each mode acts and one after the last, in float64.
         durations: In continuous time, how long each mode acts.
         shares: For sliding, each mode's share of the motion.
+        rest: Where the stored loop rests, if rounding puts that beside x*. It then stands for x*.
     """
 
     kind: Literal["orbit", "sliding", "switching", "expansion", "simulation"]
@@ -92,6 +93,7 @@ class Evidence:
     arithmetic: Literal["exact", "interval", "float64"]
     durations: tuple[float, ...] | None = None
     shares: tuple[float, ...] | None = None
+    rest: Floats | None = None
 
     def rate(self, discrete: bool) -> float:
         """Return the eps2 that no Lyapunov function can exceed, given this motion."""

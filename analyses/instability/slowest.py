@@ -7,21 +7,26 @@ fastest-growing run. Growth with no repeating orbit is proved by Chetaev's theor
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from itertools import combinations, pairwise, product
 
 import numpy as np
+from flint import fmpq, fmpq_mat
 from scipy.linalg import expm
 
 from lyapcert.analyses.instability.orbits import Evidence, Leg, Orbit, check
-from lyapcert.analyses.system.cones import Cone, LocalSystem
-from lyapcert.core.arrays import Floats, Ints
+from lyapcert.analyses.system.cones import Cone, LocalSystem, local_system
+from lyapcert.core.arrays import Floats, Ints, Rationals
 from lyapcert.core.budget import Budget
 from lyapcert.core.builder import affine_graph, compose
 from lyapcert.core.graph import Graph
+from lyapcert.core.problem import Problem
 from lyapcert.core.query import Query
+from lyapcert.core.rational import evaluate_exactly, rationals
 from lyapcert.core.result import Verdict
 from lyapcert.core.sets import Directions
 from lyapcert.encoders.conditions.lyapunov import decrease, positivity
+from lyapcert.encoders.dynamics import Flow
 from lyapcert.engines.search import decide
 
 _STEPS = 600
@@ -29,6 +34,9 @@ _BEAM = 192
 _SHOWN = 12
 _MOST_CHECKS = 48
 _FINEST_STEP = 0.05
+_EXACT_NEWTON_STEPS = 8
+_BESIDE = 0.01
+"""How far from x* the stored loop may rest, as a share of the region or of x* itself."""
 _MOST_SEQUENCES = 100
 _SHORT = 16
 _SHARES = np.linspace(0, 1, 33)
@@ -256,3 +264,30 @@ def expands(local: LocalSystem, discrete: bool, size: Graph, growth: float, budg
     queries = [Query(positivity(size, np.zeros(size.inputs), 0.0), directions, strict=True)]
     queries += [Query(decrease(negated, f, discrete, -growth), directions) for f in local.flows]
     return decide(queries, budget).verdict == Verdict.PROVED
+
+
+def exact_equilibrium(problem: Problem, flows: tuple[Flow, ...]) -> Rationals | None:
+    """Return a state beside x* that the stored `flows` fix exactly, by Newton's method."""
+    centre, region = problem.equilibrium, problem.region
+    size = np.abs(centre).max() or 1.0 if region is None else region.upper - region.lower
+    x, identity = rationals(centre), np.eye(problem.states, dtype=int)
+    for _ in range(_EXACT_NEWTON_STEPS):
+        acting = [flow for flow in flows if (evaluate_exactly(flow.guard, x) <= 0).all()]
+        if not acting or (np.abs(x - centre) > _BESIDE * size).any():
+            return None
+        motions = [evaluate_exactly(flow.field, x) - problem.discrete * x for flow in acting]
+        moving = [(f, motion) for f, motion in zip(acting, motions, strict=True) if motion.any()]
+        if not moving:
+            return x
+        flow, motion = moving[0]
+        jacobian = local_system((flow,), x).cones[0].matrix - problem.discrete * identity
+        try:
+            step = _exact_matrix(jacobian).solve(_exact_matrix(motion[:, None]))
+        except ZeroDivisionError:
+            return None
+        x = x - [Fraction(int(entry.p), int(entry.q)) for entry in step.entries()]
+    return None
+
+
+def _exact_matrix(values: Rationals) -> fmpq_mat:
+    return fmpq_mat([[fmpq(v.numerator, v.denominator) for v in row] for row in values])

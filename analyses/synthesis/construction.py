@@ -12,7 +12,12 @@ from itertools import chain, islice
 import numpy as np
 
 from lyapcert.adapters.onnx import model_from_graph, read_network
-from lyapcert.analyses.instability.slowest import Slowest, expands, slowest_motion
+from lyapcert.analyses.instability.slowest import (
+    Slowest,
+    exact_equilibrium,
+    expands,
+    slowest_motion,
+)
 from lyapcert.analyses.synthesis.candidates import Candidate, ConicSystem, Goal, whitened
 from lyapcert.analyses.synthesis.fan import fans
 from lyapcert.analyses.synthesis.norms import fitted_norms, modal_norms
@@ -20,6 +25,7 @@ from lyapcert.analyses.synthesis.polytope import polytope_norms
 from lyapcert.analyses.system.centring import centre_flows
 from lyapcert.analyses.system.cones import Cone, LocalSystem, local_system
 from lyapcert.analyses.system.coverage import require_coverage
+from lyapcert.analyses.system.equilibria import other_equilibrium
 from lyapcert.analyses.verification.analysis import Verification, verify
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
@@ -27,6 +33,7 @@ from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 from lyapcert.core.result import Verdict
+from lyapcert.encoders.dynamics import closed_loop
 
 _WORTH_PROVING = 1.003
 """A candidate's rate must be this multiple of what is needed, or of what is already proved."""
@@ -124,6 +131,7 @@ class Construction:
         proof: Its proof, which is for a smaller eps2 than the problem's unless `proved`.
         slowest: The least stable motion that was found, if it was looked for.
         hopeless: That motion was checked, and decays more slowly than eps2 or hardly at all.
+        other_rest: Another equilibrium in the region, at which no V can fall.
     """
 
     network: Network
@@ -132,6 +140,7 @@ class Construction:
     proved: bool
     slowest: Slowest
     hopeless: bool
+    other_rest: Floats | None
 
 
 def _ceiling(problem: Problem, slowest: Slowest) -> float:
@@ -148,16 +157,20 @@ def construct(problem: Problem, budget: Budget, seed: int, best_rate: bool) -> C
     if not attempts.reached() and not attempts.counterexamples:
         # This also raises whatever input error the verifier has, before any other verdict.
         attempts.verify(attempts.best)
-    slowest = Slowest(None, None)
+    slowest, other = Slowest(None, None), None
     if best_rate or not attempts.reached():
-        slowest = _slowest(system, local, attempts, seed)
-        attempts = _try_the_rest(system, attempts, slowest, seed)
+        slowest = _slowest_as_stored(system, local, attempts, seed)
+        if not (attempts.reached() or local.everywhere):
+            other = other_equilibrium(problem, budget)
+        if other is None:
+            attempts = _try_the_rest(system, attempts, slowest, seed)
     proof, needed = attempts.proof, problem.eps2 or 0.0
     proved = proof is not None and proof.rate >= needed
     hopeless = _ceiling(problem, slowest) < max(needed, _MARGINAL * system.pace)
     network = stored(attempts.best, problem) if proof is None else proof.network
     estimate = attempts.best.rate if proof is None else proof.rate
-    return Construction(network, estimate, proof, proved, slowest, hopeless and not proved)
+    rest = None if other is None else other.x
+    return Construction(network, estimate, proof, proved, slowest, hopeless and not proved, rest)
 
 
 def _prepared(problem: Problem, budget: Budget) -> tuple[ConicSystem, LocalSystem]:
@@ -202,6 +215,28 @@ def _try_the_rest(system: ConicSystem, attempts: Attempts, slowest: Slowest, see
         attempts.consider(quick_candidates(system, goal, budget), _ALL_BUT_BEST * limit)
     attempts.consider(thorough_candidates(system, goal, budget, seed), _NEAR_BEST * limit)
     return attempts if attempts.reached() or eps2 is None else attempts.relaxed()
+
+
+def _slowest_as_stored(
+    system: ConicSystem, local: LocalSystem, attempts: Attempts, seed: int
+) -> Slowest:
+    """Return the slowest motion. It counts as checked only if the stored numbers have it too.
+
+    Recentring moves kinks, so next to its own equilibrium the stored loop may be another system.
+    """
+    problem, slowest = system.problem, _slowest(system, local, attempts, seed)
+    if slowest.checked is None or not centre_flows(problem)[1]:
+        return slowest
+    flows = closed_loop(problem)
+    if (rest := exact_equilibrium(problem, flows)) is None:
+        return Slowest(None, slowest.simulated)
+    local = local_system(flows, rest)
+    cones = tuple(cone.transformed(system.basis) for cone in local.cones)
+    checked = _slowest(replace(system, cones=cones), local, attempts, seed).checked
+    if checked is None:
+        return Slowest(None, slowest.simulated)
+    exponent = min(checked.exponent, slowest.checked.exponent)
+    return Slowest(replace(checked, exponent=exponent, rest=rest.astype(float)), slowest.simulated)
 
 
 def _slowest(system: ConicSystem, local: LocalSystem, attempts: Attempts, seed: int) -> Slowest:

@@ -11,6 +11,7 @@ from lyapcert.analyses.instability.slowest import Slowest
 from lyapcert.analyses.repair.fitting import fit
 from lyapcert.analyses.repair.training import Trained
 from lyapcert.analyses.synthesis.construction import Construction, construct
+from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.problem import Problem
 from lyapcert.core.result import Bracket
@@ -28,12 +29,14 @@ class Outcome:
         slowest: The least stable motion found under the controller as given.
         reached: If nothing is proved for the problem's eps2, the rate that `best` does have.
         hopeless: Checked motion that rules out every network, for the problem's eps2.
+        other_rest: Another equilibrium in the region, which rules them out too.
     """
 
     best: Trained
     slowest: Slowest
     reached: Bracket | None = None
     hopeless: Evidence | None = None
+    other_rest: Floats | None = None
 
 
 def synthesize(
@@ -54,7 +57,8 @@ def synthesize(
     built = construct(problem, budget, seed, best_rate and not prescribed)
     outcome = _from_construction(problem, built, tune_controller)
     settled = built.proved and not (best_rate and _improvable(problem, built))
-    if outcome.hopeless is not None or (not prescribed and (settled or budget.expired)):
+    impossible = outcome.hopeless is not None or outcome.other_rest is not None
+    if impossible or (not prescribed and (settled or budget.expired)):
         return outcome
     if published:
         return Outcome(train_as_published(problem, widths, budget, seed=seed), built.slowest)
@@ -98,5 +102,7 @@ def _from_construction(problem: Problem, built: Construction, tune_controller: b
     if answer is not None and built.proved:
         return Outcome(replace(best, verification=answer), built.slowest)
     reached = None if answer is None else answer.rate
-    motion = built.slowest.checked if built.hopeless and not tune_controller else None
-    return Outcome(best, built.slowest, reached, motion)
+    if tune_controller:
+        return Outcome(best, built.slowest, reached)
+    motion = built.slowest.checked if built.hopeless else None
+    return Outcome(best, built.slowest, reached, motion, built.other_rest)

@@ -20,6 +20,8 @@ _DAMPINGS = np.array([1, 0.5, 0.2, 0.03])
 _MOST_TRIED = 24
 """How many of the nearest distinct roots are tested in exact arithmetic."""
 _NEGLIGIBLE = 1e-9
+_APART = 0.01
+"""The share of the region within which a proof may count another equilibrium as x* itself."""
 _ADVICE_SECONDS = 10.0
 
 
@@ -49,6 +51,20 @@ def nearest_equilibrium(problem: Problem, budget: Budget) -> Rest | None:
             return next(rest for rest in rests if rest.residual <= 100 * least)
         roots = roots[np.abs(roots - root).max(1) > _NEGLIGIBLE * np.abs(root).max()]
     return None
+
+
+def other_equilibrium(problem: Problem, budget: Budget) -> Rest | None:
+    """Return an equilibrium in the region well apart from x*, if Newton's method finds one."""
+    flows, centre, region = closed_loop(problem), problem.equilibrium, problem.region
+    with np.errstate(all="ignore"):
+        roots = np.vstack([_roots(problem, f, _starts(problem, centre), budget) for f in flows])
+    size = max(1.0, np.abs(centre).max())
+    if region is not None:
+        roots = roots[((region.lower <= roots) & (roots <= region.upper)).all(1)]
+    distances = np.abs((roots - centre) / (region.upper - region.lower if region else size)).max(1)
+    nearest_first = np.argsort(distances)[np.sort(distances) > _APART][:_MOST_TRIED]
+    tried = (_at_rest(problem, flows, x) for r in roots[nearest_first] for x in _spellings(r))
+    return next(filter(None, tried), None)
 
 
 def describe(problem: Problem, rest: Rest | None) -> str:

@@ -13,10 +13,10 @@ from lyapcert.analyses.instability.orbits import Evidence
 from lyapcert.analyses.repair.movement import Movement, movement
 from lyapcert.analyses.synthesis import strategy
 from lyapcert.analyses.synthesis.strategy import Outcome
-from lyapcert.analyses.system.centring import centre_flows
 from lyapcert.analyses.verification.analysis import Verification
 from lyapcert.analyses.verification.guarantees import conclude
 from lyapcert.certificates import with_certificate_of_models
+from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
 from lyapcert.core.problem import Problem
@@ -41,6 +41,7 @@ class Synthesis(Result):
         units: The number of V's hidden units.
         evidence: Checked motion that grows or, if unknown, that decays more slowly than eps2.
         trajectory: If unknown, a simulated trajectory that grew. It proves nothing.
+        other_equilibrium: If unknown, a second state of the region at which the loop rests.
         violation: If unknown, the worst relative violation found on the best network.
         controller_moved: How far the written controller is from the original.
         output, controller_output, certificate: The files that were written.
@@ -56,6 +57,7 @@ class Synthesis(Result):
     units: int | None = None
     evidence: Evidence | None = None
     trajectory: Evidence | None = None
+    other_equilibrium: Floats | None = None
     violation: float | None = None
     controller_moved: Movement | None = None
     output: Path | None = None
@@ -128,9 +130,10 @@ def _report(
             f"The equilibrium is unstable: {motion.describe(problem.discrete)}. This was checked "
             f"in {motion.arithmetic} arithmetic, so no Lyapunov function exists."
         )
-        residual = centre_flows(problem)[1] or None
-        if residual:
-            summary += f"\nThis is about the problem recentred by up to {residual:.3g}."
+        residual = None
+        if motion.rest is not None:
+            residual = float(abs(motion.rest - problem.equilibrium).max())
+            summary += f"\nThat is the stored loop's own equilibrium, {residual:.3g} from x*."
         return Synthesis(
             verdict=Verdict.REFUTED, summary=summary, evidence=motion, residual=residual
         )
@@ -192,12 +195,19 @@ def _findings(
         "rate": outcome.reached,
         "evidence": outcome.hopeless,
         "trajectory": grew,
+        "other_equilibrium": outcome.other_rest,
         "violation": violation,
     }, lines
 
 
 def _obstacle(problem: Problem, outcome: Outcome, budget: Budget) -> tuple[str, str]:
     """Return why there is no proof, and what to try."""
+    if (rest := outcome.other_rest) is not None:
+        place = ", ".join(f"{value:.6g}" for value in rest)
+        return (
+            f"the loop has another equilibrium, at ({place}), where no V can fall",
+            "`lyapcert attraction PROBLEM -o V.onnx` finds the largest set that does converge.",
+        )
     if outcome.hopeless is not None:
         return "the system does not decay fast enough", "Lower eps2, or change the system."
     if budget.expired:

@@ -56,6 +56,14 @@ def test_a_stable_matrix_has_a_modal_norm(time, matrix):
     assert GOAL.needed < best.rate <= sampled_rate(plant, best.lyapunov(plant)) + 1e-4
 
 
+@pytest.mark.parametrize("split", [-1e-16, 1e-16, -1e-10])
+def test_a_repeated_eigenvalue_has_a_modal_norm_whichever_way_rounding_splits_it(split):
+    matrix = block_diag(0.95 * rotation(0.7), [[0.9, 1], [split, 0.9]])
+    mixer = np.linalg.qr(np.random.default_rng(1).normal(size=matrix.shape))[0]
+    found = modal_norms(system(problem("discrete", [mixer @ matrix @ mixer.T])), GOAL, Budget())
+    assert any(candidate.rate > GOAL.needed for candidate in found)
+
+
 @pytest.mark.parametrize("time", ["discrete", "continuous"])
 def test_the_gradient_of_the_rate_follows_the_moving_vertex(time, monkeypatch):
     monkeypatch.setattr(norms, "_WORST_KEPT", 1)

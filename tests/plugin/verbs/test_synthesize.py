@@ -10,7 +10,7 @@ from scipy.linalg import block_diag
 import lyapcert
 from lyapcert.adapters.onnx import model_from_graph
 from lyapcert.cli import main
-from lyapcert.core.builder import affine_graph
+from lyapcert.core.builder import Builder, affine_graph
 from tests.support.switching import contracting, halves, problem, rotation, sampled_rate
 
 SPIRALS = [[[-0.1, -1], [2, -0.1]], [[-0.1, -2], [1, -0.1]]]
@@ -113,6 +113,44 @@ def test_an_unstable_system_is_refuted_and_nothing_is_written(plant, kind, tmp_p
     result = lyapcert.synthesize(plant, output=tmp_path / "V.onnx", threads=1)
     assert (result.verdict, result.evidence.kind) == ("refuted", kind)
     assert not list(tmp_path.iterdir())
+
+
+def test_instability_is_shown_at_the_equilibrium_of_the_stored_numbers():
+    modes = [{"A": [[3.0]], "c": [-0.2]}]
+    plant = lyapcert.Problem(time="discrete", modes=modes, equilibrium=[np.nextafter(0.1, 1)])
+    result = lyapcert.synthesize(plant, threads=1)
+    assert (result.verdict, result.evidence.rest.tolist()) == ("refuted", [0.1])
+
+
+def test_a_contraction_whose_kinks_lie_within_rounding_of_rest_is_not_refuted():
+    """The slope is 0.5 within one float32 step of x*, and 2 beyond."""
+    builder, centre, step = Builder(1), 1024.0, 2.0**-13
+    units = builder.affine(
+        builder.input, np.array([[1.0], [-1.0]]), [-centre - step, centre - step], left=0.0
+    )
+    reads = np.append(builder.input, units)
+    graph = builder.finish(builder.affine(reads, np.array([[0.5, 1.5, -1.5]]), centre / 2))
+    plant = lyapcert.Problem(
+        time="discrete",
+        dynamics=model_from_graph(graph, dtype=np.float32),
+        equilibrium=[centre],
+        region={"lower": [centre - 1], "upper": [centre + 1]},
+    )
+    assert lyapcert.synthesize(plant, threads=1, timeout=5).verdict == "unknown"
+
+
+def test_another_equilibrium_in_the_region_is_named():
+    """Beyond the saturation x' = 1.2 x - 0.5, which rests at 2.5."""
+    policy = model_from_graph(affine_graph(np.array([[-0.7]])))
+    plant = lyapcert.Problem(
+        time="discrete",
+        modes=[{"A": [[1.2]], "B": [[1]]}],
+        controller={"onnx": policy, "lower": [-0.5], "upper": [0.5]},
+        region={"lower": [-1], "upper": [3]},
+    )
+    result = lyapcert.synthesize(plant, threads=1)
+    assert result.other_equilibrium == pytest.approx([2.5])
+    assert "another equilibrium, at (2.5)" in result.summary
 
 
 def test_growth_that_cannot_be_checked_is_only_reported(monkeypatch):
