@@ -41,7 +41,7 @@ def test_each_method_is_tighter_than_the_one_before_on_values_and_on_tangents():
     last = [graph.spans[3], graph.spans[7]]
     found = [graph_bounds(graph, [box], method)[0] for method in METHODS]
     widths = np.array([[(b.upper - b.lower)[span].sum() for span in last] for b in found])
-    assert (widths[1:] < widths[:-1]).all()
+    assert (widths[1:] < 0.99 * widths[:-1]).all()
 
 
 def test_a_graph_without_units_gets_its_intervals():
@@ -59,6 +59,7 @@ from tests.support.tangles import perceptron, random_box
 def snapshot():
     return (
         dir(helper), dir(torch._C.Node), "numpy.lib.arraysetops" in sys.modules,
+        dir(torch.jit), torch.clamp,
         torch.get_default_dtype(), torch.get_num_threads(), torch.get_rng_state().tolist(),
         torch._C._jit_set_profiling_mode(True), torch._C._jit_set_profiling_executor(True),
         compatibility._exporter().export_onnx_opset_version, sys.getrecursionlimit(),
