@@ -130,7 +130,7 @@ def render(program: Program, names: Sequence[str], suffix: str) -> bytes:
 
 def add_to(model: highspy.Highs, program: Program, names: Sequence[str]) -> list[Any]:
     """Add the variables and rows of `program` to `model`, and return the variables."""
-    first, matrix = model.getNumCol(), program.matrix
+    first, entries, matrix = model.getNumCol(), model.getNumNz(), program.matrix
     variables = [
         model.addVariable(lower, upper, type=highspy.HighsVarType(int(binary)), name=name)
         for lower, upper, binary, name in zip(
@@ -146,8 +146,11 @@ def add_to(model: highspy.Highs, program: Program, names: Sequence[str]) -> list
         (first + matrix.indices).astype(np.int32),
         matrix.data,
     )
-    if status == highspy.HighsStatus.kError:
-        raise InputError("HiGHS refused a coefficient. Scale the states and V to sizes near 1.")
+    if status == highspy.HighsStatus.kError or model.getNumNz() != entries + matrix.nnz:
+        raise InputError(
+            "HiGHS dropped coefficients, so this model is no longer right. Start a new one, with "
+            "small_matrix_value and large_matrix_value at their defaults."
+        )
     return variables
 
 

@@ -66,7 +66,8 @@ class MILP:
         """Return the program, to be maximised, as the contents of an "mps" or "lp" file."""
         if format not in FORMATS:
             raise InputError(f"A MILP is written as .mps or .lp, not as .{format}.")
-        return highs.render(self._scaled(), self._names(""), format)
+        portable = self._portable()
+        return highs.render(portable.program, portable._names(""), format)
 
     def write(self, path: PathLike) -> None:
         """Write the program in the format that the suffix of `path` names."""
@@ -86,9 +87,10 @@ class MILP:
         """
         solver = adapter(_solver_of(model))
         state = [] if x is None else self._state(x)
-        added = np.empty(self.program.variables, object)
-        added[:] = solver.add_to(model, self._scaled(), self._names(prefix))
-        handles = {name: np.asarray(added[v]).tolist() for name, v in self.variables.items()}
+        portable = self._portable()
+        added = np.empty(portable.program.variables, object)
+        added[:] = solver.add_to(model, portable.program, portable._names(prefix))
+        handles = {name: np.asarray(added[v]).tolist() for name, v in portable.variables.items()}
         for index, theirs in enumerate(state):
             model.addConstr(handles["x"][index] - theirs == 0)
         return SimpleNamespace(**handles)
@@ -100,10 +102,11 @@ class MILP:
             raise InputError(f"x has {len(state)} entries, but the MILP has {size} states.")
         return state
 
-    def _scaled(self) -> Program:
+    def _portable(self) -> MILP:
         """Solvers' tolerances are absolute, so all but the named variables are scaled."""
         named = [np.empty(0, np.int64), *map(np.ravel, self.variables.values())]
-        return self.program.equilibrated(keep=np.concatenate(named))[0]
+        program, places = self.program.portable(np.concatenate(named))
+        return MILP(program, {name: places[v] for name, v in self.variables.items()})
 
     def _names(self, prefix: str) -> list[str]:
         names = [f"{'b' if binary else 'c'}{i}" for i, binary in enumerate(self.program.binary)]

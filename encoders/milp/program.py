@@ -5,14 +5,19 @@ from enum import StrEnum
 from functools import cached_property
 
 import numpy as np
-from scipy.sparse import csc_array, csr_array
+from scipy.sparse import block_array, csc_array, csr_array, diags_array
 
 from lyapcert.core.arrays import Bools, Floats, Ints, entry_rows
+from lyapcert.core.errors import InputError
 
 GAP = 1e-6
 """The relative gap between a solution and the bound at which a solver may stop."""
 TOLERANCE = 1e-8
 """The integrality and absolute gap tolerances asked of a solver, on an equilibrated program."""
+_TINY = 1e-9
+"""By default HiGHS drops coefficients up to this, and Gurobi those below 1e-13."""
+_LARGEST_EXPONENT = 56
+"""The root of a scale up to this power of two, and its reciprocal, are not tiny."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,16 +67,14 @@ class Program:
     def _columns(self) -> csc_array:
         return self.matrix.T
 
-    def equilibrated(self, keep: Ints | None = None) -> tuple[Program, Floats]:
+    def equilibrated(self) -> tuple[Program, Floats]:
         """Return the same program in v / scales, and the scales, which are powers of two.
 
-        Solvers' tolerances are absolute, so each bounded variable but those to `keep`, and then
-        each row, is brought to a size near 1. The objective keeps its value.
+        Solvers' tolerances are absolute, so each variable, and then each row, is brought to a size
+        near 1. The objective keeps its value.
         """
         magnitudes = np.maximum(np.abs(self.lower), np.abs(self.upper))
         scales = power_of_two(magnitudes)
-        if keep is not None:
-            scales[keep] = 1.0
         rows = entry_rows(self.matrix)
         columns, sizes = self.matrix.indices, np.zeros(self.constraints)
         np.maximum.at(sizes, rows, np.abs(self.matrix.data) * magnitudes[columns])
@@ -87,6 +90,41 @@ class Program:
             self.binary,
         )
         return scaled, scales
+
+    def portable(self, named: Ints) -> tuple[Program, Ints]:
+        """Return a program for solvers whose options are not ours, and each variable's place.
+
+        It is equilibrated, and each named variable gets a copy in its own units. Solvers drop
+        tiny coefficients unasked, so none is left: a tiny term widens its row instead, which
+        loses no feasible point.
+        """
+        scaled, scales = self.equilibrated()
+        copied = np.unique(named[scales[named] != 1])
+        if (np.abs(np.log2(scales[copied])) > _LARGEST_EXPONENT).any():
+            raise InputError(
+                f"The MILP's named variables have sizes from {scales[named].min():.1g} to "
+                f"{scales[named].max():.1g}, beyond what a solver holds. Scale the states and V "
+                "to sizes near 1."
+            )
+        tiny = scaled.matrix.copy()
+        tiny.data[np.abs(tiny.data) > _TINY] = 0.0
+        slack = abs(tiny) @ np.maximum(np.abs(scaled.lower), np.abs(scaled.upper))
+        # copy = scale * v, divided by the root of the scale so that neither coefficient is tiny.
+        roots, zeros = power_of_two(np.sqrt(scales[copied])), np.zeros(len(copied))
+        entries = scales[copied] / roots, (np.arange(len(copied)), copied)
+        links = csr_array(entries, (len(copied), self.variables)), diags_array(-1 / roots)
+        places, objective = np.arange(self.variables), scaled.objective.copy()
+        places[copied], objective[copied] = self.variables + np.arange(len(copied)), 0.0
+        program = Program(
+            np.append(objective, self.objective[copied]),
+            block_array([[scaled.matrix - tiny, None], links], format="csr"),
+            np.append(scaled.row_lower - slack, zeros),
+            np.append(scaled.row_upper + slack, zeros),
+            np.append(scaled.lower, self.lower[copied]),
+            np.append(scaled.upper, self.upper[copied]),
+            np.append(scaled.binary, zeros.astype(bool)),
+        )
+        return program, places
 
 
 def power_of_two(sizes: Floats) -> Floats:

@@ -90,6 +90,44 @@ def test_a_written_file_has_the_same_optimum_in_either_solver(reader, suffix, tm
     assert np.abs(solved.at.x).max() == pytest.approx(1)
 
 
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("route", ["model", "mps", "lp"])
+@pytest.mark.parametrize("scale", [1e8, 1e10, 1e15])
+def test_a_huge_v_keeps_its_optimum_under_a_solvers_defaults(solver, route, scale, tmp_path):
+    problem = lyapcert.Problem(time="discrete", modes=[{"A": [[0.5, 0.9], [0, 0.5]]}], eps2=0.1)
+    milp = lyapcert.encode(problem, norm_network(np.eye(2), scale), "decrease")
+    path = tmp_path / f"a.{route}"
+    if route != "model":
+        milp.write(path)
+    if solver == "highs":
+        model = quiet_highs()
+        if route == "model":
+            model.maximize(milp.add_to(model).violation)
+        else:
+            model.readModel(str(path))
+            model.run()
+        value = model.getObjectiveValue()
+    else:
+        import gurobipy
+
+        env = gurobipy.Env(params={"OutputFlag": 0})
+        model = gurobipy.Model(env=env) if route == "model" else gurobipy.read(str(path), env)
+        if route == "model":
+            model.setObjective(milp.add_to(model).violation, gurobipy.GRB.MAXIMIZE)
+        model.optimize()
+        value = model.ObjVal
+    assert value == pytest.approx((1.4 - 0.9) * scale, rel=1e-4)  # At x = (0, 1).
+
+
+def test_coefficients_that_a_solver_would_drop_are_refused():
+    with pytest.raises(lyapcert.InputError, match="Scale the states and V"):
+        lyapcert.encode(PROBLEM, norm_network(np.eye(2), 1e30), "decrease").render("mps")
+    model = quiet_highs()
+    model.setOptionValue("small_matrix_value", 0.1)
+    with pytest.raises(lyapcert.InputError, match="small_matrix_value"):
+        lyapcert.encode(PROBLEM, V, "decrease").add_to(model)
+
+
 def test_another_suffix_is_refused(milp, tmp_path):
     with pytest.raises(lyapcert.InputError, match=r"\.mps or \.lp"):
         milp.write(tmp_path / "a.txt")
