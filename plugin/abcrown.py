@@ -1,72 +1,119 @@
-"""A complete verifier for alpha-beta-CROWN's setting `general.complete_verifier`."""
+"""A complete verifier for alpha-beta-CROWN's setting `general.complete_verifier`.
+
+That tool runs on an older Python and torch than lyapcert does. So this file needs only Python 3.11
+and its standard library, and hands each instance to the `lyapcert vnnlib` command.
+"""
 
 import logging
+import os
+import subprocess
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from lyapcert.adapters.files import write_atomically
-from lyapcert.adapters.vnnlib import assignment_text
-from lyapcert.analyses.satisfiability import solve
-from lyapcert.core.errors import InputError, LyapcertError
-from lyapcert.core.properties import Case, Inequality, Limit, Property, Variable
-from lyapcert.core.rational import rationals
-from lyapcert.inputs import PathLike, load_network
-from lyapcert.session import session
-
-_WORDS = {"proved": "safe", "refuted": "unsafe", "unknown": "unknown"}
+_WORDS = {"unsat": "safe", "sat": "unsafe"}
+_DEFAULT_LOADER = "default_onnx_and_vnnlib_loader"
+_EQUIVALENT_LOADERS = tuple(
+    f"customized_{name}_loader" for name in ("Marabou", "Gtrsb", "NN4SYS", "TEST")
+)
+"""The tool's own loaders that rearrange an instance, but are meant to ask what its files ask."""
 
 
-def verify(model: Any, vnnlib: Sequence[Any], onnx_path: PathLike | None) -> str:
+def verify(
+    model: Any,
+    vnnlib: Sequence[Any],
+    onnx_path: str | os.PathLike[str],
+    *,
+    command: str | None = None,
+    as_written: bool = False,
+) -> str:
     """Return "safe", "unsafe" or "unknown". The caller's timeout and `cex_path` are honoured.
 
     Args:
-        model: The torch module, which is used only if there is no ONNX file.
+        model: The tool's torch module. It is not read: the answer is about the ONNX file.
         vnnlib: Pairs of a box, as (lower, upper) for each input, and a list of (mat, rhs). It is
-            unsafe if some input of a box has mat @ y <= rhs for one of them.
+            unsafe if some input of a box has mat @ y <= rhs for one of them. A loader may have
+            changed it to suit `model`, and then the instance's property file is read instead.
+        command: The path of `lyapcert`. By default this installation, or the one on the PATH.
+        as_written: Decide the instance's two files, whatever the loader made of them.
     """
-    settings = getattr(sys.modules.get("arguments"), "Config", None)
+    program = [sys.executable, "-m", "lyapcert"] if __package__ else ["lyapcert"]
+    timeout = _setting("bab", "timeout")
     try:
-        with session(float(settings["bab"]["timeout"]) if settings else None) as budget:
-            network = load_network(onnx_path or model, len(vnnlib[0][0]))
-            asked = _property(vnnlib, len(network.graph.outputs))
-            found = solve(network, asked, budget)
-    except LyapcertError as error:
+        with tempfile.TemporaryDirectory() as folder:
+            result = Path(folder) / "result"
+            asked = _property_file(vnnlib, Path(folder), as_written)
+            arguments = ["vnnlib", str(onnx_path), str(asked), f"--result={result}"]
+            arguments += [f"--timeout={timeout}"] if timeout else []
+            run = subprocess.run(
+                ([command] if command else program) + arguments, capture_output=True, text=True
+            )
+            written = result.read_text() if result.exists() else "error"
+        answer, _, assignment = written.partition("\n")
+        if answer == "error":
+            raise ValueError(run.stderr.strip())
+    except (OSError, ValueError) as error:
         logging.getLogger(__name__).warning("lyapcert cannot decide this instance: %s", error)
         return "unknown"
-    witness = found.counterexample
-    if witness and settings and settings["general"]["save_adv_example"]:
-        text = assignment_text(asked, witness.x, witness.y)
-        write_atomically(settings["attack"]["cex_path"], text)
-    return _WORDS[found.verdict]
+    if answer == "sat" and _setting("general", "save_adv_example"):
+        Path(_setting("attack", "cex_path")).write_text(assignment)
+    return _WORDS.get(answer, "unknown")
 
 
-def _property(vnnlib: Sequence[Any], outputs: int) -> Property:
-    inputs, cases = len(vnnlib[0][0]), []
+def _setting(section: str, key: str) -> Any:
+    """Return one of the tool's settings, or None if this release of it has no such key."""
+    try:
+        return getattr(sys.modules.get("arguments"), "Config", {})[section][key]
+    except KeyError:
+        return None
+
+
+def _property_file(vnnlib: Sequence[Any], folder: Path, as_written: bool) -> Path:
+    """Return a property that belongs with the ONNX file, or raise if there may be none."""
+    if _setting("specification", "rhs_offset"):
+        raise ValueError("it does not apply rhs_offset. Put the offset in the property.")
+    loader = _setting("model", "onnx_loader") or _DEFAULT_LOADER
+    peeled = "peel_off" in str(_setting("model", "onnx_vnnlib_joint_optimization_flags"))
+    if loader == _DEFAULT_LOADER and not (peeled or as_written):
+        path = folder / "property.vnnlib"
+        path.write_text(_property_text(vnnlib))
+        return path
+    equivalent = any(name in loader for name in (_DEFAULT_LOADER, *_EQUIVALENT_LOADERS))
+    if not as_written and (not equivalent or _setting("debug", "rescale_vnnlib_ptb")):
+        raise ValueError(
+            f"{loader} may ask something other than the instance's files do. To decide those "
+            "files, add as_written=True to the hook's Customized(...)."
+        )
+    named = _setting("specification", "vnnlib_path")
+    if not named or _setting("specification", "vnnlib_path_prefix"):
+        raise ValueError("the property's file is not known. Name it without vnnlib_path_prefix.")
+    return Path(named)
+
+
+def _property_text(vnnlib: Sequence[Any]) -> str:
+    """Write the tool's lists as VNN-LIB, each number in the shortest decimal that gives it."""
+
+    def joined(operator: str, terms: Iterable[str]) -> str:
+        return f"({operator} {' '.join(terms)})"
+
+    def at_most(row: Sequence[float], limit: float) -> str:
+        terms = (f"(* {float(factor)!r} Y_{j})" for j, factor in enumerate(row) if factor)
+        return f"(<= {joined('+', ['0.0', *terms])} {float(limit)!r})"
+
+    cases = []
     for box, disjuncts in vnnlib:
-        limits = {}
-        for index, (lower, upper) in enumerate(_numbers(box, 2)):
-            limits[index, 1], limits[index, -1] = Limit(lower), Limit(-upper)
-        for matrix, limit in disjuncts:
-            pairs = zip(
-                _numbers(matrix, outputs), _numbers(np.ravel(limit)[:, None], 1), strict=True
-            )
-            rows = (
-                Inequality({inputs + j: -v for j, v in enumerate(row) if v}, rhs[0])
-                for row, rhs in pairs
-            )
-            cases.append(Case(limits, tuple(rows)))
-    x, y = (
-        tuple(Variable(f"{s}_{i}", "real", ()) for i in range(n))
-        for s, n in (("X", inputs), ("Y", outputs))
-    )
-    return Property(x, y, tuple(cases))
-
-
-def _numbers(rows: Any, columns: int) -> Any:
-    array = np.asarray(rows, float)
-    if array.shape[1:] != (columns,) or not np.isfinite(array).all():
-        raise InputError(f"the specification needs finite rows of {columns} numbers here.")
-    return rationals(array)
+        limits = [
+            f"(>= X_{i} {float(lower)!r}) (<= X_{i} {float(upper)!r})\n"
+            for i, (lower, upper) in enumerate(box)
+        ]
+        goals = [
+            joined("and", (at_most(*pair) for pair in zip(matrix, rhs, strict=True)))
+            for matrix, rhs in disjuncts
+        ]
+        cases.append(joined("and", [*limits, joined("or", goals)]))
+    box, disjuncts = vnnlib[0]
+    sizes = {"X": len(box), "Y": len(disjuncts[0][0][0])}
+    names = "".join(f"(declare-const {s}_{i} Real)\n" for s in sizes for i in range(sizes[s]))
+    return f"{names}(assert {joined('or', cases)})\n"

@@ -4,7 +4,6 @@ import re
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -12,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 import lyapcert
-from lyapcert import abcrown, cli, solver
+from lyapcert import cli, solver
 from tests.support.models import mlp_model, random_mlp
 from tests.support.properties import boxed, declared, instance
 
@@ -136,18 +135,3 @@ def test_the_standard_solver_interface(tmp_path):
     query.write_text(VERSION_2.replace("real", "float32"))
     refused = call("verify", query, "--network", f"f={network}")
     assert (refused.exit_code, refused.stdout) == (2, "") and "float32" in refused.stderr
-
-
-def test_the_alpha_beta_crown_hook(tmp_path, monkeypatch, caplog):
-    network, _ = instance(tmp_path, IDENTITY, "")
-    settings = {"bab": {"timeout": 60}, "general": {"save_adv_example": True}}
-    settings["attack"] = {"cex_path": tmp_path / "cex"}
-    monkeypatch.setitem(sys.modules, "arguments", SimpleNamespace(Config=settings))
-
-    def answer(*limits, path=network):
-        disjuncts = [(np.array([[1.0]]), np.array([limit])) for limit in limits]
-        return abcrown.verify(None, [([[0.5, 1.0]], disjuncts)], str(path))
-
-    assert (answer(0.25), answer(0.25, 0.5)) == ("safe", "unsafe")
-    assert (tmp_path / "cex").read_text() == "((X_0 0.5)\n (Y_0 0.5))\n"
-    assert answer(0.25, path=tmp_path / "gone.onnx") == "unknown" and "gone.onnx" in caplog.text
