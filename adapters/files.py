@@ -5,7 +5,7 @@ import secrets
 import shutil
 from pathlib import Path
 
-from lyapcert.core.errors import InputError
+from lyapcert.core.errors import OutputError
 
 type PathLike = str | os.PathLike[str]
 
@@ -24,7 +24,7 @@ def write_atomically(path: PathLike, data: bytes | str) -> None:
         else:
             _replace(Path(os.path.realpath(target)), content)
     except OSError as error:
-        raise InputError(f"{path}: cannot be written ({error.strerror}).") from error
+        raise OutputError(f"{path}: cannot be written ({error.strerror}).") from error
 
 
 def _replace(target: Path, content: bytes) -> None:

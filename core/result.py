@@ -37,6 +37,8 @@ class Result:
         summary: In plain words, what was proved, what failed, or why neither is known.
         advice: For an unknown verdict, what to try next.
         seconds: Wall time, the reading of files included.
+        unused_keys: The keys of the problem on which the verdict does not depend.
+        equilibrium: The x* that was found for `equilibrium: nearest`.
     """
 
     judges: ClassVar[bool] = True
@@ -44,6 +46,8 @@ class Result:
     summary: str
     advice: str | None = None
     seconds: float = 0.0
+    unused_keys: list[str] | None = None
+    equilibrium: list[float] | None = None
 
     def to_json(self) -> dict[str, Any]:
         """Return the fields that are set, as plain data. An infinite number becomes None."""

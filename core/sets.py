@@ -40,6 +40,10 @@ class Box:
         identity = np.eye(len(self.lower))
         return Polytope(np.vstack([identity, -identity]), np.concatenate([self.upper, -self.lower]))
 
+    def times(self, other: Box) -> Box:
+        """Return the box of this one's variables followed by those of `other`."""
+        return Box(np.append(self.lower, other.lower), np.append(self.upper, other.upper))
+
     def contains(self, x: Floats) -> Bools:
         """Test the states (..., n)."""
         return np.asarray(((self.lower <= x) & (x <= self.upper)).all(-1))
@@ -48,6 +52,10 @@ class Box:
         """Return `count` uniform states."""
         x = 2 * rng.uniform(self.lower / 2, self.upper / 2, (count, len(self.lower)))
         return x.clip(self.lower, self.upper)
+
+
+NO_AXES = Box(np.empty(0), np.empty(0))
+"""The box of no variables."""
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
-from lyapcert.core.errors import LyapcertError
+from lyapcert.core.errors import LyapcertError, OutputError
 
 if TYPE_CHECKING:
     from lyapcert.core.result import Result
@@ -93,7 +93,11 @@ def command(function: Callable[..., Result]) -> click.Command:
                 result = function(progress=progress, **arguments)
         except KeyboardInterrupt:
             result = _interrupted(time.perf_counter() - start)
-        click.echo(json.dumps(result.to_json(), allow_nan=False) if as_json else _styled(result))
+        except OutputError as error:
+            if error.result is not None:
+                _print(error.result, as_json)
+            raise
+        _print(result, as_json)
         raise click.exceptions.Exit(STATUS[result.verdict] if result.judges else 0)
 
     made = click.command()(run)
@@ -105,6 +109,10 @@ def _interrupted(seconds: float) -> Result:
     from lyapcert.core.result import Result, Verdict
 
     return Result(verdict=Verdict.UNKNOWN, summary="it was interrupted.", seconds=seconds)
+
+
+def _print(result: Result, as_json: bool) -> None:
+    click.echo(json.dumps(result.to_json(), allow_nan=False) if as_json else _styled(result))
 
 
 def _styled(result: Result) -> str:

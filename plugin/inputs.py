@@ -1,8 +1,9 @@
 """Turning the arguments of a verb into problems and networks, and protecting their files."""
 
 import os
-from collections.abc import Iterator
-from dataclasses import fields
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import fields, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,19 +13,27 @@ from numpy.typing import ArrayLike
 import lyapcert.adapters.onnx  # noqa: F401
 from lyapcert.adapters.files import PathLike
 from lyapcert.adapters.networks import NetworkLike, load_network
-from lyapcert.adapters.problem_file import read_problem
+from lyapcert.adapters.problem_file import build_problem, read_problem
+from lyapcert.adapters.problem_file.assembly import FORMULAS
+from lyapcert.adapters.problem_file.document import parse_document, read_document
+from lyapcert.adapters.problem_file.schema import NEAREST, MatrixKeys, validate
 from lyapcert.core.arrays import Floats
+from lyapcert.core.builder import Builder
 from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network
 from lyapcert.core.problem import EquilibriumOutside, Problem
 from lyapcert.core.sets import Box
+from lyapcert.session import current_call
 
 __all__ = [
+    "STABILITY",
+    "LyapunovLike",
     "NetworkLike",
     "PathLike",
     "ProblemLike",
     "check_outputs",
     "load_box",
+    "load_lyapunov",
     "load_network",
     "load_numbers",
     "load_problem",
@@ -33,25 +42,140 @@ __all__ = [
 ]
 
 type ProblemLike = PathLike | Problem
+type LyapunovLike = NetworkLike | ArrayLike
+
+_MATRIX_SUFFIXES = (".yaml", ".yml", ".json")
+STABILITY = frozenset({"equilibrium", "region", "eps1", "eps2"})
+"""The keys of the question that a verb uses by default."""
+_QUESTION = ("equilibrium", "region", "eps1", "eps2", "initial", "steps", "avoid", "goal")
+_SEARCH_SECONDS = 60.0
+"""How long `equilibrium: nearest` may take."""
 
 
-def load_problem(source: ProblemLike) -> Problem:
-    """Return the problem in a file, or a `lyapcert.Problem` as the plain record it extends."""
+def load_problem(source: ProblemLike, uses: Collection[str] = STABILITY) -> Problem:
+    """Return the problem in a file, or a `lyapcert.Problem` as the plain record it extends.
+
+    Args:
+        uses: The keys of the question that the caller uses; its verb's result names the others.
+            And which of "disturbance", "ranges" and "open_loop" it obeys. These change the system,
+            so a problem that has another is refused.
+    """
     if isinstance(source, Problem):
-        return Problem(**{field.name: getattr(source, field.name) for field in fields(Problem)})
-    if not isinstance(source, str | os.PathLike):
+        problem = Problem(**{field.name: getattr(source, field.name) for field in fields(Problem)})
+    elif isinstance(source, str | os.PathLike):
+        refuse_network(source, "the problem file")
+        try:
+            problem = with_equilibrium(read_problem(source))
+        except EquilibriumOutside as error:
+            raise _with_suggestion(error) from None
+    else:
         raise InputError(
             "A problem is the path of a YAML or JSON file, or a lyapcert.Problem, "
             f"not {type(source).__name__}."
         )
-    refuse_network(source, "the problem file")
-    try:
-        return read_problem(source)
-    except EquilibriumOutside as error:
-        # Not at the top: `check` must reach its verdict without the analyses.
-        from lyapcert.analyses.system.equilibria import suggestion
+    _refuse_unless_obeyed(problem, uses)
+    call, keys = current_call(), problem.keys
+    is_gain = problem.controller is not None and problem.controller.offset is not None
+    used = {*uses, "equilibrium"} if is_gain else uses
+    call.unused_keys = [key for key in _QUESTION if key in keys and key not in used]
+    if "parameters" in keys and not any(net.name == FORMULAS for net in problem.networks):
+        call.unused_keys.append("parameters")
+    if keys.get("equilibrium") == NEAREST and "equilibrium" in used:
+        call.found_equilibrium = problem.equilibrium.tolist()
+    return problem
 
-        raise EquilibriumOutside(f"{error} {suggestion(error.problem)}", error.problem) from None
+
+def _refuse_unless_obeyed(problem: Problem, uses: Collection[str]) -> None:
+    if problem.disturbance is not None and "disturbance" not in uses:
+        fault = "disturbance: this command does not take one into account. Remove the key"
+    elif problem.range_names and "ranges" not in uses:
+        key = f"parameters.{problem.range_names[0]}"
+        fault = f"{key}: this command does not take a range into account. Give one value"
+    elif problem.control_limits is not None and "open_loop" not in uses:
+        fault = (
+            "controller: it has limits alone. Add 'onnx' or 'gain', or design one with "
+            "`lyapcert attraction -o V.onnx --controller-out policy.onnx`"
+        )
+    else:
+        return
+    raise InputError(f"{problem.name}: {fault}.")
+
+
+def with_equilibrium(problem: Problem) -> Problem:
+    """Return a freshly built `problem`, with x* found if its keys say `equilibrium: nearest`."""
+    if problem.keys.get("equilibrium") != NEAREST:
+        return problem
+    # Not at the top: `check` must reach its verdict without the analyses, where it can.
+    from lyapcert.analyses.system.equilibria import describe, nearest_equilibrium
+
+    budget = current_call().budget.within(_SEARCH_SECONDS)
+    rest = nearest_equilibrium(problem.nominal.without_gain, budget)
+    if rest is None:
+        cause = f"None was found: {budget.reason}." if budget.expired else describe(problem, None)
+        raise EquilibriumOutside(f"{problem.name}: equilibrium: {cause}", problem)
+    found = build_problem({**problem.keys, "equilibrium": rest.x}, problem.name, Path())
+    return replace(found, keys=problem.keys)
+
+
+def _with_suggestion(error: EquilibriumOutside) -> EquilibriumOutside:
+    problem = error.problem
+    if problem.keys.get("equilibrium") == NEAREST or problem.control_limits is not None:
+        return error
+    from lyapcert.analyses.system.equilibria import suggestion
+
+    return EquilibriumOutside(f"{error} {suggestion(problem.nominal.without_gain)}", problem)
+
+
+def load_lyapunov(source: LyapunovLike, problem: Problem) -> Network:
+    """Return V, given as a network, as the matrix P of (x - x*)' P (x - x*), or as a formula.
+
+    Text is a path if it ends like one or names a file, a matrix if it starts with a bracket, and
+    otherwise a formula of the states and the constant parameters.
+    """
+    if isinstance(source, str) and not _is_path(source):
+        if source.lstrip().startswith("["):
+            return _quadratic(parse_document(source.encode(errors="replace"), "V"), "V", problem)
+        return _formula(source, problem)
+    if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in _MATRIX_SUFFIXES:
+        return _quadratic(read_document(Path(source)), str(source), problem)
+    if isinstance(source, list | tuple) or hasattr(source, "tolist"):
+        return _quadratic(source, "V", problem)
+    return load_network(source, problem.states)
+
+
+def _is_path(text: str) -> bool:
+    return bool(re.search(r"\.[A-Za-z][A-Za-z]+\w*$", text)) or os.path.lexists(text)
+
+
+def _quadratic(matrix: object, name: str, problem: Problem) -> Network:
+    from lyapcert.adapters.formulas import quadratic_form
+
+    try:
+        rows = validate(MatrixKeys, matrix if isinstance(matrix, dict) else {"P": matrix}).P
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+    size = problem.states
+    if np.shape(rows) != (size, size):
+        found = " x ".join(map(str, np.shape(rows)))
+        raise InputError(f"{name}: P is {found}, but must be {size} x {size} (states x states).")
+    return Network(quadratic_form(np.array(rows), problem.equilibrium), name)
+
+
+def _formula(text: str, problem: Problem) -> Network:
+    from lyapcert.adapters.formulas import Scope
+
+    inputs, ranged = problem.keys.get("inputs", []), problem.range_names
+    scope = Scope(problem.state_names, inputs, ranged, problem.keys.get("parameters", {}))
+    graph = scope.lower({"V": text})
+    read = graph.needed(graph.outputs)[problem.states : graph.inputs]
+    if read.any():
+        name = [*inputs, *ranged][read.argmax()]
+        raise InputError(f"V reads {name}, but may read only states and constant parameters.")
+    call = current_call()
+    call.unused_keys = [key for key in call.unused_keys if key != "parameters"]
+    builder = Builder(problem.states)
+    unread = np.zeros(len(read), np.int64)
+    return Network(builder.finish(builder.call(graph, np.append(builder.input, unread))), "V")
 
 
 def require_path(name: str, path: object) -> None:
@@ -113,11 +237,11 @@ def check_outputs(
 def _files(source: Problem | Network | PathLike) -> Iterator[PathLike]:
     """Whatever was read from a file has the path for its name."""
     yield source.name if isinstance(source, Problem | Network) else source
+    if isinstance(source, Network):
+        yield from source.files
     if isinstance(source, Problem):
-        if source.dynamics is not None:
-            yield source.dynamics.name
-        if source.controller is not None:
-            yield source.controller.network.name
+        for network in source.networks:
+            yield from _files(network)
 
 
 def _obstacle(path: Path) -> str | None:

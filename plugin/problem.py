@@ -11,6 +11,7 @@ from lyapcert.adapters.networks import NetworkLike
 from lyapcert.adapters.problem_file import build_problem, read_problem
 from lyapcert.core import problem as core
 from lyapcert.core.errors import InputError
+from lyapcert.inputs import with_equilibrium
 
 
 class Problem(core.Problem):
@@ -20,16 +21,20 @@ class Problem(core.Problem):
     A network is a path, an `onnx.ModelProto` or a `torch.nn.Module`.
 
         Problem(time="discrete", modes=[{"A": A, "B": B}], controller={"onnx": policy})
+        Problem(time="continuous", dynamics={"theta": "omega", "omega": "-sin(theta) - omega"})
     """
 
     def __init__(
         self,
         *,
         time: Literal["discrete", "continuous"],
-        modes: Sequence[Mapping[str, ArrayLike]] | None = None,
+        modes: Sequence[Mapping[str, Any]] | None = None,
         controller: Mapping[str, Any] | None = None,
-        dynamics: NetworkLike | None = None,
-        equilibrium: ArrayLike | None = None,
+        dynamics: NetworkLike | Mapping[str, str | float] | None = None,
+        inputs: Sequence[str] | None = None,
+        parameters: Mapping[str, float | str | Mapping[str, float]] | None = None,
+        state_names: Sequence[str] | None = None,
+        equilibrium: ArrayLike | Literal["nearest"] | None = None,
         region: Mapping[str, ArrayLike] | None = None,
         eps1: float | None = None,
         eps2: float | None = None,
@@ -40,7 +45,7 @@ class Problem(core.Problem):
         disturbance: Mapping[str, ArrayLike] | None = None,
     ) -> None:
         keys = {key: value for key, value in locals().items() if key != "self"}
-        vars(self).update(vars(build_problem(keys, core.Problem.name, Path())))
+        vars(self).update(vars(with_equilibrium(build_problem(keys, core.Problem.name, Path()))))
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
@@ -69,26 +74,10 @@ class Problem(core.Problem):
 
     def replace(self, **changes: Any) -> Self:
         """Return a validated copy with new values for some keys. None removes a key."""
-        return self._of(build_problem(_keys(self) | changes, self.name, Path()))
+        return self._of(build_problem({**self.keys, **changes}, self.name, Path()))
 
     @classmethod
     def _of(cls, validated: core.Problem) -> Self:
         problem = cls.__new__(cls)
-        vars(problem).update(vars(validated))
+        vars(problem).update(vars(with_equilibrium(validated)))
         return problem
-
-
-def _keys(problem: core.Problem) -> dict[str, Any]:
-    """Return keys from which `problem` is built again."""
-    keys = {key: value for key, value in vars(problem).items() if key != "name"}
-    for key in ("region", "initial", "goal", "disturbance"):
-        keys[key] = keys[key] and vars(keys[key])
-    keys["avoid"] = [vars(part) for part in problem.avoid]
-    keys["modes"] = [
-        {"A": mode.A, "B": mode.B if mode.B.size else None, "c": mode.c, **vars(mode.domain)}
-        for mode in problem.modes
-    ]
-    if (controller := problem.controller) is not None:
-        limits = {"lower": controller.lower, "upper": controller.upper}
-        keys["controller"] = {"onnx": controller.network, **limits}
-    return keys

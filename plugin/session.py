@@ -8,39 +8,93 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
 from lyapcert.core.budget import Budget, available_cores
-from lyapcert.core.errors import InputError
+from lyapcert.core.errors import InputError, OutputError
 from lyapcert.core.result import Result
 from lyapcert.optional import explaining_missing_packages
 
 type Progress = Callable[[str], None]
 
 
+@dataclass
+class Call:
+    """One call of a verb, as the code that reads its inputs sees it.
+
+    Attributes:
+        budget: That of its session.
+        unused_keys, found_equilibrium: What its result will say about the problem that was read.
+    """
+
+    budget: Budget = field(default_factory=Budget)
+    unused_keys: list[str] = field(default_factory=list)
+    found_equilibrium: list[float] | None = None
+
+    def stamp[Answer: Result](self, result: Answer, seconds: float) -> Answer:
+        lines = [result.summary]
+        if self.found_equilibrium is not None:
+            lines.append(
+                f"x* is the equilibrium found nearest the origin: {self.found_equilibrium}."
+            )
+        if self.unused_keys:
+            lines.append(f"These keys were not used: {', '.join(self.unused_keys)}.")
+        return replace(
+            result,
+            summary="\n".join(lines),
+            seconds=seconds,
+            unused_keys=self.unused_keys or None,
+            equilibrium=self.found_equilibrium,
+        )
+
+
+_CALL: ContextVar[Call] = ContextVar("call")
+
+
+def current_call() -> Call:
+    """Return the call that is under way. Outside a verb, it is one that nobody reports."""
+    return _CALL.get(Call())
+
+
 def verb[**Arguments, Answer: Result](
     function: Callable[Arguments, Answer],
 ) -> Callable[Arguments, Answer]:
-    """Stamp the result of `function` with `seconds`. Explain a missing package or overflow."""
+    """Stamp the result with its time and its `Call`. Explain a missing package or overflow."""
 
     @functools.wraps(function)
     def timed(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Answer:
-        start = time.perf_counter()
+        start, call = time.perf_counter(), Call()
         try:
-            with explaining_missing_packages():
+            with _CALL.set(call), explaining_missing_packages():
                 result = function(*args, **kwargs)
         except OverflowError as error:
             raise InputError(
                 "A value of the problem lies beyond 1e308, the range of float64. Rescale the "
                 "network or the states."
             ) from error
-        return replace(result, seconds=time.perf_counter() - start)
+        except OutputError as error:
+            if error.result is not None:
+                error.result = call.stamp(error.result, time.perf_counter() - start)
+                error.add_note(f"The verdict, which is in this error's `result`, is {error.result}")
+            raise
+        return call.stamp(result, time.perf_counter() - start)
 
     return timed
+
+
+@contextmanager
+def keeping(result: Result) -> Iterator[None]:
+    """If a file cannot be written in this block, as on a full disk, the error carries `result`."""
+    try:
+        yield
+    except OutputError as error:
+        error.result = result
+        raise
 
 
 @contextmanager
@@ -75,6 +129,7 @@ def session(
             from lyapcert.adapters.cluster import connected
 
             budget = replace(budget, cluster=cleanup.enter_context(connected(scheduler, budget)))
+        current_call().budget = budget
         yield budget
 
 

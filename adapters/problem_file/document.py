@@ -46,6 +46,11 @@ def read_document(path: Path) -> Any:
             content = stream.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}).") from None
+    return parse_document(content, str(path))
+
+
+def parse_document(content: bytes, path: str) -> Any:
+    """Return the data in `content`. Errors start with `path`."""
     if len(content) > MAX_BYTES:
         raise InputError(f"{path}: a problem file may hold {MAX_BYTES >> 20} MiB at most.")
     try:

@@ -3,6 +3,7 @@
 import difflib
 import math
 import reprlib
+from collections import Counter
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -22,6 +23,7 @@ from lyapcert.core.errors import InputError
 MAX_STATES = 200
 MAX_SETS = 1_000
 MAX_STEPS = 100_000
+NEAREST = "nearest"
 
 
 def _native(value: Any) -> Any:
@@ -51,6 +53,68 @@ def _vector(value: Any, validate: ValidatorFunctionWrapHandler) -> list[float] |
     return validate([row[0] for row in value] if is_column else value)
 
 
+def _listed(value: Any) -> Any:
+    """A lone name is a list of one."""
+    return [value] if isinstance(value, str) else _native(value)
+
+
+def _word(value: Any) -> Any:
+    """A word of the format may be written in any letter case."""
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _equilibrium(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    if not isinstance(value, str):
+        return validate(value)
+    try:
+        return NEAREST if _word(value) == NEAREST else validate(value)
+    except ValidationError:
+        raise ValueError(
+            f"expected a list of numbers or 'nearest', found {_shown(value)}"
+        ) from None
+
+
+def _name(value: Any) -> str:
+    if not (isinstance(value, str) and value.isidentifier()):
+        raise ValueError(
+            f"{_shown(value)} is not a name. Use letters, digits and _, and start with a letter. "
+            "Inside { } or [ ], put a formula that has a comma in quotes"
+        )
+    return value
+
+
+def _distinct(names: list[str]) -> list[str]:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"{_shown(repeated[0])} appears twice. Give each its own name")
+    return names
+
+
+def _formula(value: Any, validate: ValidatorFunctionWrapHandler) -> float | str:
+    """Text is parsed later, and a number is a formula too."""
+    if isinstance(value, str):
+        return value
+    if value is None or isinstance(value, list | tuple | Mapping):
+        raise ValueError(f"expected a formula or a number, found {_shown(value)}")
+    return validate(value)
+
+
+def _network_or_formulas(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    return validate(value) if isinstance(value, Mapping) else value
+
+
+def _output(value: Any) -> Any:
+    if type(value) not in (str, int, type(None)):
+        raise ValueError(f"expected the name or the number of an output, found {_shown(value)}")
+    return value
+
+
+def _rows(value: Any) -> Any:
+    """The gain of a single control may be written as one row."""
+    value = _native(value)
+    rows = value if isinstance(value, list | tuple) else [value]
+    return rows if any(isinstance(_native(row), list | tuple) for row in rows) else [rows]
+
+
 def _rectangular(rows: list[list[float]]) -> list[list[float]]:
     for index, row in enumerate(rows):
         if len(row) != len(rows[0]):
@@ -70,9 +134,13 @@ _Matrix = Annotated[
     BeforeValidator(_native),
     AfterValidator(_rectangular),
 ]
+_Name = Annotated[str, BeforeValidator(_name)]
+_Formulas = Annotated[
+    dict[_Name, Annotated[_Number, WrapValidator(_formula)]], Field(min_length=1, fail_fast=True)
+]
 
 
-class _Keys(BaseModel):
+class Keys(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _known_keys_only(cls, given: Any) -> Any:
@@ -91,38 +159,62 @@ class _Keys(BaseModel):
         return given
 
 
-class ModeKeys(_Keys):
-    A: _Matrix
+class ModeKeys(Keys):
+    A: _Matrix | None = None
+    dynamics: _Formulas | None = None
     B: _Matrix | None = None
     c: _Vector | None = None
     P: _Matrix | None = None
     q: _Vector | None = None
 
 
-class ControllerKeys(_Keys):
-    onnx: Any
+class ControllerKeys(Keys):
+    onnx: Any = None
+    output: Annotated[Any, AfterValidator(_output)] = None
+    gain: Annotated[_Matrix, BeforeValidator(_rows)] | None = None
+    offset: _Vector | None = None
     lower: _Limits | None = None
     upper: _Limits | None = None
 
 
-class BoxKeys(_Keys):
+class BoxKeys(Keys):
     lower: _Vector
     upper: _Vector
 
 
-class SetKeys(_Keys):
+class SetKeys(Keys):
     lower: _Limits | None = None
     upper: _Limits | None = None
     P: _Matrix | None = None
     q: _Vector | None = None
 
 
-class ProblemKeys(_Keys):
-    time: Literal["discrete", "continuous"]
+class RangeKeys(Keys):
+    lower: _Number
+    upper: _Number
+
+
+def _parameter(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    if isinstance(value, list | tuple):
+        raise ValueError(f"found {_shown(value)}. Write a range as {{lower: 1, upper: 2}}")
+    if isinstance(value, Mapping):
+        return dict(RangeKeys.model_validate(value))
+    return _formula(value, validate)
+
+
+class ProblemKeys(Keys):
+    time: Annotated[Literal["discrete", "continuous"], BeforeValidator(_word)]
     modes: Annotated[list[ModeKeys], Field(fail_fast=True)] | None = None
     controller: ControllerKeys | None = None
-    dynamics: Any = None
-    equilibrium: _Vector | None = None
+    dynamics: Annotated[_Formulas, WrapValidator(_network_or_formulas)] | None = None
+    inputs: Annotated[list[_Name], BeforeValidator(_listed), AfterValidator(_distinct)] | None = (
+        None
+    )
+    parameters: dict[_Name, Annotated[_Number, WrapValidator(_parameter)]] | None = None
+    state_names: (
+        Annotated[list[str], BeforeValidator(_listed), AfterValidator(_distinct)] | None
+    ) = None
+    equilibrium: Annotated[_Vector, WrapValidator(_equilibrium)] | None = None
     region: BoxKeys | None = None
     eps1: _Positive | None = None
     eps2: _Positive | None = None
@@ -144,24 +236,35 @@ _EXPECTED = {
     "int_from_float": "a whole number",
     "literal_error": "'discrete' or 'continuous'",
     "list_type": "a list",
+    "dict_type": "a mapping from names to values",
+    "string_type": "a name",
+    "too_short": "a formula for each state",
     "too_long": f"at most {MAX_SETS:,} sets",
 }
 
 
-def validate(document: Any) -> ProblemKeys:
+class MatrixKeys(Keys):
+    """A quadratic V."""
+
+    P: Annotated[_Matrix, BeforeValidator(_rows)]
+
+
+def validate[Model: Keys](model: type[Model], document: Any) -> Model:
     """Check the keys and types of `document`, and report its first fault by key."""
     try:
-        return ProblemKeys.model_validate(document)
+        return model.model_validate(document)
     except ValidationError as faults:
         fault = faults.errors(include_url=False)[0]
     path, kind = fault["loc"], fault["type"]
+    if path[-1:] == ("[key]",):
+        path = path[:-2]
     if kind == "missing":
         path, text = path[:-1], f"the key {path[-1]!r} is missing"
     elif kind == "value_error":
         text = str(fault["ctx"]["error"])
     elif kind in _EXPECTED:
         text = f"expected {_EXPECTED[kind]}, found {_shown(fault['input'])}"
-        if kind == "list_type" and {"A", "B", "P"} & set(path):
+        if kind == "list_type" and {"A", "B", "P", "gain"} & set(path):
             text += ". A matrix is a list of rows, such as [[1, 0], [0, 1]] or [[0], [1]]"
     else:
         text = fault["msg"]

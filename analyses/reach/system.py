@@ -54,7 +54,7 @@ class System:
             )
         everywhere = Polytope(np.empty((0, problem.states)), np.empty(0))
         domains = tuple(mode.domain for mode in problem.modes) or (everywhere,)
-        flows = closed_loop(problem)
+        flows = closed_loop(problem.nominal)
         return cls(flows, domains, problem.initial, problem.steps, problem.disturbance)
 
     @property

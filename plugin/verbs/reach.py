@@ -16,6 +16,8 @@ from lyapcert.inputs import PathLike, ProblemLike, check_outputs, load_problem
 from lyapcert.problem import Problem
 from lyapcert.session import Progress, session, verb
 
+_USES = ("initial", "steps", "avoid", "goal", "disturbance")
+
 
 @verb
 def reach(
@@ -37,7 +39,7 @@ def reach(
         plot: A file in which to draw the sets over simulations.
     """
     with session(timeout, threads, progress) as budget:
-        system = load_problem(problem)
+        system = load_problem(problem, _USES)
         _check(system, tolerance, plot)
         return _drawn(analysis.reach(system, budget, method, tolerance), system, plot)
 
