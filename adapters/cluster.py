@@ -1,5 +1,6 @@
 """A Dask cluster, as the little that the analyses need of one."""
 
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager, suppress
@@ -12,13 +13,21 @@ from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
 
 _CONNECT_SECONDS = 10.0
+_SECONDS_BETWEEN_ROLL_CALLS = 0.5
 
 
 class Cluster:
-    """Runs functions on the workers. Dask itself runs again what a dead worker held."""
+    """Runs functions on the workers. Dask itself runs again what a dead worker held.
+
+    Attributes:
+        gone: Once the cluster can do no more work, a sentence that says why.
+    """
 
     def __init__(self, client: Client) -> None:
-        self._client = client
+        if client.status != "running":
+            raise InputError("The Dask client is closed. Make a new one, or drop `scheduler`.")
+        self._client, self._counted = client, time.monotonic()
+        self.gone: str | None = None
         self._executor = client.get_executor(pure=False)
         self.threads: int = sum(client.nthreads().values())
         if not self.threads:
@@ -44,8 +53,20 @@ class Cluster:
     def lost(self, future: Future[Any]) -> bool:
         """Whether the cluster will never give this result, so that its work must be done here."""
         if not future.done():
-            return self._client.status != "running"
+            return self._is_gone()
+        if future.cancelled() or future.exception() is not None:
+            self._is_gone()
         return future.cancelled() or isinstance(future.exception(), KilledWorker | CancelledError)
+
+    def _is_gone(self) -> bool:
+        """The scheduler keeps a task for ever if no worker is left, so they are counted."""
+        if self.gone is None and self._client.status != "running":
+            self.gone = "The connection to the Dask scheduler closed"
+        if self.gone is None and time.monotonic() > self._counted + _SECONDS_BETWEEN_ROLL_CALLS:
+            with suppress(OSError, ClosedClientError):
+                self.gone = None if self._client.nthreads() else "The last Dask worker died"
+            self._counted = time.monotonic()
+        return self.gone is not None
 
 
 @contextmanager

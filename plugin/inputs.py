@@ -18,6 +18,7 @@ from lyapcert.adapters.problem_file.assembly import FORMULAS
 from lyapcert.adapters.problem_file.document import parse_document, read_document
 from lyapcert.adapters.problem_file.schema import NEAREST, MatrixKeys, validate
 from lyapcert.core.arrays import Floats
+from lyapcert.core.budget import applied_budget, checkpoint
 from lyapcert.core.builder import Builder
 from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network
@@ -108,9 +109,10 @@ def with_equilibrium(problem: Problem) -> Problem:
     # Not at the top: `check` must reach its verdict without the analyses, where it can.
     from lyapcert.analyses.system.equilibria import describe, nearest_equilibrium
 
-    budget = current_call().budget.within(_SEARCH_SECONDS)
+    budget = applied_budget().within(_SEARCH_SECONDS)
     rest = nearest_equilibrium(problem.nominal.without_gain, budget)
     if rest is None:
+        checkpoint("looking for the equilibrium")
         cause = f"None was found: {budget.reason}." if budget.expired else describe(problem, None)
         raise EquilibriumOutside(f"{problem.name}: equilibrium: {cause}", problem)
     found = build_problem({**problem.keys, "equilibrium": rest.x}, problem.name, Path())

@@ -6,18 +6,20 @@ import signal
 import sys
 import threading
 import time
+from annotationlib import Format, get_annotations
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from inspect import signature
 from numbers import Integral, Real
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
 from lyapcert.core.budget import Budget, available_cores
-from lyapcert.core.errors import InputError, OutputError
-from lyapcert.core.result import Result
+from lyapcert.core.errors import InputError, OutOfTime, OutputError
+from lyapcert.core.result import Result, Verdict
 from lyapcert.optional import explaining_missing_packages
 
 type Progress = Callable[[str], None]
@@ -28,16 +30,16 @@ class Call:
     """One call of a verb, as the code that reads its inputs sees it.
 
     Attributes:
-        budget: That of its session.
         unused_keys, found_equilibrium: What its result will say about the problem that was read.
+        remarks: Further sentences for its summary.
     """
 
-    budget: Budget = field(default_factory=Budget)
     unused_keys: list[str] = field(default_factory=list)
     found_equilibrium: list[float] | None = None
+    remarks: list[str] = field(default_factory=list)
 
     def stamp[Answer: Result](self, result: Answer, seconds: float) -> Answer:
-        lines = [result.summary]
+        lines = [result.summary, *self.remarks]
         if self.found_equilibrium is not None:
             lines.append(
                 f"x* is the equilibrium found nearest the origin: {self.found_equilibrium}."
@@ -72,6 +74,8 @@ def verb[**Arguments, Answer: Result](
         try:
             with _CALL.set(call), explaining_missing_packages():
                 result = function(*args, **kwargs)
+        except OutOfTime as cause:
+            result = _unanswered(function, str(cause))
         except OverflowError as error:
             raise InputError(
                 "A value of the problem lies beyond 1e308, the range of float64. Rescale the "
@@ -85,6 +89,15 @@ def verb[**Arguments, Answer: Result](
         return call.stamp(result, time.perf_counter() - start)
 
     return timed
+
+
+def _unanswered(function: Callable[..., Result], summary: str) -> Any:
+    """Return an unknown verdict, of the verb's own class if that needs no findings."""
+    kind: Any = get_annotations(function, format=Format.FORWARDREF).get("return")
+    needed = signature(kind).parameters.values() if isinstance(kind, type) else ()
+    bare = {p.name for p in needed if p.default is p.empty} == {"verdict", "summary"}
+    kind = kind if bare and kind.judges else Result
+    return kind(verdict=Verdict.UNKNOWN, summary=summary, advice="Allow more time.")
 
 
 @contextmanager
@@ -129,8 +142,10 @@ def session(
             from lyapcert.adapters.cluster import connected
 
             budget = replace(budget, cluster=cleanup.enter_context(connected(scheduler, budget)))
-        current_call().budget = budget
-        yield budget
+        with budget.applied():
+            yield budget
+        if budget.cluster is not None and budget.cluster.gone:
+            current_call().remarks.append(f"{budget.cluster.gone}, so the work went on here.")
 
 
 def checked_seed(seed: int) -> int:

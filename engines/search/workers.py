@@ -58,7 +58,7 @@ class Workers:
 
     def start(self, jobs: list[Job], here: bool) -> list[Future[Outcome | None]]:
         """Start walks. `here` runs them on this thread, which then cannot watch the budget."""
-        if not here and self._budget.cluster is None:
+        if not here and (self._budget.cluster is None or self._budget.cluster.gone):
             return [self._pool.submit(self._run, job) for job in jobs]
         futures: list[Future[Outcome | None]] = [Future() for _ in jobs]
         for job, future in zip(jobs, futures, strict=True):

@@ -55,7 +55,23 @@ def test_work_goes_on_here_when_the_client_is_closed(client):
     result = lyapcert.verify(
         *long_proof(), scheduler=other, progress=at_report(1, other.close), timeout=60
     )
+    assert "the work went on here" in result.summary
     assert (result.verdict, result.nodes) == ("proved", lyapcert.verify(*long_proof()).nodes)
+
+
+def test_a_closed_client_is_bad_input(client):
+    with Client(client.scheduler.address, set_as_default=False) as other:
+        pass
+    with pytest.raises(lyapcert.InputError, match="client is closed"):
+        lyapcert.verify(*long_proof(), scheduler=other)
+
+
+def test_work_goes_on_here_when_the_last_worker_is_gone():
+    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 100}
+    with LocalCluster(n_workers=1, processes=False, **options) as cluster, Client(cluster) as only:
+        leave = at_report(1, lambda: cluster.scale(0))
+        result = lyapcert.verify(*long_proof(), scheduler=only, progress=leave, timeout=60)
+    assert result.verdict == "proved" and "The last Dask worker died" in result.summary
 
 
 def test_an_address_that_is_no_schedulers_is_bad_input():
