@@ -21,7 +21,7 @@ import lyapcert
 from benchmarks.problems import fitted, perceptron, saved_network, saved_problem, system
 from benchmarks.reach import integrators
 from benchmarks.repair import adam, damaged
-from benchmarks.vnnlib import marabou, written
+from benchmarks.vnnlib import written
 from lyapcert.adapters.onnx import model_from_graph, write_model
 
 CAP = 5.0
@@ -78,7 +78,8 @@ def network_jobs(folder: Path, large: bool) -> Iterator[Job]:
     found = lyapcert.bound(perceptron(*widths, bias=True), *box, method="search")
     instance = written(folder, widths, 1.0, 1.05 * found.upper[0] - 0.05 * found.lower[0])
     paths = instance.network, instance.property
-    yield Job("vnnlib", paths, "Marabou", lambda: marabou(instance, CAP)[0] == "unsat")
+    milp = proves(lyapcert.bound, instance.network, *box, method="milp")
+    yield Job("vnnlib", paths, "the range by a MILP", milp)
     loop = integrators(2, (32, 32), 0.1, 10) if large else integrators(1, (10, 5), 0.25, 5)
     write_model(model_from_graph(loop.controller.network.graph), folder / "policy.onnx")
     keys = {

@@ -1,20 +1,75 @@
-"""VNN-LIB instances beside Marabou.
+"""VNN-LIB instances beside any other verifier, in CPU seconds on one thread.
 
-python -m benchmarks.vnnlib [INSTANCES.csv] [--count 20] [--cap SECONDS]
+python -m benchmarks.vnnlib [INSTANCES.csv] [--peer COMMAND] [--category NAME] [--count 20]
+
+The peer is called as VNN-COMP calls a tool's run_instance.sh:
+COMMAND v1 CATEGORY NETWORK.onnx PROPERTY.vnnlib RESULT TIMEOUT
 """
 
 import argparse
+import gzip
+import os
+import resource
+import shlex
+import signal
 import subprocess
 import sys
 import tempfile
-import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 import lyapcert
 from benchmarks.problems import perceptron, saved_network
+from benchmarks.timing import timed
 from lyapcert.adapters.vnnlib import Instance, read_instances
+
+GRACE = 60.0
+"""Seconds that a peer may take beyond its timeout, as in VNN-COMP, before it is stopped."""
+DECIDED = {"sat", "unsat"}
+
+
+@dataclass(frozen=True)
+class Peer:
+    """A verifier that follows VNN-COMP's calling convention."""
+
+    command: str
+    category: str = "test"
+
+    def run(self, instance: Instance, cap: float) -> tuple[str, float]:
+        """Return its answer and its CPU seconds. It sees copies, since tools write beside files."""
+        timeout = min(cap, instance.timeout)
+        one_thread = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+        with tempfile.TemporaryDirectory() as folder:
+            files = [unpacked(path, Path(folder)) for path in (instance.network, instance.property)]
+            result, before = Path(folder) / "result", children_seconds()
+            with subprocess.Popen(
+                [*shlex.split(self.command), "v1", self.category, *files, result, f"{timeout:g}"],
+                stdout=subprocess.DEVNULL,
+                env=os.environ | one_thread,
+                process_group=0,
+            ) as process:
+                try:
+                    process.wait(timeout + GRACE)
+                except subprocess.TimeoutExpired:
+                    return "timeout", timeout
+                finally:
+                    if process.poll() is None:
+                        os.killpg(process.pid, signal.SIGKILL)
+            words = result.read_text().split() if result.exists() else []
+        return (words[0] if words else "error"), children_seconds() - before
+
+
+def unpacked(path: Path, folder: Path) -> Path:
+    copy, content = folder / path.name.removesuffix(".gz"), path.read_bytes()
+    copy.write_bytes(gzip.decompress(content) if path.suffix == ".gz" else content)
+    return copy
+
+
+def children_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
 def written(folder: Path, widths: tuple[int, ...], radius: float, threshold: float) -> Instance:
@@ -42,51 +97,52 @@ def generated(folder: Path) -> list[Instance]:
     return instances
 
 
-def marabou(instance: Instance, cap: float) -> tuple[str, float]:
-    """Run the program that maraboupy ships."""
-    command = [Path(sys.executable).with_name("Marabou"), instance.network, instance.property]
-    start = time.perf_counter()
-    try:
-        done = subprocess.run(
-            [*command, "--verbosity=0"], capture_output=True, text=True, timeout=cap
+def compare(instances: list[Instance], peer: Peer | None, cap: float, folder: Path) -> None:
+    """Print a row for each instance, and the ratio. Neither side is charged for starting up."""
+    lyapcert.vnnlib(instances[0].network, instances[0].property, timeout=cap)
+    start_up = 0.0
+    if peer:
+        trivial = written(folder, (2, 2, 1), 1.0, 1e3)
+        answer, start_up = min((peer.run(trivial, cap) for _ in range(2)), key=lambda run: run[1])
+        if answer != "unsat":
+            sys.exit(f"The peer answered {answer} on a trivial instance that is unsat.")
+        print(f"The peer takes {start_up:.2f} s on a trivial instance, which is subtracted.\n")
+    print("| Network | Property | Ours | s | Peer | s |\n|---|---|---|---|---|---|")
+    compared = []
+    for instance in instances:
+        files = instance.network, instance.property
+        ours, seconds = timed(lyapcert.vnnlib, *files, timeout=instance.timeout, threads=1)
+        cells = [*(path.name.partition(".")[0] for path in files), ours.answer, f"{seconds:.3f}"]
+        if peer:
+            answer, theirs = peer.run(instance, cap)
+            theirs = max(theirs - start_up, 0.0)
+            cells += [answer, f"{theirs:.2f}"]
+            if {answer, ours.answer} == DECIDED:
+                print(f"The two disagree on {instance.property}.", file=sys.stderr)
+            elif ours.answer in DECIDED and answer in (ours.answer, "timeout"):
+                compared.append((seconds, theirs, answer == "timeout"))
+        print(f"| {' | '.join(cells)} |", flush=True)
+    if compared:
+        seconds, theirs, stopped = np.sum(compared, 0)
+        print(
+            f"\nOn {len(compared)} of {len(instances)} instances: {seconds:.2f} s against "
+            f"{theirs:.2f} s, a ratio of {'at least ' if stopped else ''}{theirs / seconds:.3g}."
         )
-    except subprocess.TimeoutExpired:
-        return "timeout", cap
-    words = {"sat", "unsat"} & set(done.stdout.split())
-    return (words.pop() if words else "error"), time.perf_counter() - start
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("instances", nargs="?")
+    parser.add_argument("--peer", metavar="COMMAND")
+    parser.add_argument("--category", default="test", help="the benchmark's name, for the peer")
     parser.add_argument("--count", type=int, default=20, help="evenly spread over the list")
-    parser.add_argument("--cap", type=float, default=10.0, help="Marabou's time for each")
+    parser.add_argument("--cap", type=float, default=60.0, help="the peer's seconds for each")
     options = parser.parse_args()
+    peer = Peer(options.peer, options.category) if options.peer else None
     with tempfile.TemporaryDirectory() as folder:
         listed = read_instances(options.instances) if options.instances else generated(Path(folder))
-        chosen = [
-            listed[i] for i in np.unique(np.linspace(0, len(listed) - 1, options.count, dtype=int))
-        ]
-        lyapcert.vnnlib(chosen[0].network, chosen[0].property)
-        print("| Network | Property | Ours | s | Marabou | s |\n|---|---|---|---|---|---|")
-        totals = np.zeros(2)
-        for instance in chosen:
-            ours = lyapcert.vnnlib(
-                instance.network, instance.property, timeout=instance.timeout, threads=1
-            )
-            answer, seconds = marabou(instance, options.cap)
-            if {answer, ours.answer} == {"sat", "unsat"}:
-                print(f"The two disagree on {instance.property}.", file=sys.stderr)
-            totals += ours.seconds, seconds
-            names = f"{instance.network.stem} | {instance.property.stem}"
-            print(
-                f"| {names} | {ours.answer} | {ours.seconds:.2f} | {answer} | {seconds:.2f} |",
-                flush=True,
-            )
-    print(
-        f"\nOne thread each: {totals[0]:.1f} s against {totals[1]:.1f} s, "
-        f"{totals[1] / totals[0]:.0f} times faster."
-    )
+        spread = np.unique(np.linspace(0, len(listed) - 1, options.count, dtype=int))
+        compare([listed[i] for i in spread], peer, options.cap, Path(folder))
 
 
 if __name__ == "__main__":
