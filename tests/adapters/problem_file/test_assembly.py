@@ -56,7 +56,7 @@ def build(**keys):
 def test_every_key_reaches_the_problem(folder):
     (folder / "system.yaml").write_text(yaml.safe_dump(FULL))
     problem = read_problem(folder / "system.yaml")
-    first, second = closed_loop(problem)
+    first, second = closed_loop(problem.nominal)
     assert first.field([1, 1]) == pytest.approx([0.6, 0.5 + 0.5 + 0.25])
     assert first.field([-1, 0]) == pytest.approx([-0.5, -1 + 0.25])
     assert second.field([1, 1]) == pytest.approx([0.6, 0.5])
@@ -184,7 +184,7 @@ def test_a_damaged_file_is_refused_or_gives_a_usable_problem(folder, mutated):
             assert str(error).startswith(str(path))
             continue
         accepted += 1
-        for flow in closed_loop(problem):
+        for flow in closed_loop(problem.nominal) if problem.controller else ():
             assert flow.field(problem.equilibrium * 0).shape == (problem.states,)
             assert all(np.isfinite(stage.bias).all() for stage in flow.field.stages)
     assert 0 < accepted < 100
