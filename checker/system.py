@@ -71,7 +71,7 @@ class Function:
             for row in range(stage.size):
                 span = range(starts[row], starts[row + 1])
                 terms = [(exact(weights[i]), signals[reads[i]]) for i in span if weights[i]]
-                numbers = biases[row], stage.left[row], stage.right[row]
+                numbers = biases[row], stage.unit.left[row], stage.unit.right[row]
                 signals.append(self.add(Unit(terms, *map(exact, numbers))))
         return [signals[output] for output in graph.outputs]
 

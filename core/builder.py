@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from lyapcert.core.arrays import Floats, Ints, Matrix, Rationals, diagonals
 from lyapcert.core.graph import Graph, Stage
+from lyapcert.core.units import TwoSlope, renumbered
 
 
 class Builder:
@@ -35,8 +36,8 @@ class Builder:
         size = weight.shape[0]
         offset = np.asarray(bias)
         exact = {"bias": np.broadcast_to(offset, size)} if offset.dtype == object else {}
-        vectors = (np.full(size, np.asarray(v, float)) for v in (offset, left, right))
-        return self.add(Stage(reads, weight, *vectors, exact=exact))  # type: ignore[misc,arg-type]
+        offset, left, right = (np.full(size, np.asarray(v, float)) for v in (offset, left, right))
+        return self.add(Stage(reads, weight, offset, TwoSlope(left, right), exact))
 
     def combine(
         self,
@@ -97,5 +98,4 @@ def affine_graph(weight: Matrix, bias: ArrayLike = 0.0) -> Graph:
 
 
 def _renumbered(stage: Stage, numbers: Ints) -> Stage:
-    gates = None if stage.gates is None else numbers[stage.gates]
-    return replace(stage, reads=numbers[stage.reads], gates=gates)
+    return replace(stage, reads=numbers[stage.reads], unit=renumbered(stage.unit, numbers))

@@ -102,7 +102,7 @@ def require_rational(problem: Problem, *networks: Network) -> None:
                 f"{network.name}: certificates need rational weights, and this network takes a "
                 "square root (in BatchNormalization, say). Fold that into the layer before it."
             )
-        if network.graph.gated or any(stage.smooth for stage in network.graph.stages):
+        if network.graph.gated or network.graph.smooth:
             raise InputError(f"{network.name} is not a continuous, piecewise linear network.")
 
 

@@ -4,22 +4,34 @@ import numpy as np
 
 from lyapcert.core.arrays import Floats
 from lyapcert.core.graph import Graph, Stage
+from lyapcert.core.units import Gated, Product, Secant, Smooth, TwoSlope
 
 
 class Linearisation:
-    """The Jacobians of a graph without gates at the rows of `x`. Vectors are columns, one a row."""
+    """The Jacobians of a graph at the rows of `x`. Vectors are columns, one for each row.
+
+    Attributes:
+        before, values: As `Graph.trace` returns them.
+        slopes: (signals, batch), the derivative of each value in its own z.
+    """
 
     def __init__(self, graph: Graph, x: Floats) -> None:
         self.graph = graph
-        self.before, values = graph.trace(x)
-        self.outputs = values[graph.outputs]
-        self.slopes = np.ones_like(values)
+        self.before, self.values = graph.trace(x)
+        self.outputs = self.values[graph.outputs]
+        self.slopes = np.ones_like(self.values)
         for stage, span in zip(graph.stages, graph.spans, strict=True):
-            value, negative = values[span], self.before[span] < 0
-            if stage.smooth is None:
-                self.slopes[span] = np.where(negative, stage.left[:, None], stage.right[:, None])
-            else:
-                self.slopes[span] = 1 - value**2 if stage.smooth == "tanh" else value * (1 - value)
+            z = self.before[span]
+            match unit := stage.unit:
+                case TwoSlope() | Gated():
+                    side = z if unit.gates is None else self.before[unit.gates]
+                    self.slopes[span] = np.where(side < 0, unit.left[:, None], unit.right[:, None])
+                case Smooth():
+                    self.slopes[span] = unit.function.slope(z, self.values[span])
+                case Product():
+                    self.slopes[span] = self.values[unit.factors]
+                case Secant():
+                    raise TypeError("Differentiate the plain graph, not its secant form.")
 
     def forward(self, dx: Floats) -> tuple[Floats, Floats]:
         """Return the changes of every unit's input, and of the outputs."""
@@ -29,6 +41,8 @@ class Linearisation:
         for stage, span in zip(graph.stages, graph.spans, strict=True):
             dz[span] = stage.weight @ change[stage.reads]
             change[span] = self.slopes[span] * dz[span]
+            if isinstance(stage.unit, Product):
+                change[span] += self.before[span] * change[stage.unit.factors]
         return dz, change[graph.outputs]
 
     def backward(self, on_outputs: Floats, on_inputs: Floats | None = None) -> Floats:
@@ -40,6 +54,10 @@ class Linearisation:
             on_z = self.slopes[span] * gradient[span]
             if on_inputs is not None:
                 on_z += on_inputs[span]
+            if isinstance(stage.unit, Product):
+                on_factors = self.before[span] * gradient[span]
+                for factor, row in zip(stage.unit.factors, on_factors, strict=True):
+                    gradient[factor] += row
             pull_back(stage, on_z, gradient)
         return gradient
 

@@ -1,7 +1,6 @@
 """Multiplying out the linear units of a graph, with a bound on the rounding that this costs."""
 
 from dataclasses import dataclass
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -10,6 +9,7 @@ from scipy.sparse import csr_array, diags_array, hstack, vstack
 from lyapcert.core.arrays import Bools, Floats, Ints, Matrix, dense
 from lyapcert.core.graph import Graph, Stage
 from lyapcert.core.rounding import growth, longest_row, matrix_magnitude, stage_magnitudes
+from lyapcert.core.units import Product, Smooth, TwoSlope, Unit, partners, renumbered, selected
 
 _DENSE_SHARE = 0.25
 _DENSE_SIZE = 4096
@@ -65,16 +65,13 @@ def _folded(graph: Graph) -> Folded:
     parts = []
     for stage, span in zip(graph.stages, graph.spans, strict=True):
         z = _stage_forms(stage, _gather(blocks, starts, stage.reads))
-        stays = kept[span]
+        stays, unit = kept[span], stage.unit
         if stays.any():
-            gates = None
-            if stage.gates is not None:
-                gates = np.where(stage.bends, numbers[stage.gates], 0)[stays]
-            slopes = stage.left[stays], stage.right[stays]
-            parts.append(_stage(z.rows(stays), *slopes, gates=gates, smooth=stage.smooth))
-        blocks.append(_value_forms(z, stage.right, stays, numbers[span]))
+            parts.append(_stage(z.rows(stays), renumbered(selected(unit, stays), numbers)))
+        slopes = np.ones(stage.size) if isinstance(unit, Smooth | Product) else unit.right
+        blocks.append(_value_forms(z, slopes, stays, numbers[span]))
     ones = np.ones(len(graph.outputs))
-    parts.append(_stage(_gather(blocks, starts, graph.outputs), ones, ones))
+    parts.append(_stage(_gather(blocks, starts, graph.outputs), TwoSlope(ones, ones)))
     stages, weight_errors, bias_errors = zip(*parts, strict=True)
     folded = Graph(graph.inputs, stages, width - 1 + np.arange(len(ones)))
     return Folded(folded, weight_errors, bias_errors, np.flatnonzero(kept))
@@ -89,12 +86,12 @@ def compact(matrix: Matrix) -> Matrix:
 
 
 def _kept(graph: Graph) -> Bools:
-    """Mark the inputs, the units that are not linear, and their gates."""
+    """Mark the inputs, the units that are not linear, and their gates and factors."""
     kept = np.ones(graph.signals, bool)
     for stage, span in zip(graph.stages, graph.spans, strict=True):
-        kept[span] = stage.bends | (stage.smooth is not None)
-        if stage.gates is not None:
-            kept[stage.gates[stage.bends]] = True
+        kept[span] = stage.bends
+        if len(needed := partners(stage.unit)):
+            kept[needed[stage.bends]] = True
     return kept
 
 
@@ -166,11 +163,11 @@ def _beside(weight: Matrix, bias: Floats) -> Matrix:
     return hstack([weight, csr_array(bias[:, None])], format="csr")
 
 
-def _stage(z: _Forms, left: Floats, right: Floats, **kind: Any) -> tuple[Stage, Matrix, Floats]:
+def _stage(z: _Forms, unit: Unit) -> tuple[Stage, Matrix, Floats]:
     """Return the stage with the inputs `z`, and the errors of its weight and bias."""
     constant = z.value.shape[1] - 1
     reads = np.union1d(_columns(z.value), _columns(z.error))
     reads = reads[reads != constant]
     bias, bias_error = (dense(forms[:, [constant]])[:, 0] for forms in (z.value, z.error))
-    stage = Stage(reads, compact(z.value[:, reads]), bias, left, right, **kind)
+    stage = Stage(reads, compact(z.value[:, reads]), bias, unit)
     return stage, compact(z.error[:, reads]), bias_error

@@ -1,34 +1,35 @@
-"""The one normal form of every network, plant and condition: stages of two-slope units.
+"""The one normal form of every network, plant and condition: stages of units.
 
-A graph numbers its *signals*: first the inputs, then the units of each stage in order. A unit
-forms z, an affine function of earlier signals, and emits `left * z` where z < 0 and `right * z`
-where z > 0. With equal slopes it is linear. Affine steps are never multiplied together here, since
-that would round: a graph holds exactly the function that was stored.
+A graph numbers its *signals*: first the inputs, then the units of each stage in order. A unit forms
+z, an affine function of earlier signals, and emits a function of it: see `units`. Affine steps are
+never multiplied together here, since that would round: a graph holds exactly what was stored.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
-from typing import Literal
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from lyapcert.core.arrays import Bools, Floats, Ints, Matrix, Rationals, entries, with_entries
+from lyapcert.core.errors import InputError
+from lyapcert.core.propagate import FloatDomain, propagate
+from lyapcert.core.units import Gated, Product, Secant, Sloped, Smooth, TwoSlope, Unit, partners
+
+_OF_UNIT = ("left", "right")
 
 
 @dataclass(frozen=True, eq=False)
-class Stage:
-    """Units with inputs z = weight @ signals[reads] + bias.
+class Stage[U: Unit = Unit]:
+    """Units of one kind, with inputs z = weight @ signals[reads] + bias.
 
     Attributes:
         reads: (k,) earlier signals. It may be empty, and may name a signal twice.
         weight: (units, k), dense, or CSR with each row's columns sorted and distinct.
-        bias, left, right: (units,).
-        gates: For a stage of the dV chain, the (units,) signals whose *inputs* choose the slopes,
-            in place of the sign of z. Such a stage jumps where a gate's input is zero.
-        smooth: The function that replaces the two slopes, which then only bound its derivative.
+        bias: (units,).
         exact: For "weight" or "bias", the true `entries` where float64 holds only the nearest
             numbers (a division by 3, say).
         irrational: `exact` is itself off, by a relative 2**-200 at most (a square root).
@@ -39,10 +40,7 @@ class Stage:
     reads: Ints
     weight: Matrix
     bias: Floats
-    left: Floats
-    right: Floats
-    gates: Ints | None = None
-    smooth: Literal["tanh", "sigmoid"] | None = None
+    unit: U
     exact: Mapping[str, Rationals] = field(default_factory=dict)
     irrational: bool = False
     origin: Mapping[str, Ints] = field(default_factory=dict)
@@ -61,25 +59,30 @@ class Stage:
     @cached_property
     def bends(self) -> Bools:
         """Which units are not linear."""
-        return self.left != self.right
+        unit: Unit = self.unit
+        return np.ones(self.size, bool) if isinstance(unit, Smooth | Product) else unit.bends
 
     @cached_property
     def reads_once(self) -> bool:
         """Whether `reads` names no signal twice."""
         return len(set(self.reads.tolist())) == len(self.reads)
 
-    @property
-    def steepest(self) -> Floats:
-        """Each unit's Lipschitz constant."""
-        return np.maximum(np.abs(self.left), np.abs(self.right))
+    def numbers(self, name: str) -> Matrix:
+        """Return the "weight" or "bias", or the units' slopes "left" or "right"."""
+        return getattr(self.unit if name in _OF_UNIT else self, name)
+
+    def with_numbers(self, **arrays: Any) -> Stage[U]:
+        """Return the stage with other `numbers`, or other fields."""
+        slopes = {name: arrays.pop(name) for name in _OF_UNIT if name in arrays}
+        return replace(self, unit=replace(self.unit, **slopes) if slopes else self.unit, **arrays)
 
 
 @dataclass(frozen=True, eq=False)
-class Graph:
+class Graph[U: Unit = Unit]:
     """A function from `inputs` numbers to the signals named by `outputs`."""
 
     inputs: int
-    stages: tuple[Stage, ...]
+    stages: tuple[Stage[U], ...]
     outputs: Ints
 
     @cached_property
@@ -108,12 +111,17 @@ class Graph:
     @cached_property
     def kink_signals(self) -> Ints:
         """The units that bend at their own input."""
-        bends = [stage.bends & (stage.gates is None) for stage in self.stages]
+        bends = [stage.bends & isinstance(stage.unit, TwoSlope) for stage in self.stages]
         return np.flatnonzero(np.concatenate([np.zeros(self.inputs, bool), *bends]))
 
     @property
     def gated(self) -> bool:
-        return any(stage.gates is not None for stage in self.stages)
+        return any(isinstance(stage.unit, Gated | Secant) for stage in self.stages)
+
+    @cached_property
+    def smooth(self) -> bool:
+        """Whether it has a smooth unit or a product, and so is not piecewise linear."""
+        return any(isinstance(stage.unit, Smooth | Product) for stage in self.stages)
 
     @cached_property
     def biased(self) -> bool:
@@ -131,36 +139,18 @@ class Graph:
 
     def trace(self, x: Floats) -> tuple[Floats, Floats]:
         """Return every signal's input z and its value, each (signals, batch), for rows `x`."""
-        before = np.empty((self.signals, len(x)))
-        values = np.empty_like(before)
-        before[: self.inputs] = values[: self.inputs] = x.T
-        for stage, span in zip(self.stages, self.spans, strict=True):
-            z = np.add(stage.weight @ values[stage.reads], stage.bias[:, None], out=before[span])
-            left, right = stage.left[:, None], stage.right[:, None]
-            if stage.smooth == "tanh":
-                values[span] = np.tanh(z)
-            elif stage.smooth == "sigmoid":
-                values[span] = 0.5 + 0.5 * np.tanh(0.5 * z)
-            elif stage.gates is not None:
-                values[span] = z * np.where(before[stage.gates] < 0, left, right)
-            elif stage.bends.any():  # One term is zero, and this is thrice as quick as `where`.
-                np.add(np.minimum(z, 0.0) * left, np.maximum(z, 0.0) * right, out=values[span])
-            else:
-                np.multiply(z, right, out=values[span])
-        return before, values
+        return propagate(self, FloatDomain(), x.T)
 
     def needed(self, wanted: Ints) -> Bools:
-        """Mark `wanted`, and whatever a stage with a marked unit reads or is gated by."""
+        """Mark `wanted`, and whatever a stage with a marked unit depends on."""
         needed = np.zeros(self.signals, bool)
         needed[wanted] = True
         for stage, span in zip(self.stages[::-1], self.spans[::-1], strict=True):
             if needed[span].any():
-                needed[stage.reads] = True
-                if stage.gates is not None:
-                    needed[stage.gates] = True
+                needed[stage.reads] = needed[partners(stage.unit)] = True
         return needed
 
-    def with_parameters(self, parameters: Floats) -> Graph:
+    def with_parameters(self, parameters: Floats) -> Graph[U]:
         """Return the graph with each number that has an origin read again from `parameters`."""
         stages = []
         for stage in self.stages:
@@ -169,17 +159,17 @@ class Graph:
                 continue
             changes = {}
             for name, origin in stage.origin.items():
-                array = getattr(stage, name)
+                array = stage.numbers(name)
                 values = np.where(origin < 0, entries(array), parameters[origin])
                 changes[name] = with_entries(array, values)
             exact = {
                 name: _refreshed(numbers, stage.origin.get(name), parameters)
                 for name, numbers in stage.exact.items()
             }
-            stages.append(replace(stage, exact=exact, **changes))  # type: ignore[arg-type]
+            stages.append(stage.with_numbers(exact=exact, **changes))
         return replace(self, stages=tuple(stages))
 
-    def with_origins(self, positions: Ints) -> Graph:
+    def with_origins(self, positions: Ints) -> Graph[U]:
         """Return the graph with parameter i renumbered `positions[i]`; -1 freezes it."""
         lookup = np.append(positions, -1)
         stages = tuple(
@@ -187,6 +177,25 @@ class Graph:
             for stage in self.stages
         )
         return replace(self, stages=stages)
+
+
+def piecewise_linear(
+    graph: Graph,
+    method: str = "This method",
+    remedy: str = "Use the default engine, the search, which takes smooth units.",
+) -> Graph[Sloped]:
+    """Return `graph` as a type that code for two-slope units accepts, or refuse it.
+
+    This is the only way to such a type from a graph of any units.
+    """
+    for stage in graph.stages:
+        if isinstance(unit := stage.unit, Secant):
+            raise TypeError("A secant form is for the search alone.")
+        if isinstance(unit, Smooth | Product):
+            raise InputError(
+                f"{method} needs a piecewise linear problem, but this one has {unit}. {remedy}"
+            )
+    return cast(Graph[Sloped], graph)
 
 
 def _refreshed(numbers: Rationals, origin: Ints | None, parameters: Floats) -> Rationals:

@@ -6,11 +6,10 @@ import numpy as np
 
 from lyapcert.core.arrays import Floats, Ints, entries, with_entries
 from lyapcert.core.graph import Graph, Stage
+from lyapcert.core.propagate import Domain, propagate
 from lyapcert.core.rounding import growth, longest_row, magnitude, stage_magnitudes
 from lyapcert.core.sets import Box
-
-_SMOOTH_ERROR = 2.0**-47
-"""Over ten times the error of NumPy's tanh, which is a few units in the last place."""
+from lyapcert.core.units import Gated, Secant, Smooth, TwoSlope
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,18 +28,47 @@ def interval_bounds(graph: Graph, box: Box, known: Box | None = None) -> Interva
     Args:
         known: Bounds on each signal's z that hold already. They are intersected stage by stage.
     """
-    before = Box(np.empty(graph.signals), np.empty(graph.signals))
-    values = Box(np.empty(graph.signals), np.empty(graph.signals))
-    _store(before, slice(graph.inputs), box)
-    _store(values, slice(graph.inputs), box)
-    for stage, span in zip(graph.stages, graph.spans, strict=True):
-        z = affine_range(stage, part(values, stage.reads))
-        if known is not None:
-            z = intersection(z, part(known, span))
-        _store(before, span, z)
-        gates = None if stage.gates is None else part(before, stage.gates)
-        _store(values, span, activation_range(stage, z, gates))
-    return Intervals(before, values)
+
+    def refine(span: slice, z: Floats) -> Floats:
+        return z if known is None else _ends(intersection(_box(z), part(known, span)))
+
+    return Intervals(*map(_box, propagate(graph, _IntervalDomain(), _ends(box), refine)))
+
+
+class _IntervalDomain(Domain[Floats]):
+    """Arrays of shape (signals, 2), which hold the lower and the upper end."""
+
+    def allocate(self, signals: int, x: Floats) -> Floats:
+        return np.empty((signals, 2))
+
+    def affine(self, stage: Stage, operand: Floats) -> Floats:
+        return _ends(affine_range(stage, _box(operand)))
+
+    def two_slope(self, unit: TwoSlope | Secant, z: Floats) -> Floats:
+        return _ends(two_slope_range(unit, _box(z)))
+
+    def gated(self, unit: TwoSlope | Gated | Secant, z: Floats, gate: Floats) -> Floats:
+        first = np.where(gate[:, 0] > 0, unit.right, unit.left)
+        second = np.where(gate[:, 1] < 0, unit.left, unit.right)
+        return self.product(z, np.column_stack([first, second]))
+
+    def secant(self, unit: Secant, z: Floats, gate: Floats) -> Floats:
+        """The difference is z times a slope between those on the way from the gate's input."""
+        return self.gated(unit, z, gate + np.column_stack([z[:, 0].clip(max=0), z[:, 1].clip(0)]))
+
+    def smooth(self, unit: Smooth, z: Floats) -> Floats:
+        return np.column_stack(unit.function.enclose(*z.T))
+
+    def product(self, z: Floats, factor: Floats) -> Floats:
+        return _ends(_hull_of_products(np.repeat(factor.T, 2, 0), np.tile(z.T, (2, 1))))
+
+
+def _ends(box: Box) -> Floats:
+    return np.array([box.lower, box.upper], float).T
+
+
+def _box(ends: Floats) -> Box:
+    return Box(ends[:, 0], ends[:, 1])
 
 
 def output_range(graph: Graph, box: Box) -> Box:
@@ -69,21 +97,15 @@ def affine_range(stage: Stage, operand: Box) -> Box:
     return _padded(z[:, 0], z[:, 1], growth(longest_row(stage.weight)) * scale.T)
 
 
+def two_slope_range(unit: TwoSlope | Secant, z: Box) -> Box:
+    """Enclose the values of two-slope units, given an enclosure of their z."""
+    points = np.array([z.lower, np.clip(0.0, z.lower, z.upper), z.upper])
+    return _hull_of_products(np.where(points < 0, unit.left, unit.right), points)
+
+
 @np.errstate(over="ignore", invalid="ignore")
-def activation_range(stage: Stage, z: Box, gates: Box | None = None) -> Box:
-    """Enclose the values of `stage`, given enclosures of its z and of its gates' inputs."""
-    if stage.smooth is not None:
-        ends = np.array([z.lower, z.upper])
-        ends = np.tanh(ends) if stage.smooth == "tanh" else 0.5 + 0.5 * np.tanh(0.5 * ends)
-        return Box(ends[0] - _SMOOTH_ERROR, ends[1] + _SMOOTH_ERROR)
-    if gates is None:
-        points = np.array([z.lower, np.clip(0.0, z.lower, z.upper), z.upper])
-        slopes = np.where(points < 0, stage.left, stage.right)
-    else:
-        points = np.array([z.lower, z.upper, z.lower, z.upper])
-        first = np.where(gates.lower > 0, stage.right, stage.left)
-        second = np.where(gates.upper < 0, stage.left, stage.right)
-        slopes = np.array([first, first, second, second])
+def _hull_of_products(slopes: Floats, points: Floats) -> Box:
+    """Enclose, in each column, the products of the rows."""
     corners = np.where(slopes == 0, 0.0, slopes * points)
     rounds = (slopes != 0) & (np.abs(slopes) != 1)
     errors = np.where(rounds, growth(1) * magnitude(slopes) * magnitude(points), 0.0)
@@ -111,7 +133,3 @@ def _padded(lower: Floats, upper: Floats, errors: Floats) -> Box:
     return Box(
         np.where(np.isfinite(lower), lower, -np.inf), np.where(np.isfinite(upper), upper, np.inf)
     )
-
-
-def _store(target: Box, span: slice, box: Box) -> None:
-    target.lower[span], target.upper[span] = box.lower, box.upper

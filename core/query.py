@@ -20,8 +20,7 @@ class Query:
 
     Attributes:
         secant: The same function in a form that is easier to bound when it is a small difference.
-            There a gated unit with input d stands for s(z + d) - s(z), where z is its gate's input
-            and s its two-slope function. An engine may ignore it.
+            See `call_with_secant`. An engine may ignore it.
     """
 
     graph: Graph

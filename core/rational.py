@@ -12,7 +12,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lyapcert.core.arrays import Floats, Rationals, entries, entry_rows
+from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph, Stage
+from lyapcert.core.propagate import Domain, propagate
+from lyapcert.core.units import Gated, Secant, Sloped, Smooth, TwoSlope
 
 _MANY = 64
 """From this many floats on, array operations beat a loop."""
@@ -77,7 +80,11 @@ def integer_product(stage: Stage, operand: Rationals) -> tuple[Rationals, int]:
 
 def stage_input(stage: Stage, values: Rationals) -> Rationals:
     """Return the exact z of `stage`, given the values of the signals before it."""
-    operand, scale = integers(values[stage.reads])
+    return _affine(stage, values[stage.reads])
+
+
+def _affine(stage: Stage, values: Rationals) -> Rationals:
+    operand, scale = integers(values)
     product, denominator = integer_product(stage, operand[:, None])
     bias, bias_scale = integers(stage.exact.get("bias", stage.bias))
     scale *= denominator
@@ -85,23 +92,30 @@ def stage_input(stage: Stage, values: Rationals) -> Rationals:
     return np.array([Fraction(total, scale * bias_scale) for total in totals], object)
 
 
-def stage_output(stage: Stage, z: Rationals, side: Rationals) -> Rationals:
+def stage_output(stage: Stage[Sloped], z: Rationals, side: Rationals) -> Rationals:
     """Return the exact values of `stage`, with the slopes that the signs of `side` choose."""
-    slopes = np.where(side < 0, stage.left, stage.right) if stage.bends.any() else stage.right
-    pairs = zip(z, slopes.tolist(), strict=True)
-    return np.array([v if slope == 1 else v * Fraction(slope) for v, slope in pairs], object)
+    return _Fractions().gated(stage.unit, z, side)
+
+
+class _Fractions(Domain[Rationals]):
+    def allocate(self, signals: int, x: Rationals) -> Rationals:
+        return np.empty(signals, object)
+
+    def affine(self, stage: Stage, operand: Rationals) -> Rationals:
+        return _affine(stage, operand)
+
+    def gated(self, unit: TwoSlope | Gated | Secant, z: Rationals, gate: Rationals) -> Rationals:
+        slopes = np.where(gate < 0, unit.left, unit.right) if unit.bends.any() else unit.right
+        pairs = zip(z, slopes.tolist(), strict=True)
+        return np.array([v if slope == 1 else v * Fraction(slope) for v, slope in pairs], object)
+
+    def smooth(self, unit: Smooth, z: Rationals) -> Rationals:
+        raise InputError(f"Exact arithmetic needs rational values, but this problem has {unit}.")
 
 
 def exact_trace(graph: Graph, x: ArrayLike) -> tuple[Rationals, Rationals]:
-    """Return every signal's exact input z and value at the state `x`."""
-    before = np.empty(graph.signals, object)
-    values = np.empty_like(before)
-    before[: graph.inputs] = values[: graph.inputs] = rationals(x)
-    for stage, span in zip(graph.stages, graph.spans, strict=True):
-        z = before[span] = stage_input(stage, values)
-        side = z if stage.gates is None else before[stage.gates]
-        values[span] = stage_output(stage, z, side)
-    return before, values
+    """Return every signal's exact input z and value at the state `x`. Refuse a smooth unit."""
+    return propagate(graph, _Fractions(), rationals(x))
 
 
 def evaluate_exactly(graph: Graph, x: ArrayLike) -> Rationals:

@@ -11,6 +11,7 @@ from lyapcert.core.graph import Graph, Stage
 from lyapcert.core.properties import Inequality
 from lyapcert.core.query import Query
 from lyapcert.core.sets import Box
+from lyapcert.core.units import TwoSlope
 
 _TRUE = Inequality({}, Fraction(1))
 
@@ -54,4 +55,4 @@ def _add_rows(
     nearest, ones = factors.astype(float), np.ones(len(rows))
     exact = {"weight": factors[:, :-1].ravel(), "bias": factors[:, -1]}
     weight, bias = nearest[:, :-1].copy(), nearest[:, -1].copy()
-    return builder.add(Stage(variables[used], weight, bias, ones, ones, exact=exact))
+    return builder.add(Stage(variables[used], weight, bias, TwoSlope(ones, ones), exact=exact))

@@ -11,6 +11,7 @@ from lyapcert.core.builder import Builder
 from lyapcert.core.graph import Graph
 from lyapcert.core.query import Query
 from lyapcert.core.sets import Box
+from lyapcert.core.units import Product, Smooth, partners, renumbered
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,10 +58,12 @@ def _add_new_stages(builder: Builder, graph: Graph, seen: dict[Hashable, Ints]) 
     numbers = np.arange(graph.signals)
     for stage, span in zip(graph.stages, graph.spans, strict=True):
         reads = numbers[stage.reads]
-        gates = None if stage.gates is None else numbers[stage.gates]
-        arrays = stage.weight, stage.bias, stage.left, stage.right, stage.exact, stage.gates
-        key = *map(id, arrays), stage.smooth, reads.tobytes(), gates is None or gates.tobytes()
+        unit = renumbered(stage.unit, numbers)
+        function = unit.function if isinstance(unit, Smooth) else None
+        slopes = () if isinstance(unit, Smooth | Product) else (unit.left, unit.right)
+        arrays = stage.weight, stage.bias, stage.exact, *slopes
+        key = type(unit), function, *map(id, arrays), reads.tobytes(), partners(unit).tobytes()
         if key not in seen:
-            seen[key] = builder.add(replace(stage, reads=reads, gates=gates))
+            seen[key] = builder.add(replace(stage, reads=reads, unit=unit))
         numbers[span] = seen[key]
     return numbers[graph.outputs]

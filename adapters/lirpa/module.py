@@ -20,7 +20,7 @@ class UnitInputs(nn.Module):
 
     def __init__(self, graph: Graph) -> None:
         super().__init__()
-        gated = [stage.gates for stage in graph.stages if stage.gates is not None]
+        gated = [stage.unit.gates for stage in graph.stages if stage.unit.gates is not None]
         self.gates = np.concatenate([np.empty(0, np.int64), *gated])
         self.stages = nn.ModuleList()
         width, switch = graph.inputs + len(self.gates), graph.inputs
@@ -30,10 +30,11 @@ class UnitInputs(nn.Module):
             blocks = [np.pad(weight[:, : graph.inputs], ((0, 0), (0, len(self.gates))))]
             for source, columns in zip(graph.stages[:index], graph.spans, strict=False):
                 blocks += [
-                    weight[:, columns] * s for s in (source.left, source.right - source.left)
+                    weight[:, columns] * s
+                    for s in (source.unit.left, source.unit.right - source.unit.left)
                 ]
             switches = None
-            if stage.gates is not None:
+            if stage.unit.gates is not None:
                 switches, switch = np.eye(stage.size, width, switch), switch + stage.size
             self.stages.append(_Stage(blocks, stage.bias, switches))
 

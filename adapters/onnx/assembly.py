@@ -8,6 +8,7 @@ from lyapcert.adapters.onnx.pool import ONE, ZERO
 from lyapcert.adapters.onnx.tape import Tape
 from lyapcert.core.arrays import Ints
 from lyapcert.core.graph import Graph, Stage
+from lyapcert.core.units import Smooth, selected
 
 
 def assemble(tape: Tape, outputs: Ints, inputs: int) -> Graph:
@@ -63,7 +64,11 @@ def _consumes_one_stage(tape: Tape, index: int, uses: Ints) -> bool:
 
 def _merged(first: Stage, copy: Stage, order: Ints) -> Stage | None:
     """Return one stage for `first` followed by `copy`, whose unit `order[i]` reads unit i."""
-    if first.smooth or not _absent(first, "left", ONE) or not _absent(first, "right", ONE):
+    if (
+        isinstance(first.unit, Smooth)
+        or not _absent(first, "left", ONE)
+        or not _absent(first, "right", ONE)
+    ):
         return None
     taken = ["left", "right"]
     if not _absent(copy, "bias", ZERO):
@@ -72,11 +77,11 @@ def _merged(first: Stage, copy: Stage, order: Ints) -> Stage | None:
         taken.append("bias")
     return replace(
         first,
-        smooth=copy.smooth,
+        unit=selected(copy.unit, order),
         exact={**first.exact, **{name: array[order] for name, array in copy.exact.items()}},
         irrational=first.irrational or copy.irrational,
         origin={**first.origin, **{name: copy.origin[name][order] for name in taken}},
-        **{name: getattr(copy, name)[order] for name in taken},
+        bias=copy.bias[order] if "bias" in taken else first.bias,
     )
 
 

@@ -11,6 +11,7 @@ from lyapcert.adapters.onnx.tape import LARGEST_DENSE
 from lyapcert.core.arrays import Ints, Matrix, entries, with_entries
 from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph, Stage
+from lyapcert.core.units import selected
 
 
 def restricted(graph: Graph, inputs: Ints, outputs: Ints) -> Graph:
@@ -50,5 +51,6 @@ def _only(stage: Stage, units: Ints) -> Stage:
         weight=with_entries(layout, part("weight", weights, 0.0)),
         exact={name: part(name, numbers, Fraction(0)) for name, numbers in stage.exact.items()},
         origin={name: part(name, numbers, ~ZERO) for name, numbers in stage.origin.items()},
-        **{name: getattr(stage, name)[units] for name in ("bias", "left", "right")},
+        bias=stage.bias[units],
+        unit=selected(stage.unit, units),
     )

@@ -84,7 +84,7 @@ def _evaluate(tape: Tape, graph: Graph) -> Rationals:
         tape.fractions.spend(entries(stage.weight).size + stage.size)
         for origin in stage.origin.values():
             tape.pool.freeze(~origin)
-    if any(stage.smooth for stage in graph.stages) or _adds_to_a_root(graph):
+    if graph.smooth or _adds_to_a_root(graph):
         raise InputError("a computed weight has no exact value; store the result instead")
     numbers = evaluate_exactly(graph, [])
     bits = max(number.denominator.bit_length() for number in numbers)

@@ -20,6 +20,7 @@ from lyapcert.adapters.onnx.tape import Tape, positions
 from lyapcert.core.arrays import Ints
 from lyapcert.core.errors import InputError
 from lyapcert.core.rational import rationals
+from lyapcert.core.units import Smooth
 
 Form = dict[int, Fraction]
 """An affine function: the nonzero coefficient of each signal, and of `ONE`."""
@@ -125,12 +126,16 @@ class _Expander:
     def _slopes(self, signal: int) -> tuple[float, float] | None:
         """Return a unit's slopes, or None for an input or a unit with no exact form."""
         index = self._tape.stage_of(signal)
-        if index < 0 or (stage := self._tape.stages[index]).smooth or stage.irrational:
+        if (
+            index < 0
+            or isinstance((stage := self._tape.stages[index]).unit, Smooth)
+            or stage.irrational
+        ):
             return None
         unit = signal - self._tape.starts[index]
         for name in stage.origin.keys() & {"left", "right"}:
             self._tape.pool.freeze(~stage.origin[name][unit])
-        return float(stage.left[unit]), float(stage.right[unit])
+        return float(stage.unit.left[unit]), float(stage.unit.right[unit])
 
     def _input(self, signal: int) -> Form:
         """Return the z of a unit."""
@@ -158,7 +163,7 @@ class _Expander:
         if signal not in form:
             return form
         index = self._tape.stage_of(signal)
-        slope = self._tape.stages[index].right[signal - self._tape.starts[index]]
+        slope = self._tape.stages[index].unit.right[signal - self._tape.starts[index]]
         factor = form[signal] * Fraction(slope)
         inner = [(ref, factor * weight) for ref, weight in self._input(signal).items()]
         return self._form([term for term in form.items() if term[0] != signal] + inner)

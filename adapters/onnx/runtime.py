@@ -15,6 +15,7 @@ from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph
 from lyapcert.core.network import Network
 from lyapcert.core.rounding import longest_row
+from lyapcert.core.units import Smooth
 
 _REFUSALS = (
     native.Fail,
@@ -93,9 +94,10 @@ def rounding_errors(
         carried = weight @ errors[stage.reads]
         size = weight @ np.abs(values[stage.reads]) + np.abs(stage.bias)[:, None] + carried
         error = carried + size * (np.expm1(steps * float(precision.eps)) + 2 * drift)
-        slope = stage.steepest[:, None]
+        smooth = isinstance(stage.unit, Smooth)
+        slope = 1.0 if smooth else stage.unit.steepest[:, None]
         underflow = steps * float(precision.smallest_subnormal) * (1 + slope)
-        error = slope * error + underflow * (size > 0) + (_SMOOTH_ERROR if stage.smooth else 0)
+        error = slope * error + underflow * (size > 0) + (_SMOOTH_ERROR if smooth else 0)
         errors[span] = np.where(size * np.maximum(slope, 1) < float(precision.max), error, np.inf)
     return values[graph.outputs].T, errors[graph.outputs].T
 

@@ -12,7 +12,9 @@ from lyapcert.adapters.onnx.pool import ONE, ZERO, Pool
 from lyapcert.adapters.onnx.values import broadcast
 from lyapcert.core.arrays import Bools, Ints, Matrix, diagonals
 from lyapcert.core.errors import InputError
+from lyapcert.core.functions import FUNCTIONS
 from lyapcert.core.graph import Stage
+from lyapcert.core.units import Smooth, TwoSlope
 
 LARGEST_DENSE = 4096
 
@@ -156,7 +158,15 @@ class Tape:
         irrational = any(pool.irrational(refs[name]) for name in exact)
         origin = {name: ~at for name, at in refs.items()}
         self.stages.append(
-            Stage(reads, weight, bias, left, right, None, smooth, exact, irrational, origin)
+            Stage(
+                reads,
+                weight,
+                bias,
+                Smooth(FUNCTIONS[smooth]) if smooth else TwoSlope(left, right),
+                exact,
+                irrational,
+                origin,
+            )
         )
         start, self.size = self.size, self.size + size
         self.starts.append(start)

@@ -24,6 +24,7 @@ from lyapcert.core.arrays import (
 from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph, Stage
 from lyapcert.core.rational import exact_bias, rationals
+from lyapcert.core.units import Smooth
 
 _OPSET, _IR_VERSION = 17, 8
 _LARGEST_DENSE = 2**20
@@ -114,9 +115,9 @@ class _Writer:
         return self.node("Div", total, self.store("divisor", divisors))
 
     def activation(self, stage: Stage, z: str) -> str:
-        left, right = stage.left, stage.right
-        if stage.smooth:
-            return self.node(stage.smooth.capitalize(), z)
+        if isinstance(stage.unit, Smooth):
+            return self.node(stage.unit.function.onnx, z)
+        left, right = stage.unit.left, stage.unit.right
         if not stage.bends.any():
             return self._scaled(z, right)
         if (right == 1).all() and (left == left[0]).all():
@@ -169,13 +170,13 @@ class _ElementaryWriter(_Writer):
 
     def activation(self, stage: Stage, z: str) -> str:
         if not stage.bends.any():
-            return self._scaled(z, stage.right)
+            return self._scaled(z, stage.unit.right)
         positive = self.node("Relu", z)
-        value = self._scaled(positive, stage.right)
-        if not stage.left.any():
+        value = self._scaled(positive, stage.unit.right)
+        if not stage.unit.left.any():
             return value
         negative = self.node("Add", z, self._scaled(positive, -np.ones(stage.size)))
-        return self.node("Add", value, self._scaled(negative, stage.left))
+        return self.node("Add", value, self._scaled(negative, stage.unit.left))
 
     def _scaled(self, operand: str, slopes: Floats) -> str:
         return operand if (slopes == 1).all() else self._layer(operand, np.diag(slopes), 0 * slopes)

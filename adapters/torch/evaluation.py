@@ -1,5 +1,6 @@
 """Evaluating a graph in torch, differentiably in its inputs and in its parameters."""
 
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -7,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from lyapcert.core.arrays import entries, entry_rows
-from lyapcert.core.graph import Graph, Stage
+from lyapcert.core.graph import Graph, Stage, piecewise_linear
+from lyapcert.core.units import Smooth, TwoSlope
 
 _FIELDS = ("weight", "bias", "left", "right")
 
@@ -51,10 +53,14 @@ class GraphModule(nn.Module):
 class _StageModule(nn.Module):
     def __init__(self, stage: Stage) -> None:
         super().__init__()
-        self.shape, self.smooth = stage.weight.shape, stage.smooth
-        self.gates = None if stage.gates is None else _constant(stage.gates)
+        self.shape, self.smooth = stage.weight.shape, None
+        if isinstance(stage.unit, Smooth):
+            self.smooth = stage.unit.function.name
+            stage = replace(stage, unit=TwoSlope.identity(stage.size))
+        unit = piecewise_linear(Graph(0, (stage,), stage.reads)).stages[0].unit
+        self.gates = None if unit.gates is None else _constant(unit.gates)
         self.numbers = nn.ModuleList(
-            _Numbers(entries(getattr(stage, name)), stage.origin.get(name)) for name in _FIELDS
+            _Numbers(entries(stage.numbers(name)), stage.origin.get(name)) for name in _FIELDS
         )
         if isinstance(stage.weight, np.ndarray):
             self.rows, self.reads = None, _constant(stage.reads)

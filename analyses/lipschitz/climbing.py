@@ -8,6 +8,7 @@ from lyapcert.core.budget import Budget
 from lyapcert.core.derivatives import Linearisation
 from lyapcert.core.graph import Graph
 from lyapcert.core.sets import Box
+from lyapcert.core.units import Smooth
 
 _WORK = 4e8
 """Products of a weight and a sample that one pass of every round may take together."""
@@ -72,11 +73,11 @@ def _curvature(linear: Linearisation, softness: Floats) -> Floats:
     bend = np.zeros_like(linear.slopes)
     for stage, span in zip(linear.graph.stages, linear.graph.spans, strict=True):
         z = linear.before[span]
-        if stage.smooth is None:
+        if not isinstance(stage.unit, Smooth):
             width = softness * np.abs(z).mean(0) + 1e-300
-            bend[span] = (stage.right - stage.left)[:, None] / (width + z**2 / width)
+            bend[span] = (stage.unit.right - stage.unit.left)[:, None] / (width + z**2 / width)
         else:
-            rate = 1.0 if stage.smooth == "tanh" else 0.5
+            rate = 1.0 if stage.unit.function.name == "tanh" else 0.5
             bend[span] = -2 * rate * np.tanh(rate * z) * linear.slopes[span]
     return bend
 

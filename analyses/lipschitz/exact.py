@@ -34,7 +34,7 @@ def obstacle(graph: Graph, box: Box | None, norm: float) -> str | None:
     """Say why the search does not apply, if so."""
     if box is None:
         return "it needs a box"
-    if any(stage.smooth for stage in graph.stages):
+    if graph.smooth:
         return "it needs a piecewise linear network"
     inputs, outputs = int((box.lower < box.upper).sum()), len(graph.outputs)
     if not 0 < inputs <= MOST_INPUTS:

@@ -34,7 +34,7 @@ def proved_radii(graph: Graph, x: Floats, labels: Ints, budget: Budget) -> Float
     """
     classes = len(graph.outputs)
     constants = np.full((classes, classes), np.inf)
-    for ellipsoid in sweeps(Slopes(graph), budget):
+    for ellipsoid in sweeps(Slopes.on_box(graph, None, budget), budget):
         own = np.diag(ellipsoid.shape)
         squares = (own + own[:, None]) * (1 + growth(0)) - 2 * ellipsoid.shape
         constants = np.minimum(constants, np.sqrt(squares))

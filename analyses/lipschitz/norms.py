@@ -21,7 +21,7 @@ def product_of_norms(slopes: Slopes, budget: Budget) -> float:
     gains = [1.0]
     for stage in graph.stages:
         sizes, _ = stage_magnitudes(stage)
-        scaling = diags_array(magnitude(stage.steepest), format="csr")
+        scaling = diags_array(magnitude(stage.unit.steepest), format="csr")
         owners = np.searchsorted(stops, stage.reads, side="right")
         total = 0.0
         for owner in np.unique(owners):

@@ -80,7 +80,7 @@ def steepest_pair(graph: Graph, x: Floats, direction: Floats, norm: float, box: 
 
 def _is_exact(graph: Graph) -> bool:
     weights = sum(len(entries(stage.weight)) for stage in graph.stages)
-    smooth = any(stage.smooth for stage in graph.stages)
+    smooth = graph.smooth
     return weights <= _EXACT_WEIGHTS and not smooth and not graph.irrational
 
 
@@ -89,7 +89,7 @@ def enclosed_outputs(graph: Graph, x: Floats) -> Box:
     point, count = Box(x, x), len(graph.outputs)
     rough = output_range(graph, point)
     sharp = (rough.upper - rough.lower).max() <= 1e-5 * np.abs(rough.centre).max()
-    if sharp or count > _MOST_DIRECTIONS or any(stage.smooth for stage in graph.stages):
+    if sharp or count > _MOST_DIRECTIONS or graph.smooth:
         return rough
     # Intervals amplify rounding at every layer. A backward pass weighs it by its true effect.
     directions = np.vstack([np.eye(count), -np.eye(count)])

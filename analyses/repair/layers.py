@@ -36,7 +36,7 @@ def trainable(graph: Graph) -> Network:
     for index, stage in enumerate(graph.stages):
         origin = {}
         for name in ("weight", "bias") if stage.bias.any() else ("weight",):
-            numbers = entries(getattr(stage, name))
+            numbers = entries(stage.numbers(name))
             span = slice(start, start + len(numbers))
             origin[name] = np.arange(span.start, span.stop)
             tensors.append(Tensor(f"{name}{index}", numbers.shape, numbers.dtype, span))

@@ -14,6 +14,7 @@ from lyapcert.core.builder import Builder
 from lyapcert.core.graph import Graph
 from lyapcert.core.network import Network
 from lyapcert.core.rational import exact_trace
+from lyapcert.core.units import TwoSlope
 from lyapcert.engines.pwl.pieces import linearise, output_gradients
 
 _NEWTON_STEPS = 8
@@ -111,7 +112,9 @@ def pin_signals(network: Network, x: Floats, scales: Floats, outputs: Ints, unit
         if len(rows):
             ones = np.ones(stage.size)
             origin = {name: at for name, at in stage.origin.items() if name in ("weight", "bias")}
-            signals.append(builder.add(replace(stage, left=ones, right=ones, origin=origin))[rows])
+            signals.append(
+                builder.add(replace(stage, unit=TwoSlope(ones, ones), origin=origin))[rows]
+            )
     targets = np.append(graph.trace(x[None])[1][outputs, 0], np.zeros(len(units)))
     return Pins(network, builder.finish(*signals), x, targets, scales)
 

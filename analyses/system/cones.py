@@ -115,6 +115,6 @@ def _jacobians(graph: Graph, below: Bools) -> tuple[Rationals, Rationals]:
         operand, scale = integers(values[stage.reads])
         product, denominator = integer_product(stage, operand)
         inputs[span] = product * Fraction(1, scale * denominator)
-        slopes = rationals(np.where(below[span], stage.left, stage.right))
+        slopes = rationals(np.where(below[span], stage.unit.left, stage.unit.right))
         values[span] = inputs[span] * slopes[:, None]
     return inputs, values

@@ -123,9 +123,9 @@ def snap_kinks(graph: Graph, x: Floats, roundoff: float) -> Snapped:
             bias = exact_bias(stage) - miss
             stage = replace(stage, bias=bias.astype(float), exact={**stage.exact, "bias": bias})
             z = z - miss
-        slopes = np.where(z < 0, stage.left, stage.right)
+        slopes = np.where(z < 0, stage.unit.left, stage.unit.right)
         values[span] = stage_output(stage, z, z)
-        errors[span] = tolerance * np.where(z == 0, stage.steepest, np.abs(slopes))
+        errors[span] = tolerance * np.where(z == 0, stage.unit.steepest, np.abs(slopes))
         stages.append(stage)
     snapped = replace(graph, stages=tuple(stages))
     return Snapped(snapped, shifts, values[graph.outputs], errors[graph.outputs])

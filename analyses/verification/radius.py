@@ -24,13 +24,7 @@ from lyapcert.core.graph import Graph
 from lyapcert.core.intervals import output_range
 from lyapcert.core.rational import round_up
 from lyapcert.core.result import Verdict
-from lyapcert.core.rounding import (
-    growth,
-    longest_row,
-    magnitude,
-    shortened,
-    stage_magnitudes,
-)
+from lyapcert.core.rounding import growth, longest_row, magnitude, shortened, stage_magnitudes
 from lyapcert.encoders.conditions.sublevel import widened
 
 _CORES = (2.0**7, 2.0**20, 2.0**33)
@@ -83,7 +77,7 @@ def _spread(graph: Graph, inputs: Floats, shifts: Floats | None = None) -> Float
     for stage, span in zip(graph.stages, graph.spans, strict=True):
         z = stage_magnitudes(stage)[0] @ magnitude(changes[stage.reads]) + changes[span]
         safety = 1 + growth(longest_row(stage.weight))
-        changes[span] = magnitude(z) * magnitude(stage.steepest) * safety
+        changes[span] = magnitude(z) * magnitude(stage.unit.steepest) * safety
     return changes[graph.outputs]
 
 

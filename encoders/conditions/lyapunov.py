@@ -9,7 +9,7 @@ from lyapcert.core.arrays import Floats, Ints
 from lyapcert.core.builder import Builder
 from lyapcert.core.graph import Graph
 from lyapcert.encoders.dynamics import Flow
-from lyapcert.encoders.transforms.tangent import call_with_tangent
+from lyapcert.encoders.transforms.tangent import call_with_secant, call_with_tangent
 
 
 def vanishing_at(network: Graph, equilibrium: Floats) -> Graph:
@@ -47,7 +47,7 @@ def decrease_by_secants(lyapunov: Graph, flow: Flow, eps2: float) -> Graph:
     builder = Builder(lyapunov.inputs)
     x = builder.input
     step = builder.combine((1.0, builder.call(flow.field, x)), (-1.0, x))
-    value, change = call_with_tangent(builder, lyapunov, x, step)
+    value, change = call_with_secant(builder, lyapunov, x, step)
     violation = builder.combine((1.0, change), (eps2, value))
     return builder.finish(violation, builder.call(flow.guard, x))
 

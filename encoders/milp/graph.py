@@ -58,7 +58,7 @@ def add_graph(
         constrained: Require every output but the first to be <= 0, as a query does. These are
             encoded first, so that a tightener can use them on the rest.
     """
-    if any(stage.smooth for stage in graph.stages):
+    if graph.smooth:
         raise InputError(
             "A MILP cannot hold tanh or sigmoid units. Use a piecewise linear network."
         )
@@ -82,18 +82,18 @@ def _add_stages(
     graph = encoded.graph
     needed, gating = graph.needed(wanted), np.zeros(graph.signals, bool)
     for stage in graph.stages:
-        if stage.gates is not None:
-            gating[stage.gates[stage.bends]] = True
+        if stage.unit.gates is not None:
+            gating[stage.unit.gates[stage.bends]] = True
     for stage, span in zip(graph.stages, graph.spans, strict=True):
         if not needed[span].any() or encoded.values[span.start] >= 0:
             continue
         z = builder.define((stage.weight, encoded.values[stage.reads]), bias=stage.bias)
         if known is not None:
             builder.narrow(z, Box(known.lower[span], known.upper[span]))
-        if stage.gates is None:
+        if stage.unit.gates is None:
             choice = _choose(builder, z, stage.bends | gating[span], gating[span])
         else:
-            choice = encoded.switches[stage.gates], encoded.signs[stage.gates]
+            choice = encoded.switches[stage.unit.gates], encoded.signs[stage.unit.gates]
             builder.tighten(z[stage.bends & (choice[0] >= 0)])
         encoded.before[span] = z
         encoded.switches[span], encoded.signs[span] = choice
@@ -120,17 +120,17 @@ def _undecided(box: Box, gating: Bools) -> Bools:
 
 def _bend(builder: ProgramBuilder, stage: Stage, z: Ints, switches: Ints, signs: Floats) -> Ints:
     """Return the values of the units, given their inputs `z`."""
-    values, slopes = z.copy(), np.where(signs < 0, stage.left, stage.right)
+    values, slopes = z.copy(), np.where(signs < 0, stage.unit.left, stage.unit.right)
     split = switches >= 0
     scaled = ~split & (slopes != 1)
     if scaled.any():
         values[scaled] = builder.define((slopes[scaled], z[scaled]))
     if split.any():
         below = above = builder.box(z[split])
-        if stage.gates is None:
+        if stage.unit.gates is None:
             below = Box(np.minimum(below.lower, 0), np.zeros(split.sum()))
             above = Box(np.zeros(split.sum()), np.maximum(above.upper, 0))
-        left, right = stage.left[split], stage.right[split]
+        left, right = stage.unit.left[split], stage.unit.right[split]
         off = switched(builder, below, switches[split], when=0)
         on = switched(builder, above, switches[split], when=1)
         builder.constrain((1.0, off), (1.0, on), (-1.0, z[split]), lower=0.0, upper=0.0)

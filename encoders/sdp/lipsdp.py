@@ -98,7 +98,9 @@ def lipsdp(graph: Graph, *, by_layer: bool = False, form: Floats | None = None) 
     bent = np.flatnonzero(kept[n:])
     z = _Rows(*(part[bent][:, kept] for part in (rows.value, rows.error)))
     outputs = _Rows(*(part[len(kept) - n :][:, kept] for part in (rows.value, rows.error)))
-    left, right = np.hstack([np.empty((2, 0)), *((s.left, s.right) for s in hidden)])[:, bent]
+    left, right = np.hstack([np.empty((2, 0)), *((s.unit.left, s.unit.right) for s in hidden)])[
+        :, bent
+    ]
     identity = np.eye(int(kept.sum()))
     dx, dw = _Rows(identity[:n], np.zeros_like(identity[:n])), identity[n:]
     if form is None:

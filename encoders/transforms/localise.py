@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lyapcert.core.arrays import Floats, Ints, Rationals
-from lyapcert.core.graph import Graph, Stage
+from lyapcert.core.graph import Graph, Stage, piecewise_linear
 from lyapcert.core.rational import exact_trace
 from lyapcert.core.rounding import magnitude, stage_magnitudes
 
@@ -37,12 +37,14 @@ def localise(graph: Graph, x: Floats, shape: Floats | None = None) -> Localised:
     Args:
         shape: The proportions of the box about `x`; a cube by default.
     """
+    if graph.smooth:
+        piecewise_linear(graph)
     if not x.any() and not graph.biased:
         return Localised(graph, math.inf)
     before, values = exact_trace(graph, x)
     signs = np.sign([z.numerator for z in before]).astype(int)
     stages = tuple(
-        _settled(stage, signs[span if stage.gates is None else stage.gates])
+        _settled(stage, signs[span if stage.unit.gates is None else stage.unit.gates])
         for stage, span in zip(graph.stages, graph.spans, strict=True)
     )
     shape = np.ones(len(x)) if shape is None else shape
@@ -67,11 +69,10 @@ def localise(graph: Graph, x: Floats, shape: Floats | None = None) -> Localised:
 
 def _settled(stage: Stage, sides: Ints) -> Stage:
     """Drop the bias, and keep one slope of each unit whose side is not zero."""
-    return replace(
-        stage,
+    return stage.with_numbers(
         bias=np.zeros(stage.size),
-        left=np.where(sides > 0, stage.right, stage.left),
-        right=np.where(sides < 0, stage.left, stage.right),
+        left=np.where(sides > 0, stage.unit.right, stage.unit.left),
+        right=np.where(sides < 0, stage.unit.left, stage.unit.right),
         exact={name: array for name, array in stage.exact.items() if name != "bias"},
         origin={},
     )
@@ -92,8 +93,8 @@ def _rates(graph: Graph, shape: Floats) -> tuple[Floats, Floats]:
         size = stage_magnitudes(stage)[0] @ sizes[stage.reads]
         inputs[span] = _total(straight, size)
         size[:, 0] = np.where(stage.bends, inputs[span], size[:, 0])
-        linear[span] = straight * np.where(stage.bends, 0.0, stage.right)[:, None]
-        sizes[span] = magnitude(magnitude(size) * magnitude(stage.steepest)[:, None])
+        linear[span] = straight * np.where(stage.bends, 0.0, stage.unit.right)[:, None]
+        sizes[span] = magnitude(magnitude(size) * magnitude(stage.unit.steepest)[:, None])
     return inputs, _total(linear, sizes)
 
 

@@ -17,12 +17,11 @@ _UPWARD = 1 + 2.0**-20
 def narrowed(graph: Graph) -> Graph:
     """Return an ungated `graph` with every number rounded to float32."""
     stages = (
-        replace(
-            stage,
+        stage.with_numbers(
             weight=_single(dense(stage.weight)),
             bias=_single(stage.bias),
-            left=_single(stage.left),
-            right=_single(stage.right),
+            left=_single(stage.unit.left),
+            right=_single(stage.unit.right),
             exact={},
             irrational=False,
             origin={},
@@ -41,8 +40,10 @@ def narrowing_error(graph: Graph, box: Box) -> Floats:
         moved = np.abs(new.weight - weight) + unknown * np.abs(weight)
         z = abs(new.weight) @ errors[old.reads] + moved @ values[old.reads]
         z += np.abs(new.bias - old.bias) + unknown * np.abs(old.bias)
-        tilt = np.maximum(np.abs(new.left - old.left), np.abs(new.right - old.right))
-        errors[span] = _UPWARD * (new.steepest * z + tilt * inputs[span])
+        tilt = np.maximum(
+            np.abs(new.unit.left - old.unit.left), np.abs(new.unit.right - old.unit.right)
+        )
+        errors[span] = _UPWARD * (new.unit.steepest * z + tilt * inputs[span])
     return errors[graph.outputs]
 
 

@@ -11,7 +11,7 @@ from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
 from lyapcert.core.folding import Folded, compact, fold
 from lyapcert.core.graph import Graph
-from lyapcert.core.intervals import activation_range, affine_range, extent, intersection, part
+from lyapcert.core.intervals import affine_range, extent, intersection, part, two_slope_range
 from lyapcert.core.rounding import growth, upward
 from lyapcert.core.sets import Box
 from lyapcert.encoders.relaxation import (
@@ -71,7 +71,7 @@ def relax(graph: Graph, box: Box, budget: Budget, bounder: Bounder | None = crow
 
     Once the budget ends, the remaining layers get interval bounds.
     """
-    if graph.gated or any(stage.smooth for stage in graph.stages):
+    if graph.gated or graph.smooth:
         raise InputError("These bounds need a continuous, piecewise linear network.")
     folded = fold(graph)
     known = Box(np.full(graph.signals, -np.inf), np.full(graph.signals, np.inf))
@@ -81,7 +81,7 @@ def relax(graph: Graph, box: Box, budget: Budget, bounder: Bounder | None = crow
         layer = _next_layer(folded, layers)
         z = layer.z if bounder is None else _narrowed((*layers, layer), bounder, budget)
         known.lower[folded.signals[span]], known.upper[folded.signals[span]] = z.lower, z.upper
-        layers = (*layers, replace(layer, z=z, values=activation_range(stage, z)))
+        layers = (*layers, replace(layer, z=z, values=two_slope_range(stage.unit, z)))
     return Relaxation((*layers, _next_layer(folded, layers)), known)
 
 
@@ -110,8 +110,10 @@ def _next_layer(folded: Folded, layers: Layers) -> Layer:
     error *= 1 + growth(len(stage.reads))
     z = affine_range(stage, operand)
     z = Box(-upward(error - z.lower), upward(z.upper + error))
-    values = activation_range(stage, z)
-    layer = Layer(links(stage, layers), stage.bias, stage.left, stage.right, z, values, error)
+    values = two_slope_range(stage.unit, z)
+    layer = Layer(
+        links(stage, layers), stage.bias, stage.unit.left, stage.unit.right, z, values, error
+    )
     return with_rounding(layer, layers, folded.graph.signals)
 
 

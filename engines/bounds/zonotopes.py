@@ -159,14 +159,14 @@ def propagate(graph: Graph, x: Zonotopes, watched: int) -> tuple[Zonotopes, Floa
     for stage, span in zip(graph.stages, graph.spans, strict=True):
         reads = stage.reads
         z = _affine(stage.weight, stage.bias, terms[reads, :width], slack[reads], magnitude[reads])
-        if (stage.left == 1).all() and (stage.right == 1).all():
+        if (stage.unit.left == 1).all() and (stage.unit.right == 1).all():
             terms[span, :width], slack[span], magnitude[span] = z.terms, z.slack, z.magnitude
             continue
         slope, error = _relax(stage, *z.range)
         np.multiply(z.terms, slope[:, None], out=terms[span, :width])
         terms[span, 0] += error
         error = np.abs(error)
-        rounding = growth(8) * stage.steepest[:, None] * z.magnitude + _UNDERFLOW
+        rounding = growth(8) * stage.unit.steepest[:, None] * z.magnitude + _UNDERFLOW
         slack[span] = np.abs(slope) * z.slack + rounding
         magnitude[span] = np.abs(slope) * z.magnitude + 2 * error + rounding
         if error.any():
@@ -184,7 +184,7 @@ def shares(z: Zonotopes, amounts: Floats, watched: int) -> Floats:
 
 def _relax(stage: Stage, lower: Floats, upper: Floats) -> tuple[Floats, Floats]:
     """Return a and h such that each unit is within |h| of a z + h: a is its chord's slope."""
-    left, right = stage.left[:, None], stage.right[:, None]
+    left, right = stage.unit.left[:, None], stage.unit.right[:, None]
     above, below = np.maximum(upper, 0), np.maximum(-lower, 0)
     share = 0.5 * above / (0.5 * above + 0.5 * below)
     slope = np.where(below == 0, right, left + (right - left) * share)

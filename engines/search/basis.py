@@ -61,12 +61,18 @@ def _kink_effects(graph: Graph) -> tuple[Floats, Floats]:
     squares, gains, effects, concave = np.zeros((4, graph.signals))
     squares[graph.outputs[0]] = gains[graph.outputs[0]] = 1.0
     for stage, span in zip(graph.stages[::-1], graph.spans[::-1], strict=True):
-        bend = stage.right - stage.left
-        effects[span if stage.gates is None else stage.gates] += np.sqrt(squares[span]) * abs(bend)
+        bend = stage.unit.right - stage.unit.left
+        effects[span if stage.unit.gates is None else stage.unit.gates] += np.sqrt(
+            squares[span]
+        ) * abs(bend)
         concave[span] = gains[span] * bend < 0
-        passed = squares[span] * (stage.left**2 + stage.right**2) / 2
+        passed = squares[span] * (stage.unit.left**2 + stage.unit.right**2) / 2
         np.add.at(squares, stage.reads, (stage.weight**2).T @ passed)
-        np.add.at(gains, stage.reads, (gains[span] * (stage.left + stage.right) / 2) @ stage.weight)
+        np.add.at(
+            gains,
+            stage.reads,
+            (gains[span] * (stage.unit.left + stage.unit.right) / 2) @ stage.weight,
+        )
     return effects, concave
 
 

@@ -7,8 +7,9 @@ import numpy as np
 
 from lyapcert.core.arrays import Bools, Floats, Ints, dense
 from lyapcert.core.errors import InputError
-from lyapcert.core.graph import Graph, Stage
+from lyapcert.core.graph import Graph, Stage, piecewise_linear
 from lyapcert.core.rational import integer_product
+from lyapcert.core.units import Secant, TwoSlope
 from lyapcert.engines.search.layout import (
     BLOCK_FIELDS,
     LEFT,
@@ -39,15 +40,14 @@ class Program:
     gates: Ints
 
 
-def compile_graph(graph: Graph, free: int, secants: bool = False) -> Program:
-    """Lay out `graph` for boxes with up to `free` coordinates that are not fixed.
-
-    With `secants`, its gated stages are read as in `Query.secant`.
-    """
+def compile_graph(graph: Graph, free: int) -> Program:
+    """Lay out `graph` for boxes with up to `free` coordinates that are not fixed."""
+    if graph.smooth:
+        piecewise_linear(graph)
     width, count = _padded(free + 1, 4), len(graph.outputs)
     signs = -np.eye(count)
     signs[0, 0] = 1.0
-    outputs = Stage(graph.outputs, signs, np.zeros(count), *np.ones((2, count)))
+    outputs = Stage(graph.outputs, signs, np.zeros(count), TwoSlope.identity(count))
     stages = [stage for stage in (*graph.stages, outputs) if stage.size]
     stride = _padded(graph.inputs, 8)
     blocks, first, size = [(0, graph.inputs, 0, 0, 0, stride)], graph.inputs, stride * width
@@ -67,24 +67,24 @@ def compile_graph(graph: Graph, free: int, secants: bool = False) -> Program:
         matrix[0, : stage.size] = stage.bias
         _scatter(stage, matrix[width:, : stage.size], low)
     units[: graph.inputs, LEFT] = units[: graph.inputs, RIGHT] = 1.0
-    units[graph.inputs :, LEFT] = np.concatenate([stage.left for stage in stages])
-    units[graph.inputs :, RIGHT] = np.concatenate([stage.right for stage in stages])
-    gates = _gates(graph, units[:, LEFT] != units[:, RIGHT], secants)
+    units[graph.inputs :, LEFT] = np.concatenate([stage.unit.left for stage in stages])
+    units[graph.inputs :, RIGHT] = np.concatenate([stage.unit.right for stage in stages])
+    gates = _gates(graph, units[:, LEFT] != units[:, RIGHT])
     return Program(graph.inputs, count, width, weights, np.array(blocks), units, gates)
 
 
-def _gates(graph: Graph, bends: Bools, secants: bool) -> Ints:
+def _gates(graph: Graph, bends: Bools) -> Ints:
     """Return `System.gates`."""
     gates = np.full((len(bends), 2), NONE)
     gates[bends, 0] = bends.nonzero()[0]
     for stage, span in zip(graph.stages, graph.spans, strict=True):
-        if stage.gates is None:
+        if stage.unit.gates is None:
             continue
-        units, choosers = span.start + bends[span].nonzero()[0], stage.gates[bends[span]]
+        units, choosers = span.start + bends[span].nonzero()[0], stage.unit.gates[bends[span]]
         if (gates[choosers, 0] != choosers).any() or (gates[choosers, 1] != NONE).any():
             raise ValueError("A gate must be a plain unit that bends, with at most one secant.")
         gates[units, 0] = choosers
-        if secants:
+        if isinstance(stage.unit, Secant):
             gates[units, 1] = gates[choosers, 1] = units
     return gates
 

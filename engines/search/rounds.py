@@ -132,7 +132,7 @@ def _compile(queries: Sequence[Query]) -> dict[tuple[int, bool], Program]:
     for index, query in enumerate(queries):
         for secant, graph in ((False, query.graph), (True, query.secant)):
             if graph is not None:
-                key = graph, free_coordinates(query), secant
+                key = graph, free_coordinates(query)
                 if key not in shared:
                     shared[key] = compile_graph(*key)
                 programs[index, secant] = shared[key]

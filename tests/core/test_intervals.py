@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 from lyapcert.core.builder import Builder, affine_graph
+from lyapcert.core.functions import FUNCTIONS
 from lyapcert.core.intervals import interval_bounds
 from lyapcert.core.rational import exact_trace
 from lyapcert.core.sets import Box
+from lyapcert.core.units import Smooth
 from lyapcert.encoders.transforms.tangent import call_with_tangent
 from tests.support.tangles import perceptron, probes, random_box, tangle
 
@@ -39,7 +41,7 @@ def test_gated_signals_lie_inside():
 @pytest.mark.parametrize("smooth", ["tanh", "sigmoid"])
 def test_one_smooth_stage_is_enclosed_tightly(smooth):
     graph = affine_graph(np.array([[2.0]]), 0.5)
-    graph = replace(graph, stages=(replace(graph.stages[0], smooth=smooth),))
+    graph = replace(graph, stages=(replace(graph.stages[0], unit=Smooth(FUNCTIONS[smooth])),))
     values = interval_bounds(graph, Box(np.array([-1.0]), np.array([1.0]))).values
     low, high = graph([[-1.0], [1.0]])[:, 0]
     assert low - 1e-12 < values.lower[1] < low and high < values.upper[1] < high + 1e-12

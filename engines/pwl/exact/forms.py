@@ -22,7 +22,7 @@ class Forms:
         self.values[range(graph.inputs), range(graph.inputs)] = 1
         self.denominators = np.ones(graph.signals, object)
         self.sides = np.zeros(graph.signals, np.int64)
-        self.slopes = [integers([stage.left, stage.right]) for stage in graph.stages]
+        self.slopes = [integers([stage.unit.left, stage.unit.right]) for stage in graph.stages]
         self._biases = [integers(stage.exact.get("bias", stage.bias)) for stage in graph.stages]
 
     def inputs_of(self, index: int) -> Rationals:
@@ -41,7 +41,7 @@ class Forms:
 
     def activate(self, index: int, z: Rationals, sides: Ints) -> None:
         """Fill in stage `index` from `inputs_of`, given the sign of each unit's input."""
-        span, gates = self._graph.spans[index], self._graph.stages[index].gates
+        span, gates = self._graph.spans[index], self._graph.stages[index].unit.gates
         self.sides[span] = sides
         left, right = self.slopes[index][0]
         chosen = sides if gates is None else self.sides[gates]

@@ -107,7 +107,7 @@ def _pieces(graph: Graph, forms: Forms, root: _Cell, budget: Budget) -> Iterator
         z, sides = cell.z, cell.sides
         if z is None or sides is None:
             stage, z = graph.stages[cell.stage], forms.inputs_of(cell.stage)
-            sides = np.where(stage.bends & (stage.gates is None), 0, 1)
+            sides = np.where(stage.bends & (stage.unit.gates is None), 0, 1)
         for unit in np.flatnonzero(sides == 0).tolist():
             sides[unit] = _side(cell, tuple(z[unit]))
             if sides[unit] == 0:

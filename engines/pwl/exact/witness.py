@@ -21,7 +21,9 @@ def replay(query: Query, x: ArrayLike) -> Witness | None:
     if state is None or not _in_domain(query, state):
         return None
     before, values = exact_trace(graph, state)
-    gates = [stage.gates[stage.bends] for stage in graph.stages if stage.gates is not None]
+    gates = [
+        stage.unit.gates[stage.bends] for stage in graph.stages if stage.unit.gates is not None
+    ]
     if any((before[signals] == 0).any() for signals in gates):
         try:
             return confirm(
@@ -56,9 +58,9 @@ def _in_doubt(graph: Graph, vertex: Witness) -> bool:
         z_doubt[span] = (
             2 * abs(stage.weight) @ doubt[stage.reads] + stage.irrational * 2.0**-190 * terms
         )
-        doubt[span] = stage.steepest * z_doubt[span]
-        if stage.gates is not None:
-            decisive.append(stage.gates)
+        doubt[span] = stage.unit.steepest * z_doubt[span]
+        if stage.unit.gates is not None:
+            decisive.append(stage.unit.gates)
     signals = np.concatenate(decisive)
     return bool(
         (abs(before[signals]) < z_doubt[signals]).any() or vertex.value < doubt[graph.outputs[0]]

@@ -116,8 +116,8 @@ def linearise(
     for stage, span in zip(graph.stages, graph.spans, strict=True):
         flat_inputs[span] = stage.weight @ flat_values[stage.reads]
         inputs[span, 0] += stage.bias[:, None]
-        negative[span] = sides[span if stage.gates is None else stage.gates] < 0
-        slopes[span] = np.where(negative[span], stage.left[:, None], stage.right[:, None])
+        negative[span] = sides[span if stage.unit.gates is None else stage.unit.gates] < 0
+        slopes[span] = np.where(negative[span], stage.unit.left[:, None], stage.unit.right[:, None])
         np.multiply(inputs[span], slopes[span, None], out=values[span])
     return inputs.swapaxes(1, 2), negative, slopes
 

@@ -61,8 +61,8 @@ def shallow_form(graph: Graph) -> Shallow | None:
         (left, right), bending = forms.slopes[index][0], np.flatnonzero(stage.bends)
         columns = size + np.searchsorted(units, span.start + bending)
         forms.values[span.start + bending, columns] = (left - right)[bending]
-        if stage.gates is not None:
-            gates[span] = stage.gates
+        if stage.unit.gates is not None:
+            gates[span] = stage.unit.gates
     objective, *guards = forms.values[graph.outputs]
     if objective[-1] or inputs[np.append(units, gates[units]), size:].any():
         return None

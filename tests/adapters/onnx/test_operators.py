@@ -171,10 +171,10 @@ def test_a_convolution_is_sparse_and_in_scipys_canonical_order():
     assert stage.weight.has_canonical_format
 
 
-def test_smooth_units_carry_their_range_of_slopes():
+def test_smooth_units_carry_their_function():
     stages = read(lambda s: s.Sigmoid(s.Tanh("x")), smooth=True).graph.stages
-    found = [(stage.smooth, stage.left[0], stage.right[0]) for stage in stages]
-    assert found == [("tanh", 0, 1), ("sigmoid", 0, 0.25)]
+    found = [stage.unit.function.name for stage in stages]
+    assert found == ["tanh", "sigmoid"]
 
 
 def slightly_broken_step(s):

@@ -7,7 +7,9 @@ from scipy.sparse import csr_array
 
 from lyapcert.adapters.torch.evaluation import GraphModule
 from lyapcert.core.builder import Builder
+from lyapcert.core.functions import FUNCTIONS
 from lyapcert.core.graph import Graph, Stage
+from lyapcert.core.units import Smooth, TwoSlope
 from lyapcert.encoders.transforms.tangent import call_with_tangent
 
 COUNT = 20
@@ -20,7 +22,13 @@ def tunable_graph(rng):
         stored = weight.size if isinstance(weight, np.ndarray) else weight.nnz
         sizes = {"weight": stored, "bias": size, "left": size}
         origin = {name: rng.integers(-1, COUNT, count) for name, count in sizes.items()}
-        return Stage(reads, weight, *rng.normal(size=(3, size)), origin=origin)
+        return Stage(
+            reads,
+            weight,
+            rng.normal(size=size),
+            TwoSlope(*rng.normal(size=(2, size))),
+            origin=origin,
+        )
 
     sparse = csr_array(rng.normal(size=(2, 7)) * (rng.random((2, 7)) < 0.7))
     stages = stage(np.arange(3), rng.normal(size=(4, 3)), 4), stage(np.arange(7), sparse, 2)
@@ -53,7 +61,9 @@ def test_gradients_match_finite_differences():
 def test_smooth_units_and_batch_axes_work_in_float32(smooth):
     rng = np.random.default_rng(1)
     graph = tunable_graph(rng)
-    graph = replace(graph, stages=(replace(graph.stages[0], smooth=smooth), graph.stages[1]))
+    graph = replace(
+        graph, stages=(replace(graph.stages[0], unit=Smooth(FUNCTIONS[smooth])), graph.stages[1])
+    )
     x = rng.normal(size=(2, 5, 3))
     ours = GraphModule(graph).float()(torch.tensor(x).float())
     np.testing.assert_allclose(ours, graph(x), atol=1e-5)

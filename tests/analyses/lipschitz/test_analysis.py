@@ -10,8 +10,10 @@ from lyapcert.analyses.lipschitz.analysis import lipschitz
 from lyapcert.core.budget import Budget
 from lyapcert.core.builder import Builder, affine_graph, compose
 from lyapcert.core.errors import InputError
+from lyapcert.core.functions import FUNCTIONS
 from lyapcert.core.rational import evaluate_exactly, rationals
 from lyapcert.core.sets import Box
+from lyapcert.core.units import Smooth
 from tests.support.tangles import perceptron, random_box, tangle
 
 METHODS = ("neuron", "layer", "closed-form", "norms")
@@ -34,8 +36,7 @@ def sampled_slope(graph, norm, box, rng, count=3000):
 
 
 def smoothed(graph, kind):
-    top = {"tanh": 1.0, "sigmoid": 0.25}[kind]
-    hidden = (replace(s, smooth=kind, right=top * s.right) for s in graph.stages[:-1])
+    hidden = (replace(s, unit=Smooth(FUNCTIONS[kind])) for s in graph.stages[:-1])
     return replace(graph, stages=(*hidden, graph.stages[-1]))
 
 

@@ -5,7 +5,9 @@ import pytest
 
 from lyapcert.core.builder import Builder
 from lyapcert.core.errors import InputError
+from lyapcert.core.functions import FUNCTIONS
 from lyapcert.core.sets import Box
+from lyapcert.core.units import Smooth
 from lyapcert.encoders.milp.builder import ProgramBuilder
 from lyapcert.encoders.milp.graph import add_graph
 from lyapcert.encoders.transforms.tangent import call_with_tangent
@@ -47,7 +49,9 @@ def test_a_gate_that_only_touches_zero_keeps_both_slopes_there():
 
 def test_smooth_units_are_refused():
     graph = norm_network(np.eye(2)).graph
-    graph = replace(graph, stages=(replace(graph.stages[0], smooth="tanh"), graph.stages[1]))
+    graph = replace(
+        graph, stages=(replace(graph.stages[0], unit=Smooth(FUNCTIONS["tanh"])), graph.stages[1])
+    )
     builder = ProgramBuilder()
     with pytest.raises(InputError, match="tanh"):
         add_graph(builder, graph, builder.variables(SQUARE))

@@ -6,8 +6,10 @@ import pytest
 from lyapcert.core.budget import Budget
 from lyapcert.core.builder import Builder
 from lyapcert.core.errors import InputError
+from lyapcert.core.functions import FUNCTIONS
 from lyapcert.core.intervals import interval_bounds
 from lyapcert.core.sets import Box
+from lyapcert.core.units import Smooth
 from lyapcert.encoders.relaxation import count_unstable
 from lyapcert.engines.bounds.condensing import condensed
 from lyapcert.engines.bounds.descent import optimised
@@ -67,6 +69,6 @@ def test_an_expired_budget_leaves_interval_bounds():
 
 def test_smooth_units_are_refused():
     graph = perceptron(np.random.default_rng(4), 1, 1)
-    graph = replace(graph, stages=(replace(graph.stages[0], smooth="tanh"),))
+    graph = replace(graph, stages=(replace(graph.stages[0], unit=Smooth(FUNCTIONS["tanh"])),))
     with pytest.raises(InputError, match="piecewise linear"):
         relax(graph, Box(np.zeros(1), np.ones(1)), Budget())
