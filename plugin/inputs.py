@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 
@@ -247,6 +248,8 @@ def _files(source: Problem | Network | PathLike) -> Iterator[PathLike]:
 
 
 def _obstacle(path: Path) -> str | None:
+    with suppress(FileNotFoundError, NotADirectoryError):
+        path.stat()  # Unlike `exists`, this reports a name that is too long.
     if path.is_dir():
         return "it is a folder"
     if path.exists() and not os.access(path, os.W_OK):

@@ -10,11 +10,13 @@ import numpy as np
 from lyapcert.adapters.networks import Inputs, load_network
 from lyapcert.adapters.problem_file import schema
 from lyapcert.core.arrays import Floats
-from lyapcert.core.builder import affine_graph, compose
+from lyapcert.core.builder import Builder
 from lyapcert.core.errors import InputError
+from lyapcert.core.graph import Stage
 from lyapcert.core.network import Network, Tensor
 from lyapcert.core.problem import Controller, EquilibriumOutside, FormulaMode, Mode, Problem
 from lyapcert.core.sets import Box, Polytope
+from lyapcert.core.units import TwoSlope
 
 FORMULAS = "the formulas"
 """The name of a network that was lowered from formulas."""
@@ -161,11 +163,8 @@ def _network(
         raise InputError(f"{key}: expected the path of an ONNX file{formulas}.")
     try:
         is_path = isinstance(source, str | os.PathLike)
-        return load_network(
-            folder / source if is_path else source,
-            inputs,
-            **({} if output is None else {"output": output}),
-        )
+        chosen = {} if output is None else {"output": output}
+        return load_network(folder / source if is_path else source, inputs, **chosen)
     except InputError as error:
         raise InputError(f"{key}: {error}") from None
 
@@ -193,13 +192,13 @@ def _controller(
 
 def _feedback(gain: Floats, offset: Floats, equilibrium: Floats) -> Network:
     """Return offset - gain (x - x*), as a network in which the gain can be tuned."""
-    linear = affine_graph(-gain, offset)
-    stage = replace(linear.stages[0], origin={"weight": np.arange(gain.size)})
-    graph = replace(linear, stages=(stage,))
-    if equilibrium.any():
-        graph = compose(affine_graph(np.eye(len(equilibrium)), -equilibrium), graph)
+    builder = Builder(len(equilibrium))
+    x = builder.input
+    error = builder.combine((1.0, x), bias=-equilibrium) if equilibrium.any() else x
+    origin = {"weight": np.arange(gain.size)}
+    u = builder.add(Stage(error, -gain, offset, TwoSlope.identity(len(gain)), origin=origin))
     tensor = Tensor("weight", gain.shape, gain.dtype, slice(0, gain.size))
-    return Network(graph, "the gain", parameters=-gain.ravel(), tensors=(tensor,))
+    return Network(builder.finish(u), "the gain", parameters=-gain.ravel(), tensors=(tensor,))
 
 
 def _check_dynamics(network: Network, states: int, controls: int) -> None:
