@@ -111,7 +111,7 @@ def row(size: str, job: Job) -> str:
     command = [sys.executable, "-m", "lyapcert", job.verb, *job.arguments, *flags]
     _, shell = clocked(partial(subprocess.run, command, capture_output=True, check=True))
     finished, theirs = clocked(job.run_baseline)
-    verdict, over = result.verdict if result.judges else "written", "" if finished else "over "
+    verdict, over = result.verdict, "" if finished else "over "
     baseline = f"{job.baseline} | {over}{theirs:.3f} | {over}{theirs / seconds:.3g}"
     return f"| {job.verb} | {size} | {verdict} | {seconds:.3f} | {shell:.2f} | {baseline} |"
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, is_dataclass
 from enum import StrEnum
 from fractions import Fraction
 from pathlib import PurePath
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +18,8 @@ class Verdict(StrEnum):
     PROVED = "proved"
     REFUTED = "refuted"
     UNKNOWN = "unknown"
+    WRITTEN = "written"
+    """Only of `export`, which writes files and decides nothing."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,6 @@ class Result:
     """A verdict. Each analysis adds its own findings in a subclass.
 
     Attributes:
-        judges: Whether a verdict was asked for. If not, the command exits with 0.
         summary: In plain words, what was proved, what failed, or why neither is known.
         advice: For an unknown verdict, what to try next.
         seconds: Wall time, the reading of files included.
@@ -41,7 +42,6 @@ class Result:
         equilibrium: The x* that was found for `equilibrium: nearest`.
     """
 
-    judges: ClassVar[bool] = True
     verdict: Verdict
     summary: str
     advice: str | None = None

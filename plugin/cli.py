@@ -1,29 +1,190 @@
-"""The `lyapcert` program. Each module of `lyapcert.commands` holds the command of its name."""
+"""The `lyapcert` program. Each command passes its flags, as keywords, to the verb of its name."""
 
-import pkgutil
-from importlib import import_module
+from typing import Any
 
 import click
 
-from lyapcert import commands
-from lyapcert.console import Program
+import lyapcert
+from lyapcert.console import Program, command
+
+_certificate_option = click.option(
+    "--certificate", metavar="FILE", help="If proved, write the proof for `lyapcert check`."
+)
+_scheduler_option = click.option(
+    "--scheduler", metavar="ADDRESS", help="Spread the work over this Dask scheduler's workers."
+)
+_bounds_option = click.option(
+    "--bounds",
+    default="auto",
+    show_default=True,
+    metavar="METHOD",
+    help="Big-M constants of a MILP: interval, lp, or auto_LiRPA's ibp, crown or alpha-crown, "
+    "which may be followed by +lp.",
+)
 
 
-class _Commands(Program):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        modules = pkgutil.iter_modules(commands.__path__)
-        return sorted(module.name for module in modules if not module.name.startswith("_"))
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in self.list_commands(ctx):
-            return None
-        return getattr(import_module(f"{commands.__name__}.{cmd_name}"), cmd_name)
+def _widths(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(int(width) for width in text.replace(",", " ").split())
+    except ValueError:
+        raise ValueError(f"{text!r} is not a list of whole numbers such as 8,4.") from None
 
 
-@click.group("lyapcert", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+def _entries(_: click.Context, __: click.Parameter, text: str | None) -> list[str] | None:
+    return None if text is None else text.split(",")
+
+
+@click.group("lyapcert", cls=Program, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="lyapcert")
 def main() -> None:
     """Prove, refute, repair and synthesize neural Lyapunov functions.
 
     Exit status: 0 proved, 1 refuted, 2 bad input, 3 unknown, 4 crashed.
     """
+
+
+@command(main)
+@click.argument("problem")
+@click.argument("network")
+@click.option("--best-rate", is_flag=True, help="Also bracket the largest eps2, to 0.1%.")
+@click.option(
+    "--engine", type=click.Choice(["search", "milp"]), default="search", show_default=True
+)
+@click.option(
+    "--solver", type=click.Choice(["highs", "gurobi"]), default="highs", show_default=True
+)
+@_bounds_option
+@_certificate_option
+@click.option("--plot", metavar="FILE", help="Draw V, trajectories and any counterexample.")
+@click.option(
+    "--checkpoint", metavar="FILE", help="Save a stopped search here, and resume from it."
+)
+@_scheduler_option
+def verify(**arguments: Any) -> lyapcert.Result:
+    """Prove or refute that NETWORK is a Lyapunov function of PROBLEM."""
+    return lyapcert.verify(**arguments)
+
+
+@command(main)
+@click.argument("problem")
+@click.argument("network")
+@_certificate_option
+@click.option("--plot", metavar="FILE", help="Draw the set, trajectories and what limits it.")
+def attraction(**arguments: Any) -> lyapcert.Result:
+    """Prove the largest region of attraction that is a sublevel set of NETWORK."""
+    return lyapcert.attraction(**arguments)
+
+
+@command(main)
+@click.argument("problem")
+@click.option("-o", "--output", metavar="FILE", required=True, help="The ONNX file to write.")
+@click.option("--widths", type=_widths, metavar="N,N", help="Train these hidden widths.")
+@click.option("--best-rate", is_flag=True, help="Maximise the proved eps2.")
+@click.option(
+    "--method",
+    type=click.Choice(["auto", "paper"]),
+    default="auto",
+    show_default=True,
+    help="paper: train as Dai et al. (2020) do.",
+)
+@click.option("--controller-out", metavar="FILE", help="Tune the controller too, and write it.")
+@_certificate_option
+@click.option("--seed", default=0, show_default=True, help="The same seed gives the same network.")
+def synthesize(**arguments: Any) -> lyapcert.Result:
+    """Find a proved Lyapunov network for PROBLEM, or show that it is unstable."""
+    return lyapcert.synthesize(**arguments)
+
+
+@command(main)
+@click.argument("problem")
+@click.argument("network")
+@click.option("-o", "--output", metavar="FILE", required=True, help="The ONNX file to write.")
+@click.option("--controller-out", metavar="FILE", help="Tune the controller too, and write it.")
+@_certificate_option
+@click.option("--seed", default=0, show_default=True, help="The same seed gives the same network.")
+def finetune(**arguments: Any) -> lyapcert.Result:
+    """Change the weights of NETWORK until it is proved for PROBLEM."""
+    return lyapcert.finetune(**arguments)
+
+
+@command(main)
+@click.argument("problem")
+@click.argument("network")
+@click.argument("certificate")
+def check(**arguments: Any) -> lyapcert.Result:
+    """Check the proof in CERTIFICATE, in exact arithmetic."""
+    return lyapcert.check(**arguments)
+
+
+@command(main)
+@click.argument("problem")
+def equilibrium(**arguments: Any) -> lyapcert.Result:
+    """Find the equilibrium of PROBLEM that is nearest to the one it states."""
+    return lyapcert.equilibrium(**arguments)
+
+
+@command(main)
+@click.argument("problem")
+@click.option(
+    "--method",
+    type=click.Choice(["search", "sdp", "lipschitz"]),
+    default="search",
+    show_default=True,
+    help="How faces are bounded: over all steps at once, by Reach-SDP, or by ReachLipBnB.",
+)
+@click.option(
+    "--tolerance",
+    type=float,
+    metavar="SHARE",
+    help="Refine until faces are within this share of the set's width, however long it takes. "
+    "[default: 0.01 / states, with a few seconds' work at most]",
+)
+@click.option("--plot", metavar="FILE", help="Draw the sets over simulations.")
+def reach(**arguments: Any) -> lyapcert.Result:
+    """Enclose the reachable states of PROBLEM, and check its `avoid` and `goal`."""
+    return lyapcert.reach(**arguments)
+
+
+@command(main)
+@click.argument("problem")
+@click.argument("network")
+@click.option("-o", "--output", required=True, metavar="DIR", help="The folder to write into.")
+@click.option(
+    "--format", type=click.Choice(["mps", "lp", "vnnlib"]), default="mps", show_default=True
+)
+@click.option(
+    "--domain",
+    type=click.Choice(["box", "boundary"]),
+    help="Where a MILP's state lies. [default: boundary, or box with a region]",
+)
+@_bounds_option
+def export(**arguments: Any) -> lyapcert.Result:
+    """Write the Lyapunov conditions for another solver."""
+    return lyapcert.export(**arguments)
+
+
+@command(main)
+@click.argument("network")
+@click.argument("property", required=False)
+@click.option("--result", metavar="FILE", help="Write VNN-COMP's result file, or the table as CSV.")
+@_scheduler_option
+def vnnlib(**arguments: Any) -> lyapcert.Result:
+    """Decide a VNN-LIB PROPERTY of NETWORK, or run an instances.csv given alone."""
+    return lyapcert.vnnlib(**arguments)
+
+
+@command(main)
+@click.argument("network")
+@click.option("--norm", type=click.Choice(["1", "2", "inf"]), default="2", show_default=True)
+@click.option("--lower", metavar="A,B,...", callback=_entries, help="A box's lower corner.")
+@click.option("--upper", metavar="A,B,...", callback=_entries, help="Its upper corner.")
+@click.option(
+    "--method",
+    type=click.Choice(["auto", "neuron", "layer", "closed-form", "norms", "search"]),
+    default="auto",
+    help="By default, the tightest that fits the timeout.",
+)
+@click.option("--inputs", type=int, metavar="N", help="For a network that leaves its size open.")
+def lipschitz(**arguments: Any) -> lyapcert.Result:
+    """Bound the Lipschitz constant of NETWORK, everywhere or on a box."""
+    return lyapcert.lipschitz(**arguments)

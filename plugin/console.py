@@ -75,12 +75,15 @@ def _diagnosis(error: BaseException) -> tuple[str, str]:
     return "crashed", f"{trace}lyapcert crashed, and reached no verdict."
 
 
-def command(function: Callable[..., Result]) -> click.Command:
-    """Make a command of `function`, which calls a verb and returns its result.
+def command(program: Program) -> Callable[[Callable[..., Result]], click.Command]:
+    """Return a decorator that adds to `program` a function which calls a verb.
 
-    Beside its own click parameters, `function` is passed `timeout`, `threads` and `progress`.
+    Beside its own click parameters, the function is passed `timeout`, `threads` and `progress`.
     """
+    return functools.partial(_add_command, program)
 
+
+def _add_command(program: Program, function: Callable[..., Result]) -> click.Command:
     @functools.wraps(function)
     def run(as_json: bool, **arguments: Any) -> None:
         start = time.perf_counter()
@@ -98,9 +101,9 @@ def command(function: Callable[..., Result]) -> click.Command:
                 _print(error.result, as_json)
             raise
         _print(result, as_json)
-        raise click.exceptions.Exit(STATUS[result.verdict] if result.judges else 0)
+        raise click.exceptions.Exit(0 if result.verdict == "written" else STATUS[result.verdict])
 
-    made = click.command()(run)
+    made = program.command()(run)
     made.params.extend(_COMMON_OPTIONS)
     return made
 
@@ -116,7 +119,7 @@ def _print(result: Result, as_json: bool) -> None:
 
 
 def _styled(result: Result) -> str:
-    colour = {"proved": "green", "refuted": "red", "unknown": "yellow"}[result.verdict]
+    colour = {"proved": "green", "refuted": "red", "unknown": "yellow"}.get(result.verdict)
     label = f"{result.verdict}:"
     return str(result).replace(label, click.style(label, fg=colour, bold=True), 1)
 

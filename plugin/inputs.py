@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
@@ -24,15 +24,17 @@ from lyapcert.core.builder import Builder
 from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network
 from lyapcert.core.problem import EquilibriumOutside, Problem
-from lyapcert.core.sets import Box
+from lyapcert.core.sets import Box, Polytope
 from lyapcert.session import current_call
 
 __all__ = [
     "STABILITY",
+    "BoxLike",
     "LyapunovLike",
     "NetworkLike",
     "PathLike",
     "ProblemLike",
+    "SetLike",
     "check_outputs",
     "load_box",
     "load_lyapunov",
@@ -44,6 +46,8 @@ __all__ = [
 ]
 
 type ProblemLike = PathLike | Problem
+type BoxLike = Mapping[str, ArrayLike] | tuple[ArrayLike, ArrayLike] | Box
+type SetLike = BoxLike | Polytope
 type LyapunovLike = NetworkLike | ArrayLike
 
 _MATRIX_SUFFIXES = (".yaml", ".yml", ".json")

@@ -11,10 +11,9 @@ import numpy as np
 from lyapcert.adapters import highs
 from lyapcert.adapters.files import PathLike, write_atomically
 from lyapcert.core.arrays import Ints
-from lyapcert.core.errors import InputError
+from lyapcert.core.errors import InputError, explaining_missing_packages
 from lyapcert.encoders.milp.program import Program, Status
 from lyapcert.engines.pwl.milp.solvers import adapter, solve
-from lyapcert.optional import explaining_missing_packages
 from lyapcert.session import session
 
 FORMATS = ("mps", "lp")

@@ -11,7 +11,7 @@ from lyapcert.adapters.networks import NetworkLike
 from lyapcert.adapters.problem_file import build_problem, read_problem
 from lyapcert.core import problem as core
 from lyapcert.core.errors import InputError
-from lyapcert.inputs import with_equilibrium
+from lyapcert.inputs import BoxLike, SetLike, with_equilibrium
 
 
 class Problem(core.Problem):
@@ -32,17 +32,17 @@ class Problem(core.Problem):
         controller: Mapping[str, Any] | None = None,
         dynamics: NetworkLike | Mapping[str, str | float] | None = None,
         inputs: Sequence[str] | None = None,
-        parameters: Mapping[str, float | str | Mapping[str, float]] | None = None,
+        parameters: Mapping[str, float | str | BoxLike] | None = None,
         state_names: Sequence[str] | None = None,
         equilibrium: ArrayLike | Literal["nearest"] | None = None,
-        region: Mapping[str, ArrayLike] | None = None,
+        region: BoxLike | None = None,
         eps1: float | None = None,
         eps2: float | None = None,
-        initial: Mapping[str, ArrayLike] | None = None,
+        initial: BoxLike | None = None,
         steps: int | None = None,
-        avoid: Sequence[Mapping[str, ArrayLike]] | None = None,
-        goal: Mapping[str, ArrayLike] | None = None,
-        disturbance: Mapping[str, ArrayLike] | None = None,
+        avoid: Sequence[SetLike] | None = None,
+        goal: SetLike | None = None,
+        disturbance: BoxLike | None = None,
     ) -> None:
         keys = {key: value for key, value in locals().items() if key != "self"}
         vars(self).update(vars(with_equilibrium(build_problem(keys, core.Problem.name, Path()))))

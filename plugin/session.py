@@ -18,9 +18,8 @@ from typing import Any
 from threadpoolctl import ThreadpoolController
 
 from lyapcert.core.budget import Budget, available_cores
-from lyapcert.core.errors import InputError, OutOfTime, OutputError
+from lyapcert.core.errors import InputError, OutOfTime, OutputError, explaining_missing_packages
 from lyapcert.core.result import Result, Verdict
-from lyapcert.optional import explaining_missing_packages
 
 type Progress = Callable[[str], None]
 
@@ -96,7 +95,7 @@ def _unanswered(function: Callable[..., Result], summary: str) -> Any:
     kind: Any = get_annotations(function, format=Format.FORWARDREF).get("return")
     needed = signature(kind).parameters.values() if isinstance(kind, type) else ()
     bare = {p.name for p in needed if p.default is p.empty} == {"verdict", "summary"}
-    kind = kind if bare and kind.judges else Result
+    kind = kind if bare else Result
     return kind(verdict=Verdict.UNKNOWN, summary=summary, advice="Allow more time.")
 
 

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from lyapcert.adapters.files import PathLike
-from lyapcert.adapters.problem_file.assembly import build_problem
+from lyapcert.adapters.problem_file.assembly import build_box, build_problem
 from lyapcert.adapters.problem_file.document import read_document
 from lyapcert.core.problem import Problem
 
-__all__ = ["build_problem", "read_document", "read_problem"]
+__all__ = ["build_box", "build_problem", "read_document", "read_problem"]
 
 
 def read_problem(path: PathLike) -> Problem:

@@ -311,6 +311,15 @@ def _set(key: str, keys: schema.SetKeys, states: int) -> Polytope:
     return Polytope(faces.P[finite], faces.q[finite])
 
 
+def build_box(name: str, given: Any, size: int) -> Box:
+    """Return the argument `name`, a box of `size` states in any form that `region` takes."""
+    try:
+        keys = schema.validate(schema.BoxKeys, given)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+    return Box(*_limits(name, keys, size))
+
+
 def _box(key: str, keys: schema.BoxKeys | None, states: int) -> Box | None:
     return None if keys is None else Box(*_limits(key, keys, states))
 

@@ -5,6 +5,7 @@ import math
 import reprlib
 from collections import Counter
 from collections.abc import Mapping
+from numbers import Real
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -19,6 +20,7 @@ from pydantic import (
 )
 
 from lyapcert.core.errors import InputError
+from lyapcert.core.sets import Box, Polytope
 
 MAX_STATES = 200
 MAX_SETS = 1_000
@@ -141,9 +143,14 @@ _Formulas = Annotated[
 
 
 class Keys(BaseModel):
+    @classmethod
+    def _as_mapping(cls, given: Any) -> Any:
+        return given
+
     @model_validator(mode="before")
     @classmethod
     def _known_keys_only(cls, given: Any) -> Any:
+        given = cls._as_mapping(given)
         known = {name.lower(): name for name in cls.model_fields}
         listing = ", ".join(known.values())
         if not isinstance(given, Mapping):
@@ -177,27 +184,51 @@ class ControllerKeys(Keys):
     upper: _Limits | None = None
 
 
-class BoxKeys(Keys):
+class _Corners(Keys):
+    """Wherever a box belongs, it may be its keys, the pair (lower, upper), or a `Box`."""
+
+    @classmethod
+    def _as_mapping(cls, given: Any) -> Any:
+        if isinstance(given, Box | Polytope):
+            return vars(given)
+        pair = _native(given)
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            return given
+        first, second = map(_native, pair)
+        if not isinstance(given, tuple) and _could_be_ranges(first, second):
+            raise ValueError(
+                f"{_shown(pair)} could be the two corners, or the range of each state. Write "
+                "{lower: [...], upper: [...]}"
+            )
+        return {"lower": first, "upper": second}
+
+
+def _could_be_ranges(first: Any, second: Any) -> bool:
+    match first, second:
+        case [Real() as a, Real() as b], [Real() as c, Real() as d]:
+            return float(a) < float(b) and float(c) < float(d)
+    return False
+
+
+class BoxKeys(_Corners):
     lower: _Vector
     upper: _Vector
 
 
-class SetKeys(Keys):
+class SetKeys(_Corners):
     lower: _Limits | None = None
     upper: _Limits | None = None
     P: _Matrix | None = None
     q: _Vector | None = None
 
 
-class RangeKeys(Keys):
+class RangeKeys(_Corners):
     lower: _Number
     upper: _Number
 
 
 def _parameter(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-    if isinstance(value, list | tuple):
-        raise ValueError(f"found {_shown(value)}. Write a range as {{lower: 1, upper: 2}}")
-    if isinstance(value, Mapping):
+    if isinstance(_native(value), Mapping | list | tuple):
         return dict(RangeKeys.model_validate(value))
     return _formula(value, validate)
 

@@ -2,13 +2,9 @@
 
 from typing import Any
 
-import numpy as np
-from numpy.typing import ArrayLike
-
+from lyapcert.adapters.problem_file import build_box
 from lyapcert.analyses.export.encoding import encode_condition
-from lyapcert.core.errors import InputError
-from lyapcert.core.sets import Box
-from lyapcert.inputs import NetworkLike, ProblemLike, load_network, load_problem
+from lyapcert.inputs import BoxLike, NetworkLike, ProblemLike, load_network, load_problem
 from lyapcert.milp import MILP
 from lyapcert.session import session
 
@@ -19,7 +15,7 @@ def encode(
     condition: str,
     *,
     domain: str = "box",
-    box: tuple[ArrayLike, ArrayLike] | None = None,
+    box: BoxLike | None = None,
     bounds: Any = "auto",
     timeout: float | None = None,
     threads: int | None = None,
@@ -32,7 +28,8 @@ def encode(
     Args:
         domain: "box", on which the optimum is the training loss and is never below 0; or its
             "boundary", on which the sign of the optimum decides a global claim.
-        box: (lower, upper). By default the problem's region, or else the unit box about x*.
+        box: In any form that `region` takes. By default the problem's region, or else the
+            unit box about x*.
         bounds: A method for the big-M constants; a list with (lower, upper) for the input of each
             of V's layers over the box; a function from the ends of a box to such a list; or an
             auto_LiRPA `BoundedModule` of V.
@@ -41,20 +38,9 @@ def encode(
     with session(timeout, threads) as budget:
         system = load_problem(problem)
         lyapunov = load_network(network, system.states)
-        states = None if box is None else _box(box, system.states)
+        states = None if box is None else build_box("box", box, system.states)
         return MILP(
             *encode_condition(
                 system, lyapunov, condition, budget, domain=domain, box=states, bounds=bounds
             )
         )
-
-
-def _box(ends: Any, size: int) -> Box:
-    refusal = f"box must be (lower, upper), each {size} finite numbers, with lower <= upper."
-    try:
-        lower, upper = (np.full(size, end, float) for end in ends)
-    except (TypeError, ValueError) as error:
-        raise InputError(refusal) from error
-    if not (np.isfinite([lower, upper]).all() and (lower <= upper).all()):
-        raise InputError(refusal)
-    return Box(lower, upper)

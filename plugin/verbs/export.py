@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import ClassVar
 
 from lyapcert.adapters.files import write_atomically
 from lyapcert.analyses.export.encoding import CONDITIONS, encode_condition
@@ -29,9 +28,8 @@ from lyapcert.session import Progress, session, verb
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Export(Result):
-    """The files written. Writing decides nothing, so the verdict is always unknown."""
+    """The files written. The verdict is `written`, since writing decides nothing."""
 
-    judges: ClassVar[bool] = False
     files: tuple[Path, ...]
 
     def __str__(self) -> str:
@@ -80,7 +78,7 @@ def export(
         check_outputs(*files, inputs=(system, lyapunov))
         for path, content in files.items():
             write_atomically(path, content)
-    return Export(verdict=Verdict.UNKNOWN, summary=summary, files=tuple(files))
+    return Export(verdict=Verdict.WRITTEN, summary=summary, files=tuple(files))
 
 
 def _programs(

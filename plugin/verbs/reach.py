@@ -1,18 +1,18 @@
 """Reachable sets, of a problem or of a function that can only be called."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from numbers import Real
 
 import numpy as np
-from numpy.typing import ArrayLike
 
+from lyapcert.adapters.problem_file.schema import ProblemKeys, validate
 from lyapcert.analyses.reach import analysis
 from lyapcert.analyses.reach.report import Reachability
 from lyapcert.core import problem as core
 from lyapcert.core.arrays import Floats
 from lyapcert.core.errors import InputError
-from lyapcert.inputs import PathLike, ProblemLike, check_outputs, load_problem
+from lyapcert.inputs import BoxLike, PathLike, ProblemLike, SetLike, check_outputs, load_problem
 from lyapcert.problem import Problem
 from lyapcert.session import Progress, session, verb
 
@@ -49,11 +49,11 @@ def reach_black_box(
     function: Callable[[Floats], Floats],
     constant: float,
     *,
-    initial: Mapping[str, ArrayLike],
+    initial: BoxLike,
     steps: int,
-    avoid: Sequence[Mapping[str, ArrayLike]] | None = None,
-    goal: Mapping[str, ArrayLike] | None = None,
-    disturbance: Mapping[str, ArrayLike] | None = None,
+    avoid: Sequence[SetLike] | None = None,
+    goal: SetLike | None = None,
+    disturbance: BoxLike | None = None,
     vectorized: bool = False,
     tolerance: float | None = None,
     plot: PathLike | None = None,
@@ -73,9 +73,8 @@ def reach_black_box(
         raise InputError(f"function must be callable, not {type(function).__name__}.")
     if not isinstance(constant, Real) or not 0 <= constant < math.inf:
         raise InputError(f"constant must be a finite number of at least 0, not {constant!r}.")
-    if not isinstance(initial, Mapping):
-        raise InputError("initial must be a box such as {'lower': [0, 0], 'upper': [1, 1]}.")
-    size = max((np.size(corner) for corner in initial.values()), default=1)
+    corners = validate(ProblemKeys, {"time": "discrete", "initial": initial}).initial
+    size = max(np.size(corners.lower), np.size(corners.upper)) if corners else 1
     with session(timeout, threads, progress) as budget:
         question = Problem(
             time="discrete",

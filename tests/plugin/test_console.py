@@ -17,22 +17,26 @@ NOISY_PROGRAM = """
 import ctypes
 from lyapcert import Result, console
 
-@console.command
+program = console.Program()
+
+@console.command(program)
 def noisy(**_):
     print("from Python")
     ctypes.CDLL(None).puts(b"from C")
     return Result(verdict="proved", summary="")
 
-console.Program(commands=[noisy])(["noisy", "--json"])
+program(["noisy", "--json"])
 """
 
 
 def run(body, *flags):
-    @console.command
+    program = console.Program("program")
+
+    @console.command(program)
     def job(**arguments):
         return body(**arguments)
 
-    return CliRunner().invoke(console.Program("program", [job]), ["job", *flags])
+    return CliRunner().invoke(program, ["job", *flags])
 
 
 def raising(error):
@@ -126,7 +130,7 @@ def test_a_status_set_before_a_long_step_is_shown_during_it(monkeypatch, termina
                 shown.set()
             return written
 
-    @console.command
+    @console.command(console.Program())
     def job(progress, **_):
         progress("compiling")
         shown.wait(60)

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 import torch
 
+import lyapcert
 from lyapcert import InputError, Problem
+from lyapcert.adapters.problem_file import build_box
 from lyapcert.adapters.problem_file.schema import ProblemKeys
 from lyapcert.core.builder import affine_graph
 from lyapcert.core.network import Network
@@ -84,3 +86,27 @@ def test_a_state_space_with_an_unclear_time_domain_is_refused():
         Problem.from_state_space(control.ss(A, B, np.eye(2), 0), time="discrete")
     with pytest.raises(InputError, match=r"control\.ss"):
         Problem.from_state_space(control.tf([1], [1, 1]))
+
+
+@pytest.mark.parametrize(
+    "box",
+    [
+        {"lower": -1, "upper": [2, 3]},
+        ([-1, -1], np.array([2, 3])),
+        [-1, torch.tensor([2, 3])],
+        np.array([[-1, -1], [2, 3]]),
+        lyapcert.Box(-np.ones(2), np.array([2.0, 3])),
+    ],
+)
+def test_every_box_takes_the_same_forms(box):
+    keys = {"initial": box, "disturbance": box, "goal": box, "avoid": [box]}
+    problem = Problem(time="discrete", modes=[{"A": A}], region=box, **keys)
+    for read in (problem.region, problem.initial, problem.disturbance, build_box("box", box, 2)):
+        assert (read.lower.tolist(), read.upper.tolist()) == ([-1, -1], [2, 3])
+    assert problem.goal.q.tolist() == problem.avoid[0].q.tolist() == [2, 3, 1, 1]
+    assert problem.replace(goal=problem.goal).goal.q.tolist() == [2, 3, 1, 1]
+
+
+def test_two_rows_that_may_be_the_range_of_each_state_are_not_guessed_at():
+    with pytest.raises(InputError, match="two corners, or the range of each state"):
+        Problem(time="discrete", modes=[{"A": A}], initial=[[0, 1], [2, 3]])

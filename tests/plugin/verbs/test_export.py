@@ -33,7 +33,7 @@ def test_the_files_have_the_optima_that_verify_reports(network, format):
     done = run(network, "-o", "new/folder", "--format", format, "--json")
     answer = json.loads(done.stdout)
     reported = [r.value for r in lyapcert.verify("system.yaml", network, engine="milp").milp]
-    assert (done.exit_code, answer["verdict"]) == (0, "unknown")
+    assert (done.exit_code, answer["verdict"]) == (0, "written")
     assert [optimum(path) for path in answer["files"]] == pytest.approx(reported, rel=1e-3)
 
 
