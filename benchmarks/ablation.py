@@ -10,7 +10,7 @@ import statistics
 import numpy as np
 
 from benchmarks.paper_systems import SYSTEMS, WIDTHS
-from lyapcert.analyses.descent.published import WEIGHTS, descend, pre_train
+from lyapcert.analyses.training.published import WEIGHTS, descend, pre_train
 from lyapcert.core.budget import Budget
 from lyapcert.inputs import load_problem
 

@@ -135,6 +135,13 @@ class Problem:
         certain = replace(self, ranges=NO_AXES, range_names=(), disturbance=None)
         return replace(certain, modes=modes, dynamics=dynamics)
 
+    def with_controller(self, network: Network | None) -> Problem:
+        """Return the problem with `network`, if there is one, inside its controller's limits."""
+        if network is None or (limits := self.controller or self.control_limits) is None:
+            return self
+        controller = Controller(network, limits.lower, limits.upper)
+        return replace(self, controller=controller, control_limits=None)
+
     @property
     def without_gain(self) -> Problem:
         """The problem in which to look for x*. A gain acts on x - x*, so there u is its offset."""

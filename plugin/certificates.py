@@ -38,14 +38,12 @@ def with_certificate_of_models[Trained: ("Repair", "Synthesis")](
     """Certify trained networks as a reader of their files gets them."""
 
     def make() -> Certificate:
-        from lyapcert.analyses.repair.design import with_controller
-
         if result.model is None or result.verification is None:
             raise ValueError("A proved result holds its model and its verification.")
         tuned = result.controller_model
         controller = None if tuned is None else load_network(tuned, problem.states)
         network = load_network(result.model, problem.states)
         unrecorded = replace(result.verification, proofs=())
-        return certify(with_controller(problem, controller), network, unrecorded, budget)
+        return certify(problem.with_controller(controller), network, unrecorded, budget)
 
     return with_certificate(result, path, make)

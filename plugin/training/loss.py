@@ -9,10 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lyapcert.analyses.descent.objective import CONDITIONS, Evaluation, Weights, evaluate
-from lyapcert.analyses.descent.pools import CAPACITY, Pools
-from lyapcert.analyses.descent.trainee import Reading, Trainee
-from lyapcert.analyses.descent.worst import Engine, Seeker
+from lyapcert.analyses.training.loss import (
+    CAPACITY,
+    CONDITIONS,
+    Engine,
+    Evaluation,
+    Pools,
+    Weights,
+    WorstCaseSearch,
+    evaluate,
+)
+from lyapcert.analyses.training.modules import Reading, Trainee
 from lyapcert.analyses.verification.analysis import Verification
 from lyapcert.analyses.verification.obligations import Condition
 from lyapcert.core.budget import Budget
@@ -60,7 +67,7 @@ class LyapunovLoss:
         with session(timeout, threads) as budget:
             self._threads, self._timeout = budget.threads, timeout or math.inf
         self._weights, self._closeness = Weights(*weights), closeness
-        self._seeker = Seeker(engine, gap)
+        self._worst_case = WorstCaseSearch(engine, gap)
         self._trainee = Trainee(load_problem(problem), module, controller)
         conditions = self._trainee.read().tuning.conditions
         self._pools = Pools(conditions)
@@ -75,15 +82,15 @@ class LyapunovLoss:
         reading = self._read()
         if self._last is None or not reading.equals(self._last[0]):
             if self._last is not None:
-                self._last[1].teach(self._pools)
-            arguments = self._weights, reading.parameters, self._seeker, self._budget()
+                self._last[1].add_to(self._pools)
+            arguments = self._weights, reading.parameters, self._worst_case, self._budget()
             self._last = reading, evaluate(self._pools, *arguments)
         evaluation = self._last[1]
         change, slope = reading.tuning.change(reading.parameters)
         # An added penalty could outweigh the last violations; a factor vanishes with them.
         factor = 1 + self._closeness * change
         gradient = factor * evaluation.gradient + evaluation.value * self._closeness * slope
-        gradient = reading.tuning.carry(gradient, reading.parameters)
+        gradient = reading.tuning.design.reduced_gradient(gradient, reading.parameters)
         return reading.differentiable(factor * evaluation.value, gradient)
 
     def worst_violation(self, condition: Condition = "decrease") -> Tensor:
@@ -95,13 +102,13 @@ class LyapunovLoss:
         if condition not in CONDITIONS:
             raise InputError(f"condition must be 'positivity' or 'decrease', not {condition!r}.")
         reading, budget = self._read(), self._budget()
-        seeker = Seeker(self._seeker.engine)
-        worst = seeker.find(reading.tuning.conditions, condition, reading.parameters, budget)
+        worst_case = WorstCaseSearch(self._worst_case.engine)
+        worst = worst_case.find(reading.tuning.conditions, condition, reading.parameters, budget)
         if worst is None or budget.expired:
             raise LyapcertError(f"The worst violation of {condition} was not found in time.")
         gradient = worst.gradient
         if self._trainee.holding:
-            gradient = reading.tuning.carry(gradient, reading.parameters)
+            gradient = reading.tuning.design.reduced_gradient(gradient, reading.parameters)
         return reading.differentiable(worst.value, gradient)
 
     @property
@@ -141,7 +148,7 @@ class LyapunovLoss:
         pools = Pools(self._pools.conditions)
         pools.states = list(self._pools.states)
         if self._last is not None:
-            self._last[1].teach(pools)
+            self._last[1].add_to(pools)
         return {
             "pools": [torch.tensor(states) for states in pools.states],
             "kinks": [torch.tensor(kinks) for kinks in self._trainee.kinks],
@@ -185,5 +192,5 @@ def _check_settings(
             raise InputError(f"{name} must be finite and not negative, but found {value!r}.")
     if not isinstance(samples, Integral) or not 0 <= int(samples) <= CAPACITY:
         raise InputError(f"samples must be a whole number up to {CAPACITY:,}, not {samples!r}.")
-    if engine not in get_args(Engine):
+    if engine not in get_args(Engine.__value__):
         raise InputError(f"engine must be 'search' or 'milp', not {engine!r}.")

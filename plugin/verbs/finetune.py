@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnx
 
-from lyapcert.analyses.repair.movement import Movement, movement
-from lyapcert.analyses.repair.training import Trained
-from lyapcert.analyses.repair.tuning import repair
+from lyapcert.analyses.training.cegis import Trained
+from lyapcert.analyses.training.design import Movement, movement
+from lyapcert.analyses.training.repair import repair
 from lyapcert.analyses.verification.analysis import Verification
 from lyapcert.analyses.verification.guarantees import conclude
 from lyapcert.certificates import with_certificate_of_models

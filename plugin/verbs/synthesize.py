@@ -10,9 +10,9 @@ from typing import Any
 import onnx
 
 from lyapcert.analyses.instability.orbits import Evidence
-from lyapcert.analyses.repair.movement import Movement, movement
-from lyapcert.analyses.synthesis import strategy
-from lyapcert.analyses.synthesis.strategy import Outcome
+from lyapcert.analyses.training import strategy
+from lyapcert.analyses.training.design import Movement, movement
+from lyapcert.analyses.training.strategy import Outcome
 from lyapcert.analyses.verification.analysis import Verification
 from lyapcert.analyses.verification.guarantees import conclude
 from lyapcert.certificates import with_certificate_of_models

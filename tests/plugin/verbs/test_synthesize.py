@@ -155,7 +155,7 @@ def test_another_equilibrium_in_the_region_is_named():
 
 def test_growth_that_cannot_be_checked_is_only_reported(monkeypatch):
     monkeypatch.setattr("lyapcert.analyses.instability.slowest.check", lambda _: None)
-    monkeypatch.setattr("lyapcert.analyses.synthesis.strategy._GROWTH", ())
+    monkeypatch.setattr("lyapcert.analyses.training.strategy._GROWTH", ())
     result = lyapcert.synthesize(problem("discrete", [[[1.5]], [[0.0]]]), threads=1)
     assert (result.verdict, result.evidence) == ("unknown", None)
     assert result.trajectory.exponent == pytest.approx(np.log(1.5))

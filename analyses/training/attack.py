@@ -8,13 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lyapcert.analyses.repair.design import Design
+from lyapcert.analyses.training.conditions import Conditions
+from lyapcert.analyses.training.design import Design, sample
 from lyapcert.core.arrays import Floats, Ints
 from lyapcert.core.budget import Budget
 from lyapcert.core.graph import Graph
 from lyapcert.core.problem import Problem
-from lyapcert.core.sets import Directions
-from lyapcert.encoders.conditions.ratios import decay_ratio, height_ratio
 from lyapcert.engines.pwl.pieces import Vertices, climb
 
 _NUDGE = 1e-7
@@ -39,11 +38,8 @@ class Attack:
     def __init__(self, design: Design, floor: float, rng: np.random.Generator) -> None:
         problem = design.problem
         self._problem, self._rng = problem, rng
-        self._graphs = [height_ratio(design.lyapunov, problem.equilibrium)]
-        for flow in design.flows:
-            ratio = decay_ratio(design.lyapunov, flow, problem.discrete, problem.equilibrium, floor)
-            self._graphs.append(ratio)
-        self._pools = [np.empty((0, problem.states)) for _ in self._graphs]
+        self.ratios = Conditions(design).ratios(floor)
+        self._pools = [np.empty((0, problem.states)) for _ in self.ratios]
         self._hints = list(self._pools)
         self._nearest = _nearest(design)
 
@@ -64,7 +60,7 @@ class Attack:
             self._problem, self._rng, _SAMPLES_PER_STATE * size * effort, self._nearest
         )
         found = []
-        for index, template in enumerate(self._graphs):
+        for index, template in enumerate(self.ratios):
             graph = template.with_parameters(parameters)
             fresh, hints = self._worst(graph, samples, count), self._hints[index].repeat(4, 0)
             starts = np.vstack([fresh, self._pools[index], self._moved(graph, hints, -6)])
@@ -103,15 +99,6 @@ class Attack:
     def _climb(self, graph: Graph, x: Floats) -> Vertices:
         lower, upper = _surroundings(self._problem, x, self._nearest)
         return _distinct(climb(graph, x, lower, upper, ratio=True))
-
-
-def sample(problem: Problem, rng: np.random.Generator, count: int, nearest: float = 1.0) -> Floats:
-    """Return states of the region, half of them drawn in to as little as `nearest` of its size."""
-    centre = problem.equilibrium
-    if problem.region is None:
-        return centre + Directions(problem.states).sample(rng, count)
-    shrink = nearest ** (rng.uniform(-1, 1, (count, 1)).clip(0) ** 2)
-    return centre + shrink * (problem.region.sample(rng, count) - centre)
 
 
 def _nearest(design: Design) -> float:

@@ -3,8 +3,8 @@ import pytest
 
 import lyapcert
 from benchmarks.paper_systems import SYSTEMS
-from lyapcert.analyses.descent.objective import Weights
-from lyapcert.analyses.descent.published import descend, pre_train, train_as_published
+from lyapcert.analyses.training.loss import Weights
+from lyapcert.analyses.training.published import descend, pre_train, train_as_published
 from lyapcert.core.budget import Budget
 from lyapcert.inputs import load_problem
 from tests.support.training import controlled, policy, switched

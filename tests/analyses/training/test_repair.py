@@ -1,7 +1,7 @@
 import numpy as np
 
-from lyapcert.analyses.repair import tuning
-from lyapcert.analyses.repair.training import Trained, train
+from lyapcert.analyses.training import repair
+from lyapcert.analyses.training.cegis import Trained, train
 from lyapcert.core.budget import Budget
 from lyapcert.inputs import load_network, load_problem
 from tests.support.models import norm_model
@@ -18,9 +18,9 @@ def test_a_restart_whose_proof_was_too_long_is_proved_in_the_end(monkeypatch):
         capped.append(train(problem, network, **options))
         return capped[-1]
 
-    monkeypatch.setattr(tuning, "train", only_restarts)
-    monkeypatch.setattr(tuning, "_restarts", lambda *_: iter([valid]))
-    monkeypatch.setattr(tuning, "MODEST_PROOF", 10)
+    monkeypatch.setattr(repair, "train", only_restarts)
+    monkeypatch.setattr(repair, "_restarts", lambda *_: iter([valid]))
+    monkeypatch.setattr(repair, "MODEST_PROOF", 10)
     flawed = load_network(norm_model(np.eye(6) / 2))
-    repaired = tuning.repair(problem, flawed, Budget(), seed=0, tune_controller=False)
+    repaired = repair.repair(problem, flawed, Budget(), seed=0, tune_controller=False)
     assert [trained.proved for trained in capped] == [False] and repaired.proved

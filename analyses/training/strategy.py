@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from lyapcert.analyses.descent.published import train_as_published
 from lyapcert.analyses.instability.orbits import Evidence
 from lyapcert.analyses.instability.slowest import Slowest
-from lyapcert.analyses.repair.fitting import fit
-from lyapcert.analyses.repair.training import Trained
 from lyapcert.analyses.synthesis.construction import Construction, construct
+from lyapcert.analyses.training.cegis import Trained
+from lyapcert.analyses.training.fitting import fit
+from lyapcert.analyses.training.published import train_as_published
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.problem import Problem

@@ -1,7 +1,12 @@
-"""The live torch modules that a loss trains: V, and perhaps a controller."""
+"""The live torch modules that a loss trains: V, and perhaps a controller.
+
+The optimizer is the user's, so its steps cannot be constrained. Biases are reset after them,
+which keeps V's kinks and the controller's output at x*.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from torch import Tensor, nn
@@ -9,12 +14,11 @@ from torch import Tensor, nn
 from lyapcert.adapters.onnx import read_network, updated_model
 from lyapcert.adapters.torch.gradients import differentiable
 from lyapcert.adapters.torch.reader import Mirror, Snapshot
-from lyapcert.analyses.descent.anchors import kinks_to_hold
-from lyapcert.analyses.descent.tuning import Tuning
-from lyapcert.analyses.repair.design import with_controller
-from lyapcert.analyses.repair.pins import kinks_through
 from lyapcert.analyses.system.centring import centre
 from lyapcert.analyses.system.coverage import require_coverage
+from lyapcert.analyses.training.conditions import Conditions
+from lyapcert.analyses.training.constraints import EquilibriumConstraints, kinks_through
+from lyapcert.analyses.training.design import Design
 from lyapcert.analyses.verification.analysis import Verification, verify
 from lyapcert.analyses.verification.obligations import decrease_obligations
 from lyapcert.core.arrays import Floats, Ints
@@ -24,6 +28,60 @@ from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 from lyapcert.engines.pwl.exact import OutOfReach
+from lyapcert.engines.pwl.pieces import held, parameter_gradients
+
+_REFERENCE_STATES = 256
+
+
+class Tuning:
+    """The design of `snapshots` of V and of a controller, which replaces the problem's own.
+
+    Args:
+        kinks: For each network, the kinks that stay on x*.
+    """
+
+    def __init__(self, problem: Problem, snapshots: list[Snapshot], kinks: list[Ints]) -> None:
+        self.networks = [snapshot.template for snapshot in snapshots]
+        self.writable = [snapshot.writable for snapshot in snapshots]
+        tuned = problem.controller if len(snapshots) > 1 else None
+        self._original = tuned.network.graph if tuned else None
+        x = problem.equilibrium
+        # V's output is free, since V is measured from its value at x*.
+        outputs = [np.empty(0), *([self._original(x)] if self._original else [])]
+        parts = tuple(
+            EquilibriumConstraints.of(network, x, writable.astype(float), *held_there).by_biases()
+            for network, writable, *held_there in zip(
+                self.networks, self.writable, outputs, kinks, strict=True
+            )
+        )
+        self.design = Design(problem.with_controller(self.networks[1] if tuned else None), parts)
+        self.conditions = Conditions(self.design)
+
+    def change(self, parameters: Floats) -> tuple[float, Floats]:
+        """Return the controller's squared change of output, and the gradient of that.
+
+        It is relative to the original's own effort, |u - u*| squared, over sampled states.
+        """
+        gradient = np.zeros(len(parameters))
+        if self._original is None:
+            return 0.0, gradient
+        states, controls, factors = self._reference
+        own = self.design.split(parameters)[1]
+        graph = self.networks[1].graph.with_parameters(own)
+        errors = graph(states) - controls
+        terms = held(graph, states, 2 * factors * errors)
+        gradient[len(gradient) - len(own) :] = parameter_gradients(
+            graph, terms, len(own), summed=True
+        )
+        return float((factors * errors**2).sum()), gradient
+
+    @cached_property
+    def _reference(self) -> tuple[Floats, Floats, Floats]:
+        original = self._original or self.networks[1].graph
+        states = self.conditions.sample(np.random.default_rng(0), _REFERENCE_STATES)
+        controls, factors = original(states), self.conditions.emphasis(states)[:, None] ** 2
+        effort = (factors * (controls - original(self.design.problem.equilibrium)) ** 2).sum()
+        return states, controls, factors / (effort or len(states))
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,12 +102,12 @@ class Reading:
 
     def differentiable(self, value: float, gradient: Floats) -> Tensor:
         """Return `value` as a tensor that sends `gradient` back into the modules."""
-        return differentiable(value, self.snapshots, self.tuning.split(gradient))
+        return differentiable(value, self.snapshots, self.tuning.design.split(gradient))
 
     def verify(self, budget: Budget) -> Verification:
         """Verify the networks, imported afresh as they would be from files."""
         lyapunov, *tuned = (_reimported(snapshot.network) for snapshot in self.snapshots)
-        problem = with_controller(self.tuning.problem, tuned[0] if tuned else None)
+        problem = self.tuning.design.problem.with_controller(tuned[0] if tuned else None)
         return verify(problem, lyapunov, budget)
 
 
@@ -72,12 +130,12 @@ class Trainee:
         _check_problem(problem, lyapunov)
         for policy in tuned:
             _check_controller(problem, policy.name, policy.graph.inputs, len(policy.graph.outputs))
-        self.kinks = [kinks_to_hold(problem, lyapunov)]
+        self.kinks = [_kinks_to_hold(problem, lyapunov)]
         self.kinks += [kinks_through(policy, problem.equilibrium) for policy in tuned]
 
     @property
     def holds_anything(self) -> bool:
-        return self.holding and (self._tuning is None or self._tuning.resets_biases)
+        return self.holding and (self._tuning is None or bool(self._tuning.design.scales.any()))
 
     def resume(self, kinks: list[Ints], holding: bool) -> None:
         """Hold what an earlier run held."""
@@ -93,7 +151,9 @@ class Trainee:
         """Return the modules as they are now, once their biases are reset."""
         reading = self._reading()
         if self.holds_anything:
-            restored = reading.tuning.split(reading.tuning.restore(reading.parameters))
+            restored = reading.tuning.design.split(
+                reading.tuning.design.restore(reading.parameters)
+            )
             pairs = zip(reading.snapshots, restored, strict=True)
             if sum(snapshot.write(parameters) for snapshot, parameters in pairs):
                 return self._reading()
@@ -115,8 +175,19 @@ class Trainee:
             or self._tuning.networks != networks
             or not all(map(np.array_equal, self._tuning.writable, writable, strict=True))
         ):
-            self._tuning = Tuning(self._problem, networks, self.kinks, writable)
+            self._tuning = Tuning(self._problem, snapshots, self.kinks)
         return Reading(self._tuning, snapshots, np.concatenate([s.parameters for s in snapshots]))
+
+
+def _kinks_to_hold(problem: Problem, lyapunov: Network) -> Ints:
+    """Return the kinks that V has at x*, or all of its kinks if those cannot be enough.
+
+    With fewer of them than states, V is linear along some line through x*, and so not positive.
+    A claim without a region needs all of them in any case.
+    """
+    through = kinks_through(lyapunov, problem.equilibrium)
+    enough = problem.region is not None and len(through) >= problem.states
+    return through if enough else lyapunov.graph.kink_signals
 
 
 def _reimported(network: Network) -> Network:

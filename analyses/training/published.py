@@ -12,12 +12,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from lyapcert.analyses.descent.conditions import Conditions
-from lyapcert.analyses.descent.objective import Evaluation, Weights, evaluate
-from lyapcert.analyses.descent.pools import Pools
-from lyapcert.analyses.descent.worst import Seeker
-from lyapcert.analyses.repair.layers import perceptron, trainable
-from lyapcert.analyses.repair.training import Trained, better
+from lyapcert.analyses.training.cegis import Trained, better
+from lyapcert.analyses.training.conditions import Conditions
+from lyapcert.analyses.training.design import design
+from lyapcert.analyses.training.fitting import perceptron, trainable
+from lyapcert.analyses.training.loss import Evaluation, Pools, Weights, WorstCaseSearch, evaluate
 from lyapcert.analyses.verification.analysis import verify
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
@@ -25,7 +24,6 @@ from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 from lyapcert.core.result import Verdict
-from lyapcert.encoders.dynamics import closed_loop
 
 WEIGHTS = Weights(1.0, 1.0, 10.0, 10.0)
 
@@ -37,7 +35,7 @@ _LONGEST_STEP = 0.03
 """A cap on each step's length, so that one step size suits slow and fast systems alike."""
 _ITERATIONS = 1000
 _STARTS = 10
-_SEEKER = Seeker(gap=1e-3)
+_WORST_CASE = WorstCaseSearch(gap=1e-3)
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +95,7 @@ def descend(
     pools, parameters = _pools(problem, network), network.parameters
     best, iteration = Trained(network, None, None, math.inf), 0
     for iteration in range(iterations + 1):
-        evaluation = evaluate(pools, weights, parameters, _SEEKER, budget)
+        evaluation = evaluate(pools, weights, parameters, _WORST_CASE, budget)
         if budget.expired:
             break
         current = network.with_parameters(parameters)
@@ -110,13 +108,13 @@ def descend(
         worst = max((worst.value for worst in evaluation.worst.values()), default=0.0)
         budget.progress(f"iteration {iteration}, worst violation {worst:.3g}")
         parameters = parameters - _step(evaluation.gradient)
-        evaluation.teach(pools)
+        evaluation.add_to(pools)
     return Run(best, iteration)
 
 
 def _pools(problem: Problem, network: Network) -> Pools:
     """Both the system and V are homogeneous, so directions stand for any region."""
-    return Pools(Conditions(replace(problem, region=None), network.graph, closed_loop(problem)))
+    return Pools(Conditions(design(replace(problem, region=None), network, False)))
 
 
 def _step(gradient: Floats) -> Floats:

@@ -8,11 +8,10 @@ from functools import partial, reduce
 
 import numpy as np
 
-from lyapcert.analyses.repair.attack import sample
-from lyapcert.analyses.repair.design import amplified, design, tensor_scales, with_controller
-from lyapcert.analyses.repair.imitation import imitate
-from lyapcert.analyses.repair.pins import drawn_in, kinks_through
-from lyapcert.analyses.repair.training import MODEST_PROOF, Trained, better, train
+from lyapcert.analyses.training.cegis import MODEST_PROOF, Trained, better, train
+from lyapcert.analyses.training.constraints import kinks_through, with_kinks_moved_to
+from lyapcert.analyses.training.design import amplified, design, sample, tensor_scales
+from lyapcert.analyses.training.fitting import imitate
 from lyapcert.analyses.verification.analysis import verify
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
@@ -65,7 +64,7 @@ def repair(
     while not (best.proved or budget.expired) and (start := next(restarts, None)):
         best = better(best, run(start, nodes=MODEST_PROOF))
     if not best.proved and best.violation < 0:
-        answer = verify(with_controller(problem, best.controller), best.network, budget)
+        answer = verify(problem.with_controller(best.controller), best.network, budget)
         if answer.verdict == Verdict.PROVED:
             return replace(best, verification=answer)
         if (found := answer.counterexample) is not None:
@@ -87,16 +86,16 @@ def _restarts(
     if problem.eps1 and 0 < (low := float(np.quantile(heights, 0.1))) < problem.eps1:
         yield amplified(bases[0], 2 * problem.eps1 / low)
     for base, noise in zip(itertools.cycle(ends), _SLIGHT_NOISE):
-        yield _shaken(problem, base, noise, rng)
+        yield _perturbed(problem, base, noise, rng)
     # Imported late: few repairs get this far, and the constructions bring heavy packages.
     from lyapcert.analyses.synthesis.construction import construct
 
     teacher = construct(problem, budget, int(rng.integers(2**32)), best_rate=False).network.graph
     # The teacher is homogeneous: a pupil with all its kinks on x* fits best, and proves quickest.
     for base, noise in itertools.product(ends[::-1], _IMITATION_NOISE):
-        yield imitate(problem, _shaken(problem, base, noise, rng), teacher, rng, budget)
+        yield imitate(problem, _perturbed(problem, base, noise, rng), teacher, rng, budget)
     for base, noise in zip(itertools.cycle(ends), _HEAVY_NOISE):
-        yield _shaken(problem, base, noise, rng)
+        yield _perturbed(problem, base, noise, rng)
 
 
 def _with_kinks_at_equilibrium(problem: Problem, network: Network) -> Iterator[Network]:
@@ -109,14 +108,16 @@ def _with_kinks_at_equilibrium(problem: Problem, network: Network) -> Iterator[N
     if through >= problem.states or not others:
         yield network
     while others:
-        yield drawn_in(network, problem.equilibrium, tensor_scales(network), count)
+        yield with_kinks_moved_to(network, problem.equilibrium, tensor_scales(network), count)
         if count >= others:
             break
         count *= 2
 
 
-def _shaken(problem: Problem, network: Network, noise: float, rng: np.random.Generator) -> Network:
-    """Return the network with Gaussian `noise`, relative to each tensor, that keeps its pins."""
+def _perturbed(
+    problem: Problem, network: Network, noise: float, rng: np.random.Generator
+) -> Network:
+    """Return the network with Gaussian `noise`, relative to each tensor, that keeps it at x*."""
     layout = design(problem, network, False)
     step = layout.parts[0].project(rng.normal(size=(1, len(layout.start))), layout.start)[0]
     return layout.stored(layout.restore(layout.start + noise * layout.scales * step))[0]

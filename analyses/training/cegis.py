@@ -1,4 +1,7 @@
-"""Training to a proof: descend until the attack finds nothing, then ask the verifier."""
+"""Counterexample-guided training (CEGIS): take steps until the attack finds nothing, then verify.
+
+A counterexample of the verifier goes back to the attack, and the steps go on.
+"""
 
 import itertools
 import math
@@ -7,9 +10,9 @@ from functools import partial
 
 import numpy as np
 
-from lyapcert.analyses.repair.descent import Descent, Iterate
-from lyapcert.analyses.repair.design import design, with_controller
 from lyapcert.analyses.system.centring import centre
+from lyapcert.analyses.training.design import design
+from lyapcert.analyses.training.sqp import Iterate, TrustRegionSQP
 from lyapcert.analyses.verification.analysis import Verification, verify
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
@@ -26,9 +29,9 @@ _PROOF_ATTEMPTS = 40
 _UNEXPLAINED = 4
 """How many proofs may fail on a network in which the attack, even when told, finds no fault."""
 _MOST_EFFORT = 4
-_RETREATS = 10
+_STEPS_BACK = 10
 _WORTHWHILE = 0.03
-"""A retreat that changes the distance by less than this share of it has arrived."""
+"""A step back that changes the distance by less than this share of it has arrived."""
 _RATE_ROUNDS = 12
 
 
@@ -85,13 +88,13 @@ def train(
     """
     centre(problem, network)
     trainer = _Trainer(problem, network, budget, rng, tune_controller)
-    trained, iterate = trainer.prove(trainer.descent.run(trainer.design.start), nodes=nodes)
-    proof = trained.verification if least_change and trainer.descent.steps > 0 else None
-    if proof is not None and (nearer := trainer.retreat(iterate)) is not iterate:
+    trained, iterate = trainer.prove(trainer.solver.run(trainer.design.start), nodes=nodes)
+    proof = trained.verification if least_change and trainer.solver.steps > 0 else None
+    if proof is not None and (nearer := trainer.nearest_to_start(iterate)) is not iterate:
         closer, _ = trainer.prove(nearer, nodes=MODEST_PROOF + 4 * proof.nodes)
         trained = closer if closer.proved else trained
     if trained.proved and best_rate:
-        return trainer.quickened(trained, iterate)
+        return trainer.fastest(trained, iterate)
     return trained
 
 
@@ -110,7 +113,7 @@ class _Trainer:
                 f"{network.name} has {len(self.design.start):,} parameters to train, and the "
                 f"limit is {MOST_PARAMETERS:,}. Use a smaller network."
             )
-        self.descent = Descent(self.design, rng, budget)
+        self.solver = TrustRegionSQP(self.design, rng, budget)
         self._problem, self._budget = problem, budget
 
     def prove(
@@ -120,14 +123,14 @@ class _Trainer:
 
         An `eps2` replaces the problem's.
         """
-        descent, problem = self.descent, replace(self._problem, eps2=eps2 or self._problem.eps2)
+        solver, problem = self.solver, replace(self._problem, eps2=eps2 or self._problem.eps2)
         unexplained = 0
         for attempt in itertools.count(1):
             stored = self.design.stored(iterate.parameters)
-            trained = Trained(*stored, None, descent.violation(iterate))
-            if descent.excess(iterate) >= 0 or self._budget.expired:
+            trained = Trained(*stored, None, solver.violation(iterate))
+            if solver.shortfall(iterate) >= 0 or self._budget.expired:
                 break
-            loop = with_controller(problem, trained.controller)
+            loop = problem.with_controller(trained.controller)
             answer = verify(
                 loop, trained.network, self._budget, engine=partial(search.decide, pause=nodes)
             )
@@ -136,28 +139,28 @@ class _Trainer:
             if answer.verdict == Verdict.UNKNOWN and answer.nodes >= nodes:
                 break
             if (found := answer.counterexample) is not None:
-                descent.attack.remember(found.x, found.mode)
+                solver.attack.remember(found.x, found.mode)
                 trained = replace(trained, violation=max(trained.violation, found.violation))
             if self._budget.expired or attempt == _PROOF_ATTEMPTS or unexplained == _UNEXPLAINED:
                 break
-            descent.effort = min(descent.effort + 1, _MOST_EFFORT)
-            iterate = descent.assess(iterate.parameters)
-            if descent.excess(iterate) < 0:
+            solver.effort = min(solver.effort + 1, _MOST_EFFORT)
+            iterate = solver.assess(iterate.parameters)
+            if solver.shortfall(iterate) < 0:
                 # Only rounding, or a margin too thin to decide, can have stopped the proof.
-                descent.margin = max(2 * descent.margin, -4 * descent.excess(iterate))
+                solver.margin = max(2 * solver.margin, -4 * solver.shortfall(iterate))
                 unexplained += 1
-            iterate = descent.run(iterate.parameters)
+            iterate = solver.run(iterate.parameters)
         return trained, iterate
 
-    def retreat(self, iterate: Iterate) -> Iterate:
-        """Return an iterate that also clears the aims, as near the start as can be found."""
+    def nearest_to_start(self, iterate: Iterate) -> Iterate:
+        """Return an iterate that also meets the targets, as near the start as can be found."""
         share = 1.0
-        for _ in range(_RETREATS):
+        for _ in range(_STEPS_BACK):
             if share < 0.05 or self._budget.expired:
                 break
-            trial = self.descent.run(self.descent.drawn_back(iterate, share), steps=8)
+            trial = self.solver.run(self.solver.towards_start(iterate, share), steps=8)
             now, before = (self.design.distance(i.parameters) for i in (trial, iterate))
-            if not self.descent.clears(trial) or now > (1 + _WORTHWHILE) * before:
+            if not self.solver.meets_targets(trial) or now > (1 + _WORTHWHILE) * before:
                 share /= 3
             elif now < (1 - _WORTHWHILE) * before:
                 iterate = trial
@@ -165,25 +168,25 @@ class _Trainer:
                 break
         return iterate
 
-    def quickened(self, trained: Trained, iterate: Iterate) -> Trained:
+    def fastest(self, trained: Trained, iterate: Iterate) -> Trained:
         """Return networks with a higher rate than `trained` if there are any, and its bracket."""
-        descent, first = self.descent, iterate.rate
+        solver, first = self.solver, iterate.rate
         trained = self._with_rate(trained)
         for _ in range(_RATE_ROUNDS):
             before = iterate.rate
-            descent.aim_at(min(2 * before, 0.999) if self._problem.discrete else 2 * before)
-            iterate = descent.run(iterate.parameters)
+            solver.aim_at(min(2 * before, 0.999) if self._problem.discrete else 2 * before)
+            iterate = solver.run(iterate.parameters)
             if iterate.rate < 1.01 * before:
                 break
         if 0.97 * iterate.rate <= first:
             return trained
-        descent.aim_at(0.97 * iterate.rate)
-        quicker, _ = self.prove(descent.run(iterate.parameters), descent.rate)
+        solver.aim_at(0.97 * iterate.rate)
+        quicker, _ = self.prove(solver.run(iterate.parameters), solver.target_rate)
         quicker = self._with_rate(quicker) if quicker.proved else trained
         return better(trained, quicker)
 
     def _with_rate(self, trained: Trained) -> Trained:
-        problem = with_controller(self._problem, trained.controller)
+        problem = self._problem.with_controller(trained.controller)
         answer = verify(problem, trained.network, self._budget, best_rate=True)
         proved = answer.verdict == Verdict.PROVED
         return replace(trained, verification=answer) if proved else trained

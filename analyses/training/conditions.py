@@ -1,17 +1,19 @@
-"""Both Lyapunov conditions as functions of one vector: V's parameters, then the controller's."""
+"""Both Lyapunov conditions as graphs of the design variables: as differences, and as ratios."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
+from lyapcert.analyses.training.design import Design, sample
 from lyapcert.analyses.verification.obligations import Condition
 from lyapcert.core.arrays import Floats
 from lyapcert.core.builder import Builder
 from lyapcert.core.graph import Graph
 from lyapcert.core.problem import Problem
 from lyapcert.core.sets import Box, Directions
-from lyapcert.encoders.conditions.lyapunov import decrease, positivity, vanishing_at
+from lyapcert.encoders.conditions.lyapunov import decrease, positivity
+from lyapcert.encoders.conditions.ratios import decay_ratio, height_ratio
 from lyapcert.encoders.dynamics import Flow
 
 _EPS1 = 0.01
@@ -22,11 +24,13 @@ _NEAREST = 1e-3
 
 @dataclass(frozen=True, eq=False)
 class Conditions:
-    """The conditions on a `network` under `flows`, whose origins point into the same vector."""
+    """Positivity, and then decrease in each mode, for the V and the loop of a `design`."""
 
-    problem: Problem
-    network: Graph
-    flows: tuple[Flow, ...]
+    design: Design
+
+    @property
+    def problem(self) -> Problem:
+        return self.design.problem
 
     @property
     def eps1(self) -> float:
@@ -35,8 +39,18 @@ class Conditions:
     @cached_property
     def graphs(self) -> tuple[Graph, ...]:
         """The query graph of positivity, and then that of decrease in each mode."""
-        falls = (self._decrease(self._lyapunov, flow) for flow in self.flows)
-        return positivity(self._lyapunov, self.problem.equilibrium, self.eps1), *falls
+        falls = (self._decrease(self.design.lyapunov, flow) for flow in self.design.flows)
+        return positivity(self.design.lyapunov, self.problem.equilibrium, self.eps1), *falls
+
+    def ratios(self, floor: float) -> list[Graph]:
+        """Return -V / |x - x*|_1, then dV / max(V, `floor` |x - x*|_1) in each mode."""
+        lyapunov, x, discrete = (
+            self.design.lyapunov,
+            self.problem.equilibrium,
+            self.problem.discrete,
+        )
+        decays = [decay_ratio(lyapunov, flow, discrete, x, floor) for flow in self.design.flows]
+        return [height_ratio(lyapunov, x), *decays]
 
     @cached_property
     def paired(self) -> Graph:
@@ -44,14 +58,14 @@ class Conditions:
         size = self.problem.states
         builder = Builder(2 * size)
         x, successor = builder.input[:size], builder.input[size:]
-        lyapunov = builder.finish(builder.call(self._lyapunov, x))
+        lyapunov = builder.finish(builder.call(self.design.lyapunov, x))
         field, guard = builder.finish(successor, successor), builder.finish(x[:0])
         return self._decrease(lyapunov, Flow(0, field, guard))
 
     @cached_property
     def tunes_flows(self) -> bool:
         """Whether x' depends on the parameters."""
-        stages = (stage for flow in self.flows for stage in flow.field.stages)
+        stages = (stage for flow in self.design.flows for stage in flow.field.stages)
         return any((origin >= 0).any() for stage in stages for origin in stage.origin.values())
 
     @cached_property
@@ -60,7 +74,9 @@ class Conditions:
         x, region = self.problem.equilibrium, self.problem.region
         faces = [Box(x + face.lower, x + face.upper) for face in Directions(len(x)).faces()]
         whole = faces if region is None else [region]
-        return whole, *([box for box in whole if flow.may_act_in(box)] for flow in self.flows)
+        return whole, *(
+            [box for box in whole if flow.may_act_in(box)] for flow in self.design.flows
+        )
 
     @property
     def scale(self) -> float:
@@ -74,11 +90,7 @@ class Conditions:
 
     def sample(self, rng: np.random.Generator, count: int) -> Floats:
         """Return random states. In a region, half of them are spread over the scales about x*."""
-        x, region = self.problem.equilibrium, self.problem.region
-        if region is None:
-            return x + Directions(len(x)).sample(rng, count)
-        shrink = np.minimum(_NEAREST ** rng.uniform(-1, 1, (count, 1)), 1.0)
-        return x + shrink * (region.sample(rng, count) - x)
+        return sample(self.problem, rng, count, _NEAREST)
 
     def emphasis(self, states: Floats) -> Floats:
         """Return 1 for a state on the edge of the boxes, and more for one closer to x*.
@@ -91,17 +103,5 @@ class Conditions:
         shares = np.maximum((states - x) / (region.upper - x), (states - x) / (region.lower - x))
         return 1 / np.maximum(shares.max(1), _NEAREST)
 
-    @cached_property
-    def _lyapunov(self) -> Graph:
-        x = self.problem.equilibrium
-        return (
-            vanishing_at(self.network, x) if x.any() or _has_biases(self.network) else self.network
-        )
-
     def _decrease(self, lyapunov: Graph, flow: Flow) -> Graph:
         return decrease(lyapunov, flow, self.problem.discrete, self.problem.eps2 or 0.0)
-
-
-def _has_biases(graph: Graph) -> bool:
-    """Whether the graph has a bias, or may get one from its parameters."""
-    return graph.biased or any("bias" in stage.origin for stage in graph.stages)

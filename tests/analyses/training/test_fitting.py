@@ -1,9 +1,14 @@
 import numpy as np
 import pytest
 
-from lyapcert.analyses.repair.fitting import fit
-from lyapcert.analyses.repair.imitation import imitate, round_frame
-from lyapcert.analyses.repair.layers import perceptron, random_bowl, trainable
+from lyapcert.analyses.training.fitting import (
+    fit,
+    imitate,
+    perceptron,
+    random_start,
+    trainable,
+    whitening,
+)
 from lyapcert.core.budget import Budget
 from lyapcert.inputs import load_problem
 from tests.support import switching
@@ -43,7 +48,7 @@ def test_imitation_recovers_a_badly_scaled_norm():
     rng, system = np.random.default_rng(0), problem("discrete", [np.eye(3) / 2])
     matrix = rng.normal(size=(3, 3)) * [100, 1, 0.1]
     teacher = perceptron([matrix, np.ones((1, 3))], [-1.0])
-    start = trainable(random_bowl(system, (6,), -1.0, round_frame(system, teacher, rng), rng))
+    start = trainable(random_start(system, (6,), -1.0, whitening(system, teacher, rng), rng))
     x = np.linalg.solve(matrix, rng.normal(size=(3, 200))).T
     ratios = imitate(system, start, teacher, rng, Budget()).graph(x) / teacher(x)
     assert ratios.max() < 1.05 * ratios.min()

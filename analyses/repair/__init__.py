@@ -1,1 +1,0 @@
-"""Changing weights until the Lyapunov conditions are proved."""
