@@ -58,7 +58,7 @@ def solvers() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("networks", nargs="*", help="ONNX files, in place of the generated ones")
-    given = [load_network(path, smooth=True) for path in parser.parse_args().networks]
+    given = [load_network(path) for path in parser.parse_args().networks]
     print("Bounds in the 2-norm, with CPU seconds on one thread in brackets.\n")
     print(f"| Network | {' | '.join(f'`{name}`' for name in reversed(METHODS))} | Default |")
     print("|---" * 6 + "|")

@@ -8,6 +8,12 @@ import numpy as np
 from lyapcert.core.arrays import ROUNDOFF, Floats
 from lyapcert.core.graph import Graph
 
+type Inputs = int | tuple[int, ...] | list[int] | None
+"""The size or the shape of one sample, for a network that does not declare it.
+
+A list gives the sizes of parts, which may be separate inputs or one joined input.
+"""
+
 
 @dataclass(frozen=True)
 class Tensor:

@@ -11,7 +11,7 @@ from lyapcert.adapters.onnx.tape import LARGEST_DENSE
 from lyapcert.core.arrays import Ints, Matrix, entries, with_entries
 from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph, Stage
-from lyapcert.core.units import selected
+from lyapcert.core.units import partners, renumbered, selected
 
 
 def restricted(graph: Graph, inputs: Ints, outputs: Ints) -> Graph:
@@ -22,12 +22,12 @@ def restricted(graph: Graph, inputs: Ints, outputs: Ints) -> Graph:
     for stage, span in zip(graph.stages[::-1], graph.spans[::-1], strict=True):
         if kept[span].any():
             stages.append(_only(stage, np.flatnonzero(kept[span])))
-            kept[stages[-1].reads] = True
+            kept[stages[-1].reads] = kept[partners(stages[-1].unit)] = True
     if kept[: graph.inputs].sum() > len(inputs):
         raise InputError("it mixes the samples of its batch; export with a batch of 1")
     numbers = np.cumsum(kept) - 1
-    renumbered = tuple(replace(stage, reads=numbers[stage.reads]) for stage in stages[::-1])
-    return Graph(len(inputs), renumbered, numbers[outputs])
+    stages = [replace(s, reads=numbers[s.reads], unit=renumbered(s.unit, numbers)) for s in stages]
+    return Graph(len(inputs), tuple(stages[::-1]), numbers[outputs])
 
 
 def _only(stage: Stage, units: Ints) -> Stage:

@@ -1,21 +1,29 @@
 """Exact values of computed constants, for the places where a stage needs a number."""
 
 import math
+from contextlib import suppress
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
+from flint import arb, ctx
 
 from lyapcert.adapters.onnx import limits
-from lyapcert.adapters.onnx.assembly import assemble
+from lyapcert.adapters.onnx.assembly import assemble, needed_stages
 from lyapcert.adapters.onnx.runtime import rounding_errors
 from lyapcert.adapters.onnx.tape import Tape
 from lyapcert.core.arrays import Ints, Rationals, entries
+from lyapcert.core.balls import BallDomain
 from lyapcert.core.errors import InputError
-from lyapcert.core.graph import Graph, Stage
+from lyapcert.core.graph import Graph, Stage, piecewise_linear
+from lyapcert.core.propagate import propagate
 from lyapcert.core.rational import evaluate_exactly
+from lyapcert.core.units import TwoSlope
 
 _ROOT_BITS = 320
 """Far more than the 200 bits that stages promise, since roots are still multiplied together."""
+WORKING_BITS = 512
+_INACCURATE = "a computed weight cannot be found accurately; store the result instead"
 
 
 def folded(tape: Tape, refs: Ints) -> Ints:
@@ -25,14 +33,31 @@ def folded(tape: Tape, refs: Ints) -> Ints:
         return refs
     if tape.varies(refs).any():
         raise InputError(
-            "an operand that must be constant depends on the input, so the result is not "
-            "piecewise linear; rewrite the network without this node"
+            "an operand that must be constant depends on the input; rewrite the network without "
+            "this node"
         )
     signals, inverse = np.unique(refs[computed], return_inverse=True)
     graph = assemble(tape, signals, 0)
     result = refs.copy()
-    result[computed] = tape.pool.add_fractions(_evaluate(tape, graph), graph.irrational)[inverse]
+    result[computed] = tape.pool.add_fractions(*_evaluate(tape, graph))[inverse]
     return result
+
+
+def fold_smooth_constants(tape: Tape, outputs: Ints) -> None:
+    """Keep a network piecewise linear if its only smooth units compute constants.
+
+    Otherwise they stay, so that a term such as f(x) - f(0) is exactly zero at 0.
+    """
+    smooth = {
+        index: tape.starts[index] + np.arange(tape.stages[index].size)
+        for index in needed_stages(tape, outputs)
+        if not isinstance(tape.stages[index].unit, TwoSlope)
+    }
+    if smooth and not tape.varies(signals := np.concatenate(list(smooth.values()))).any():
+        with suppress(InputError):  # A value that cannot be folded is right as it stands.
+            values = np.split(folded(tape, signals), np.cumsum(list(map(len, smooth.values()))))
+            for index, refs in zip(smooth, values, strict=False):
+                tape.make_constant(index, refs)
 
 
 def frozen(tape: Tape, refs: Ints) -> Ints:
@@ -46,7 +71,9 @@ def exact_values(tape: Tape, refs: Ints) -> Rationals:
     """Return the values of rational constants."""
     refs = frozen(tape, refs)
     if tape.pool.irrational(refs):
-        raise InputError("it needs the exact value of a square root; store the result instead")
+        raise InputError(
+            "it needs the exact value of an irrational number; store the result instead"
+        )
     tape.fractions.spend(refs.size)
     return tape.pool.fractions(refs)
 
@@ -78,21 +105,44 @@ def _root(square: Fraction) -> Fraction:
     return Fraction(root, denominator << _ROOT_BITS)
 
 
-def _evaluate(tape: Tape, graph: Graph) -> Rationals:
-    """Return the exact outputs of a graph without inputs, and freeze all that they rest on."""
+def _evaluate(tape: Tape, graph: Graph) -> tuple[Rationals, Any]:
+    """Return the outputs of a constant graph, and which are irrational. Freeze its numbers."""
     for stage in graph.stages:
         tape.fractions.spend(entries(stage.weight).size + stage.size)
         for origin in stage.origin.values():
             tape.pool.freeze(~origin)
-    if graph.smooth or _adds_to_a_root(graph):
-        raise InputError("a computed weight has no exact value; store the result instead")
-    numbers = evaluate_exactly(graph, [])
+    if graph.smooth:
+        numbers, irrational = _in_balls(graph)
+    elif _adds_to_a_root(graph):
+        raise InputError(_INACCURATE)
+    else:
+        numbers, irrational = evaluate_exactly(piecewise_linear(graph), []), graph.irrational
     bits = max(number.denominator.bit_length() for number in numbers)
     limits.require(bits, limits.FRACTION_BITS, "bits in a computed constant")
     values, errors = rounding_errors(graph, np.empty((1, 0)), tape.coarsest, tape.drift)
     relative = errors / np.maximum(np.abs(values), float(tape.coarsest.tiny))
     tape.drift = max(tape.drift, float(relative.max()))
-    return numbers
+    return numbers, irrational
+
+
+def _in_balls(graph: Graph) -> tuple[Rationals, Any]:
+    """Return the outputs to `_ROOT_BITS` bits, and which of them are not exact."""
+    domain = BallDomain()
+    with ctx.workprec(WORKING_BITS):
+        outputs = propagate(graph, domain, np.empty(0, object))[1][graph.outputs]
+        if domain.undefined is not None and not all(ball.is_finite() for ball in outputs):
+            raise InputError(f"the {domain.undefined} is undefined; check the stored constants")
+        if not all(ball.is_exact() or ball.rel_accuracy_bits() >= _ROOT_BITS for ball in outputs):
+            raise InputError(_INACCURATE)
+        numbers = np.array([midpoint(ball) for ball in outputs], object)
+    return numbers, np.array([not ball.is_exact() for ball in outputs])
+
+
+def midpoint(ball: arb) -> Fraction:
+    """Return the centre of a finite ball."""
+    mantissa, exponent = map(int, ball.mid().man_exp())
+    limits.require(abs(exponent), limits.FRACTION_BITS, "bits in a computed constant")
+    return mantissa * Fraction(2) ** exponent
 
 
 def _adds_to_a_root(graph: Graph) -> bool:

@@ -20,7 +20,7 @@ from lyapcert.adapters.onnx.tape import Tape, positions
 from lyapcert.core.arrays import Ints
 from lyapcert.core.errors import InputError
 from lyapcert.core.rational import rationals
-from lyapcert.core.units import Smooth
+from lyapcert.core.units import TwoSlope
 
 Form = dict[int, Fraction]
 """An affine function: the nonzero coefficient of each signal, and of `ONE`."""
@@ -128,7 +128,7 @@ class _Expander:
         index = self._tape.stage_of(signal)
         if (
             index < 0
-            or isinstance((stage := self._tape.stages[index]).unit, Smooth)
+            or not isinstance((stage := self._tape.stages[index]).unit, TwoSlope)
             or stage.irrational
         ):
             return None

@@ -14,13 +14,14 @@ from lyapcert.adapters.files import write_atomically
 from lyapcert.adapters.onnx import limits
 from lyapcert.core.errors import InputError
 
-_CHUNK = 2**16
+_CHUNK = 2**20
 
 
-def load_model(path: Path) -> onnx.ModelProto:
-    """Return the model in the file, with any external data brought into it."""
+def load_model(path: Path) -> tuple[onnx.ModelProto, tuple[str, ...]]:
+    """Return the model in the file, with any external data brought into it, and the files read."""
+    model = onnx.ModelProto()
     try:
-        model = onnx.load_model_from_string(_contents(path))
+        model.ParseFromString(_contents(path))
     except FileNotFoundError:
         raise InputError("no such file; check the path") from None
     except OSError as error:
@@ -31,10 +32,9 @@ def load_model(path: Path) -> onnx.ModelProto:
         ) from error
     limits.require(len(model.graph.node), limits.NODES, "nodes")
     size = limits.Allowance(limits.BYTES, "bytes of external data")
-    for tensor in _tensors(model):
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            _load_external(tensor, path.parent, size)
-    return model
+    external = (t for t in _tensors(model) if t.data_location == onnx.TensorProto.EXTERNAL)
+    files = [path.absolute(), *(_load_external(tensor, path.parent, size) for tensor in external)]
+    return model, tuple(dict.fromkeys(map(str, files)))
 
 
 def write_model(model: onnx.ModelProto, path: str | os.PathLike[str]) -> None:
@@ -52,21 +52,14 @@ def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
                 yield from nested_nodes(attribute.g.node)
 
 
-def _contents(path: Path) -> bytes:
-    packed, stored = path.suffix == ".gz", path.stat().st_size
-    limits.require(stored, limits.BYTES, "bytes")
-    size = limits.Allowance(limits.BYTES, "bytes")
-    chunks = []
-    with gzip.open(path) if packed else path.open("rb") as stream:
+def _contents(path: Path) -> memoryview:
+    limits.require(path.stat().st_size, limits.BYTES, "bytes")
+    size, contents = limits.Allowance(limits.BYTES, "bytes"), bytearray()
+    with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as stream:
         while chunk := stream.read(_CHUNK):
             size.spend(len(chunk))
-            if packed and size.spent > max(limits.SMALL_BYTES, limits.COMPRESSION * stored):
-                raise InputError(
-                    f"it unpacks to more than the limit of {limits.COMPRESSION} times its size; "
-                    "if you trust it, gunzip it first"
-                )
-            chunks.append(chunk)
-    return b"".join(chunks)
+            contents += chunk
+    return memoryview(contents)
 
 
 def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
@@ -78,7 +71,8 @@ def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
                 yield from attribute.g.initializer
 
 
-def _load_external(tensor: onnx.TensorProto, folder: Path, size: limits.Allowance) -> None:
+def _load_external(tensor: onnx.TensorProto, folder: Path, size: limits.Allowance) -> Path:
+    """Move a tensor's numbers into it, and return the file that held them."""
     try:
         info = ExternalDataInfo(tensor)
         file = (folder / info.location).resolve()
@@ -93,3 +87,4 @@ def _load_external(tensor: onnx.TensorProto, folder: Path, size: limits.Allowanc
         ) from error
     tensor.data_location = onnx.TensorProto.DEFAULT
     del tensor.external_data[:]
+    return file

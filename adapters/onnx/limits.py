@@ -1,15 +1,20 @@
-"""How large a model may be. Each limit is checked before the memory is asked for."""
+"""How large a model may be, and how long its reading may take.
+
+Each limit is checked before the memory is asked for.
+"""
 
 import math
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
+from lyapcert.core.budget import checkpoint
 from lyapcert.core.errors import InputError
 
-BYTES = 2**28
-SMALL_BYTES = 2**22
-COMPRESSION = 200
-"""How many times its own size a .gz file may unpack to, beyond `SMALL_BYTES`."""
+BYTES = 2**31
+"""The most that a protocol buffer, and so one ONNX file, can hold."""
 NODES = 100_000
 CALL_DEPTH = 64
 TENSOR_ELEMENTS = 2**26
@@ -19,6 +24,28 @@ UNITS = 2**22
 WEIGHTS = 2**27
 FRACTIONS = 2**22
 FRACTION_BITS = 2**13
+EXPONENT = 2**10
+GRACE_SECONDS = 0.5
+"""A reading this short ends even after the deadline, so a stopped run can still save its result."""
+
+_READING: ContextVar[tuple[str, float]] = ContextVar("reading")
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Let `poll` stop the block, which reads or checks the model `name`."""
+    token = _READING.set((f"reading {name}", time.monotonic() + GRACE_SECONDS))
+    try:
+        yield
+    finally:
+        _READING.reset(token)
+
+
+def poll() -> None:
+    """Raise `OutOfTime` if the `reading` in progress has outlasted the run's budget."""
+    activity, earliest = _READING.get(("", math.inf))
+    if time.monotonic() > earliest:
+        checkpoint(activity)
 
 
 def require(count: int, limit: int, what: str) -> None:
@@ -45,5 +72,6 @@ class Allowance:
     spent: int = 0
 
     def spend(self, count: int) -> None:
+        poll()
         self.spent += count
         require(self.spent, self.limit, self.what)

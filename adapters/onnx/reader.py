@@ -1,7 +1,9 @@
 """Reading an ONNX model as a network."""
 
+import copy
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,10 +13,11 @@ import onnx
 from lyapcert.adapters.onnx import limits
 from lyapcert.adapters.onnx.assembly import assemble
 from lyapcert.adapters.onnx.batches import restricted
+from lyapcert.adapters.onnx.constants import fold_smooth_constants
 from lyapcert.adapters.onnx.files import load_model
 from lyapcert.adapters.onnx.functions import inlined
 from lyapcert.adapters.onnx.interpreter import STANDARD_DOMAINS, Interpreter, blaming
-from lyapcert.adapters.onnx.runtime import compare
+from lyapcert.adapters.onnx.runtime import check_import
 from lyapcert.adapters.onnx.source import Port, Source, stored_tensors
 from lyapcert.adapters.onnx.tape import Tape
 from lyapcert.adapters.onnx.values import numpy_type
@@ -23,14 +26,20 @@ from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph
 from lyapcert.core.network import Network
 
-OLDEST_OPSET = 6
+OLDEST_OPSET, NEWEST_OPSET = 6, 29
+"""A later opset may give an operator another meaning, as 29 did to Gemm."""
+_NEWEST_ML_OPSET = 5
+
+type Shape = tuple[int, ...]
 
 
 def read_network(
     source: str | os.PathLike[str] | onnx.ModelProto,
     *,
     inputs: int | None = None,
-    smooth: bool = False,
+    shapes: Sequence[Shape] | None = None,
+    output: str | int | None = None,
+    name: str = "the ONNX model",
 ) -> Network:
     """Return the exact function that a model computes on one sample, in real arithmetic.
 
@@ -38,38 +47,82 @@ def read_network(
         source: A .onnx or .onnx.gz file, or a model.
         inputs: How many inputs the caller expects. It only settles what the model leaves open:
             whether a fixed first axis is a batch, and the size of one symbolic axis.
-        smooth: Admit Tanh and Sigmoid.
+        shapes: The whole shape of each input. They must fit the model's, and no axis is a batch.
+        output: The name or the position of the one output to read. By default all are joined.
+        name: What messages call a model that is not a file.
     """
-    name = "the ONNX model" if isinstance(source, onnx.ModelProto) else os.fspath(source)
-    with blaming(name), np.errstate(all="ignore"):
-        if isinstance(source, onnx.ModelProto):
-            model = onnx.ModelProto()
-            model.CopyFrom(source)
-        else:
-            model = load_model(Path(source))
-        return replace(_read(model, inputs, smooth), name=name)
+    name = name if isinstance(source, onnx.ModelProto) else os.fspath(source)
+    with blaming(name), limits.reading(name), np.errstate(all="ignore"):
+        model, files = (
+            (copy.copy(source), ())
+            if isinstance(source, onnx.ModelProto)
+            else load_model(Path(source))
+        )
+        ports = _ports(model.graph, inputs, shapes)
+        size = sum(port.size for port in ports)
+        limits.require(size, limits.UNITS, "inputs")
+        if not size:
+            raise InputError("its inputs are empty; export it again")
+        tape = Tape(size, _opset(model))
+        graph, outputs = _lower(model, tape, ports, _chosen(model.graph, output), name)
+        whole = Source(model, ports, outputs, 1, tape.coarsest.dtype, tape.drift)
+        parameters, tensors, positions = tape.pool.parameters()
+        graph, record = _checked(graph, whole, inputs if shapes is None else size, positions)
+    return Network(graph, name, float(tape.coarsest.eps) / 2, parameters, tensors, record, files)
 
 
-def _read(model: onnx.ModelProto, inputs: int | None, smooth: bool) -> Network:
-    stored = {tensor.name for tensor in model.graph.initializer}
-    declared = [info for info in model.graph.input if info.name not in stored]
-    if not declared or not model.graph.output:
-        raise InputError("it has no inputs or no outputs: empty or truncated? Export it again")
-    ports = tuple(_port(info, inputs if len(declared) == 1 else None) for info in declared)
-    size = sum(port.size for port in ports)
-    limits.require(size, limits.UNITS, "inputs")
-    tape = Tape(size, _opset(model))
-    graph, outputs = _lower(model, tape, ports, smooth)
-    whole = Source(model, ports, outputs, 1)
+def _checked(
+    graph: Graph, whole: Source, inputs: int | None, positions: Ints
+) -> tuple[Graph, Source]:
+    """Return the function of one sample, once a runtime has agreed with it."""
+
+    def agreed(graph: Graph, source: Source) -> tuple[Graph, Source]:
+        graph = _with_origins(graph, positions)
+        check_import(graph, source)
+        return graph, source
+
     batch = _fixed_batch(whole)
-    if batch > 1 and inputs != size:
+    if batch > 1 and inputs != graph.inputs:
         try:
-            return _network(*_one_sample(graph, whole, batch), tape)
+            return agreed(*_one_sample(graph, whole, batch))
         except InputError:
             # Unless the caller expects one, an axis that is no batch belongs to the sample.
-            if inputs == size // batch:
+            if inputs == graph.inputs // batch:
                 raise
-    return _network(graph, whole, tape)
+    return agreed(graph, whole)
+
+
+def _chosen(graph: onnx.GraphProto, output: str | int | None) -> list[str]:
+    """Return the names of the outputs to read."""
+    names = [info.name for info in graph.output]
+    if output is None:
+        return names
+    if output in names:
+        return [str(output)]
+    if type(output) is int and 0 <= output < len(names):
+        return [names[output]]
+    raise InputError(
+        f"it has no output {output!r}; choose one of {', '.join(map(repr, names))}, "
+        "or its position from 0"
+    )
+
+
+def _ports(
+    graph: onnx.GraphProto, inputs: int | None, shapes: Sequence[Shape] | None
+) -> tuple[Port, ...]:
+    stored = {tensor.name for tensor in graph.initializer}
+    declared = [info for info in graph.input if info.name not in stored]
+    if not declared or not graph.output:
+        raise InputError("it has no inputs or no outputs: empty or truncated? Export it again")
+    if shapes is not None and len(shapes) != len(declared):
+        raise InputError(
+            f"it has {len(declared)} inputs, and {len(shapes)} shapes are declared; declare each"
+        )
+    hint = inputs if len(declared) == 1 else None
+    return tuple(
+        _port(info, hint, None if shapes is None else shapes[at])
+        for at, info in enumerate(declared)
+    )
 
 
 def _sizes(info: onnx.ValueInfoProto) -> list[int]:
@@ -77,20 +130,40 @@ def _sizes(info: onnx.ValueInfoProto) -> list[int]:
     return [max(axis.dim_value, 0) for axis in info.type.tensor_type.shape.dim]
 
 
-def _port(info: onnx.ValueInfoProto, inputs: int | None) -> Port:
+def _port(info: onnx.ValueInfoProto, inputs: int | None, shape: Shape | None) -> Port:
     with blaming(f"input {info.name!r}"):
         dtype = numpy_type(info.type.tensor_type.elem_type)
         if dtype.kind != "f":
             raise InputError(f"it is of type {dtype}; export with floating-point inputs")
-        sizes = _sizes(info) if info.type.tensor_type.HasField("shape") else [1, 0]
-        if sizes and not sizes[0] and (len(sizes) > 1 or inputs is None):
-            sizes[0] = 1
-        if sizes.count(0) == 1 and inputs:
-            sizes[sizes.index(0)] = inputs // math.prod(filter(None, sizes))
-        if 0 in sizes:
-            raise InputError("its size is open; export with only the batch axis dynamic")
+        known = _sizes(info) if info.type.tensor_type.HasField("shape") else None
+        sizes = _sample_shape(known, inputs) if shape is None else _fitting(known, shape)
         limits.elements(sizes)
-    return Port(info.name, tuple(sizes), dtype)
+    return Port(info.name, sizes, dtype)
+
+
+def _sample_shape(known: list[int] | None, inputs: int | None) -> Shape:
+    """Return the shape of one sample: an open first axis is the batch."""
+    sizes = [1, 0] if known is None else known
+    if sizes and not sizes[0] and (len(sizes) > 1 or inputs is None):
+        sizes[0] = 1
+    if sizes.count(0) == 1 and inputs:
+        sizes[sizes.index(0)] = inputs // math.prod(filter(None, sizes))
+    if 0 in sizes:
+        raise InputError("its size is open; export with only the batch axis dynamic")
+    return tuple(sizes)
+
+
+def _fitting(known: list[int] | None, shape: Shape) -> Shape:
+    """Return `shape`, which may give any size to an open axis but must match the others."""
+    if known is not None and (
+        len(known) != len(shape) or any(a not in (0, b) for a, b in zip(known, shape, strict=True))
+    ):
+        shown = ", ".join(str(size or "any") for size in known)
+        raise InputError(
+            f"its shape is [{shown}], but {list(shape)} is declared; declare the model's inputs "
+            "in its own order and with its shapes"
+        )
+    return shape
 
 
 def _fixed_batch(source: Source) -> int:
@@ -109,49 +182,49 @@ def _one_sample(graph: Graph, whole: Source, batch: int) -> tuple[Graph, Source]
         return tuple(replace(port, shape=(1, *port.shape[1:])) for port in ports)
 
     sample = restricted(graph, first(whole.inputs), graph.outputs[first(whole.outputs)])
-    return sample, Source(whole.proto, single(whole.inputs), single(whole.outputs), batch)
+    return sample, replace(
+        whole, inputs=single(whole.inputs), outputs=single(whole.outputs), batch=batch
+    )
 
 
 def _opset(model: onnx.ModelProto) -> int:
+    """Return the version of the standard operators, if the meaning of all operators is known."""
+    newest = dict.fromkeys(STANDARD_DOMAINS, NEWEST_OPSET) | {"ai.onnx.ml": _NEWEST_ML_OPSET}
+    for entry in (entry for body in (model, *model.functions) for entry in body.opset_import):
+        if entry.version > newest.get(entry.domain, math.inf):
+            raise InputError(
+                f"opset {entry.version} of {entry.domain or 'ONNX'} is newer than lyapcert knows; "
+                f"export with opset {newest[entry.domain]} or earlier"
+            )
     versions = [entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS]
-    if not versions:
+    if not versions and any(node.domain in STANDARD_DOMAINS for node in model.graph.node):
         raise InputError("it names no ONNX opset, so it may be truncated; export or copy it again")
-    if versions[-1] < OLDEST_OPSET:
-        raise InputError(f"opset {versions[-1]} is too old; export with {OLDEST_OPSET} or later")
-    return versions[-1]
+    version = versions[-1] if versions else NEWEST_OPSET
+    if version < OLDEST_OPSET:
+        raise InputError(f"opset {version} is too old; export with {OLDEST_OPSET} or later")
+    return version
 
 
 def _lower(
-    model: onnx.ModelProto, tape: Tape, ports: tuple[Port, ...], smooth: bool
+    model: onnx.ModelProto, tape: Tape, ports: tuple[Port, ...], names: list[str], label: str
 ) -> tuple[Graph, tuple[Port, ...]]:
     stored = stored_tensors(model.graph)
-    results = Interpreter(tape, smooth).run(inlined(model).graph, ports, stored)
+    results = Interpreter(tape, Path(label).name).run(inlined(model).graph, ports, stored, names)
     outputs = tuple(
-        Port(info.name, value.shape, value.dtype)
-        for info, value in zip(model.graph.output, results, strict=True)
+        Port(name, value.shape, value.dtype) for name, value in zip(names, results, strict=True)
     )
     if not 0 < sum(port.size for port in outputs) <= limits.UNITS:
         raise InputError(f"it must have from 1 to {limits.UNITS:,} outputs; export it again")
-    refs = np.concatenate([value.refs.ravel() for value in results])
-    return assemble(tape, tape.signals(refs), tape.inputs), outputs
-
-
-def _network(graph: Graph, source: Source, tape: Tape) -> Network:
-    compare(graph, source, tape.coarsest, tape.drift)
-    parameters, tensors, positions = tape.pool.parameters()
-    return Network(
-        _with_origins(graph, positions),
-        roundoff=float(tape.coarsest.eps) / 2,
-        parameters=parameters,
-        tensors=tensors,
-        model=source,
-    )
+    signals = tape.signals(np.concatenate([value.refs.ravel() for value in results]))
+    fold_smooth_constants(tape, signals)
+    return assemble(tape, signals, tape.inputs), outputs
 
 
 def _with_origins(graph: Graph, positions: Ints) -> Graph:
     """Return `graph` with origins among the parameters, and none for arrays that copy none."""
     stages = []
     for stage in graph.stages:
+        limits.poll()
         origin = {name: positions[at] for name, at in stage.origin.items()}
         stages.append(replace(stage, origin={n: at for n, at in origin.items() if (at >= 0).any()}))
     return replace(graph, stages=tuple(stages))

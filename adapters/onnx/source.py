@@ -1,12 +1,14 @@
 """The record of the model that a network was read from."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
 
+from lyapcert.core.arrays import Floats
 from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network
 
@@ -32,12 +34,21 @@ class Source:
         proto: The model as stored, external data included.
         inputs, outputs: In the order in which the graph joins them.
         batch: How many samples the model takes at once: above 1 only for a fixed batch axis.
+        precision, drift: What a runtime's rounding depends on; see `runtime.rounding_errors`.
+        module: For the export of a torch module, `runtime.check_states` against the module itself.
+            It returns False once the module is no longer this network.
     """
 
     proto: onnx.ModelProto
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     batch: int
+    precision: np.dtype[Any]
+    drift: float
+    module: Callable[[Network, Floats], bool] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"module": None}  # A copy has no live module to follow.
 
 
 def source_of(network: Network) -> Source:

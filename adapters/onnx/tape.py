@@ -1,7 +1,6 @@
 """The record of stages that operators write to, in terms of references."""
 
 import math
-from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,7 +13,7 @@ from lyapcert.core.arrays import Bools, Ints, Matrix, diagonals
 from lyapcert.core.errors import InputError
 from lyapcert.core.functions import FUNCTIONS
 from lyapcert.core.graph import Stage
-from lyapcert.core.units import Smooth, TwoSlope
+from lyapcert.core.units import Product, Smooth, TwoSlope, partners
 
 LARGEST_DENSE = 4096
 
@@ -27,6 +26,7 @@ class Tape:
 
     Attributes:
         opset: The version of the operators.
+        label: What messages call the node that is being read.
         starts: Each stage's first signal.
         copies: The stages whose weight is the identity, which may merge with the stage they read.
         products: The stages of layers, so that a constant added to one is known as its bias.
@@ -37,6 +37,7 @@ class Tape:
     def __init__(self, inputs: int, opset: int) -> None:
         self.inputs = self.size = inputs
         self.opset = opset
+        self.label = ""
         self.pool = Pool()
         self.stages: list[Stage] = []
         self.starts: list[int] = []
@@ -46,13 +47,18 @@ class Tape:
         self.drift = 0.0
         self.fractions = limits.Allowance(limits.FRACTIONS, "exact operations on constants")
         self._weights = limits.Allowance(limits.WEIGHTS, "weights")
-        # Both are indexed by signal, and end with a spare entry that stands for the pool.
+        # These are indexed by signal, and end with a spare entry that stands for the pool.
         self._varies = np.arange(inputs + 1) < inputs
+        self._smooth = np.zeros(inputs + 1, bool)
         self._owners = np.full(inputs + 1, -1)
 
     def varies(self, refs: ArrayLike) -> Bools:
         """Return which references may depend on the input."""
         return self._varies[np.maximum(refs, -1)]
+
+    def smooth(self, refs: ArrayLike) -> Bools:
+        """Return which references may depend on a smooth unit, and so may be irrational."""
+        return self._smooth[np.maximum(refs, -1)]
 
     def stage_of(self, ref: int) -> int:
         """Return the number of the stage that emits a signal, or -1 for an input or a constant."""
@@ -80,7 +86,6 @@ class Tape:
         left: ArrayLike = ONE,
         right: ArrayLike = ONE,
         bias: ArrayLike = ZERO,
-        smooth: Literal["tanh", "sigmoid"] | None = None,
     ) -> Ints:
         """Return `operand + bias`, elementwise, bent by the slopes."""
         shape = np.broadcast(operand, left, right, bias).shape
@@ -91,9 +96,28 @@ class Tape:
         refs = {name: np.full(shape, at).ravel() for name, at in numbers.items()}
         if self.pool.inexact(refs["left"]):
             raise InputError("its slope is computed, and no float64 holds it; store the slope")
-        self.copies.add(len(self.stages))
-        units = self._append(reads, diagonals(np.ones((1, len(reads)))), refs, smooth)
-        return units.reshape(shape)
+        return self._copy(reads, refs).reshape(shape)
+
+    def apply(self, function: str, operand: Ints) -> Ints:
+        """Return one of the `FUNCTIONS` of each element."""
+        distinct, inverse = np.unique(operand, return_inverse=True)
+        self._reserve(len(distinct), len(distinct))
+        refs, unit = {"bias": np.full(len(distinct), ZERO)}, Smooth(FUNCTIONS[function], self.label)
+        return self._copy(self.signals(distinct), refs, unit)[inverse].reshape(operand.shape)
+
+    def multiply(self, a: Ints, b: Ints) -> Ints:
+        """Return a * b, elementwise, with neither as a weight. Equal factors make a square."""
+        a, b = map(self.signals, broadcast(a, b))
+        result, same = np.empty(a.shape, np.int64), a == b
+        result[same] = self.apply("square", a[same])
+        # The later signal is the unit's z, so that the stage which emits it may merge with this.
+        pairs = np.maximum(a, b)[~same] * limits.UNITS + np.minimum(a, b)[~same]
+        distinct, inverse = np.unique(pairs, return_inverse=True)
+        later, earlier = np.divmod(distinct, limits.UNITS)
+        self._reserve(len(later), len(later))
+        units = self._copy(later, {"bias": np.full(len(later), ZERO)}, Product(earlier))
+        result[~same] = units[inverse]
+        return result
 
     def combine(self, *terms: tuple[ArrayLike, ArrayLike], bias: ArrayLike = ZERO) -> Ints:
         """Return the elementwise sum of `weight * operand` over `terms`, plus `bias`."""
@@ -134,48 +158,59 @@ class Tape:
             weight = csr_array((self.pool.finite(refs["weight"]), *layout), shape=(units, width))
         return self._append(reads, weight, refs).reshape(shape)
 
+    def make_constant(self, index: int, values: Ints) -> None:
+        """Replace a stage that does not depend on the input by its `values` in the pool."""
+        nothing = np.empty(0, np.int64), np.empty((len(values), 0))
+        self.stages[index] = self._stage(*nothing, {"bias": values}, None)
+        self.copies.discard(index)
+
     def _reserve(self, units: int, weights: int) -> None:
         limits.require(self.size + units, limits.UNITS, "units")
         limits.require(len(self.stages), limits.STAGES, "stages")
         self._weights.spend(weights)
+
+    def _copy(
+        self, reads: Ints, refs: dict[str, Ints], unit: Smooth | Product | None = None
+    ) -> Ints:
+        self.copies.add(len(self.stages))
+        return self._append(reads, diagonals(np.ones((1, len(reads)))), refs, unit)
 
     def _append(
         self,
         reads: Ints,
         weight: Matrix,
         refs: dict[str, Ints],
-        smooth: Literal["tanh", "sigmoid"] | None = None,
+        unit: Smooth | Product | None = None,
     ) -> Ints:
-        pool, size = self.pool, len(refs["bias"])
+        size = len(refs["bias"])
         if not size:
             self.copies.discard(len(self.stages))
             return np.empty(0, np.int64)
+        self.stages.append(stage := self._stage(reads, weight, refs, unit))
+        start, self.size = self.size, self.size + size
+        self.starts.append(start)
+        if self.size >= len(self._owners):
+            self._varies = np.append(self._varies, np.zeros(self.size + 1024, bool))
+            self._smooth = np.append(self._smooth, np.zeros(self.size + 1024, bool))
+            self._owners = np.append(self._owners, np.full(self.size + 1024, -1))
+        sources = np.append(reads, partners(stage.unit))
+        self._varies[start : self.size] = self._varies[sources].any()
+        self._smooth[start : self.size] = unit is not None or self._smooth[sources].any()
+        self._owners[start : self.size] = len(self.stages) - 1
+        return np.arange(start, self.size)
+
+    def _stage(
+        self, reads: Ints, weight: Matrix, refs: dict[str, Ints], unit: Smooth | Product | None
+    ) -> Stage:
+        pool = self.pool
         bias, left, right = (
-            pool.finite(refs[name]) if name in refs else np.ones(size)
+            pool.finite(refs[name]) if name in refs else np.ones(len(refs["bias"]))
             for name in ("bias", "left", "right")
         )
         exact = {name: pool.fractions(at) for name, at in refs.items() if pool.inexact(at)}
         irrational = any(pool.irrational(refs[name]) for name in exact)
         origin = {name: ~at for name, at in refs.items()}
-        self.stages.append(
-            Stage(
-                reads,
-                weight,
-                bias,
-                Smooth(FUNCTIONS[smooth]) if smooth else TwoSlope(left, right),
-                exact,
-                irrational,
-                origin,
-            )
-        )
-        start, self.size = self.size, self.size + size
-        self.starts.append(start)
-        if self.size >= len(self._owners):
-            self._varies = np.append(self._varies, np.zeros(self.size + 1024, bool))
-            self._owners = np.append(self._owners, np.full(self.size + 1024, -1))
-        self._varies[start : self.size] = self._varies[reads].any()
-        self._owners[start : self.size] = len(self.stages) - 1
-        return np.arange(start, self.size)
+        return Stage(reads, weight, bias, unit or TwoSlope(left, right), exact, irrational, origin)
 
 
 def positions(array: Ints) -> Ints:

@@ -4,11 +4,13 @@ import io
 import warnings
 from collections.abc import Sequence
 
+import numpy as np
 import onnx
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from lyapcert.adapters.onnx.source import stored_tensors
 from lyapcert.adapters.torch.recording import Recording
 from lyapcert.core.errors import InputError
 
@@ -19,9 +21,13 @@ def export(recording: Recording, names: Sequence[str], name: str) -> onnx.ModelP
     """Return the recorded calls as a model whose initializers, `names`, are the operands.
 
     They are exported as inputs, so that the exporter neither folds them nor merges equal ones.
+    The true inputs are NaN, which shows wherever it takes a function of them for a constant.
     """
     inputs = [f"input_{index}" for index in range(len(recording.inputs))]
-    arguments = tuple(t.detach().clone() for t in (*recording.inputs, *recording.operands))
+    arguments = (
+        *(torch.full_like(x, torch.nan) for x in recording.inputs),
+        *(operand.detach().clone() for operand in recording.operands),
+    )
     file = io.BytesIO()
     with warnings.catch_warnings(), torch.autocast(arguments[0].device.type, enabled=False):
         # This exporter is deprecated, but takes milliseconds where its successor takes seconds.
@@ -35,6 +41,7 @@ def export(recording: Recording, names: Sequence[str], name: str) -> onnx.ModelP
                 opset_version=_OPSET,
                 do_constant_folding=False,
                 dynamo=False,
+                verbose=False,
             )
         except RuntimeError as error:
             raise InputError(
@@ -42,6 +49,12 @@ def export(recording: Recording, names: Sequence[str], name: str) -> onnx.ModelP
                 f"linear ones such as Linear, ReLU, abs and max. {str(error).splitlines()[0]}"
             ) from error
     model = onnx.load_from_string(file.getvalue())
+    constants = map(onnx.numpy_helper.to_array, stored_tensors(model.graph).values())
+    if any(array.dtype.kind == "f" and np.isnan(array).any() for array in constants):
+        raise InputError(
+            f"{name} copies a function of its input into a new tensor, which torch exports as a "
+            "constant. Use the tensor itself, or its `.clone()`."
+        )
     operands = dict(zip(names, recording.operands, strict=True))
     for info in [info for info in model.graph.input if info.name in operands]:
         stored = onnx.numpy_helper.from_array(operands[info.name].numpy(force=True), info.name)

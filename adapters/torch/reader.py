@@ -1,6 +1,7 @@
 """Reading a torch module as a network, once or again after every training step."""
 
 import inspect
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
@@ -9,30 +10,40 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lyapcert.adapters.networks import Inputs
 from lyapcert.adapters.onnx import read_network
-from lyapcert.adapters.onnx.runtime import rounding_errors
+from lyapcert.adapters.onnx.runtime import discrepancy, irregular
 from lyapcert.adapters.torch.export import export
-from lyapcert.adapters.torch.recording import Recording, record
+from lyapcert.adapters.torch.recording import Recording, record, run
 from lyapcert.adapters.torch.trainable import OnnxModule
 from lyapcert.core.arrays import Bools, Floats
 from lyapcert.core.errors import InputError
-from lyapcert.core.network import Network
+from lyapcert.core.network import Inputs, Network
 
-_PROBE_SCALES = (1.0, 0.125, 8.0)
+_PROBE_SCALES = np.array([[1.0], [0.125], [8.0], [4096.0]])
+_OPERAND_ROUNDINGS = 8
+"""A module may round a number this often where its export holds it exactly, as in x / 3."""
 _PRECISIONS = {torch.float16: "float16", torch.float32: "float32", torch.float64: "float64"}
 
 
-def read_module(module: nn.Module, inputs: Inputs = None, *, smooth: bool = False) -> Network:
+def read_module(
+    module: nn.Module,
+    inputs: Inputs = None,
+    *,
+    output: str | int | None = None,
+) -> Network:
     """Return the function that `module` now computes on one sample, in evaluation mode.
 
     Without `inputs`, the size of a sample is that of the module's first linear layer.
     """
-    snapshot = Mirror(module, inputs, smooth=smooth).read()
+    if not isinstance(output, int | None):
+        raise InputError(f"A module's outputs have no names. Give the position of {output!r}.")
+    mirror = Mirror(module, inputs, output=output)
+    snapshot = mirror.read()
     free = {span.start for tensor, span in snapshot.tensors if tensor.requires_grad}
     network = snapshot.network
     tensors = (replace(t, trainable=t.trainable and t.span.start in free) for t in network.tensors)
-    return replace(network, tensors=tuple(tensors))
+    source = replace(network.model, module=mirror.check_states)
+    return replace(network, tensors=tuple(tensors), model=source)
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,19 +90,24 @@ class Snapshot:
 class Mirror:
     """Follows a module. Each `read` runs it once, and lowers it again only if it has to."""
 
-    def __init__(self, module: nn.Module, inputs: Inputs = None, *, smooth: bool = False) -> None:
-        # torch.compile wraps a module, and would try to compile the recorder too.
-        module = getattr(module, "_orig_mod", module)
-        self._module, self._smooth = module, smooth
-        self._name = f"the module {type(module).__name__}"
+    def __init__(
+        self,
+        module: nn.Module,
+        inputs: Inputs = None,
+        *,
+        output: int | None = None,
+    ) -> None:
+        self._module, self._output = module, output
+        # The wrapper of torch.compile is run, since it has hooks of its own, but not described.
+        self._described: nn.Module = getattr(module, "_orig_mod", module)
+        self._name = f"the module {type(self._described).__name__}"
         self._lowered: _Lowered | None = None
-        if not _is_plain_onnx(module):
-            shapes = _sample_shapes(module, inputs, self._name)
-            rng = np.random.default_rng(0)
-            self._probes = [
-                [scale * rng.normal(size=(1, *shape)) for shape in shapes]
-                for scale in _PROBE_SCALES
-            ]
+        if type(module) is OnnxModule:
+            self._shapes: list[tuple[int, ...]] = [(module.source.graph.inputs,)]
+        else:
+            self._shapes = _sample_shapes(self._described, inputs, self._name)
+        probes = _PROBE_SCALES * irregular(len(_PROBE_SCALES), sum(map(math.prod, self._shapes)))
+        self._probes = np.vstack([probes, -probes[-1]])
 
     def read(self) -> Snapshot:
         """Return the module as it is now."""
@@ -106,6 +122,18 @@ class Mirror:
         untracked = tuple(name for name, tensor in operands.items() if tensor.requires_grad)
         return replace(snapshot, untracked=untracked)
 
+    def check_states(self, network: Network, x: Floats) -> bool:
+        """Refuse `network` if the module differs from it at the rows `x`.
+
+        Return False, and check nothing, if either has changed since it was read from the other.
+        """
+        if self._lowered is None or not self._lowered.fits(self._record(self._probes[0])):
+            return False
+        if not np.array_equal(self.read().parameters, network.parameters):
+            return False
+        self._compare(network, x)
+        return True
+
     def _snapshot(self, template: Network, tensors: list[Tensor | None]) -> Snapshot:
         parameters, live = template.parameters.copy(), []
         for tensor, stored in zip(tensors, template.tensors, strict=True):
@@ -119,24 +147,45 @@ class Mirror:
                     )
         return Snapshot(template, parameters, tuple(live))
 
-    def _record(self, probe: list[Floats]) -> Recording:
+    def _arguments(self, x: Floats) -> list[Tensor]:
+        """Return one flat sample as the module's arguments, each a batch of one."""
         stored = chain(self._module.parameters(), self._module.buffers())
         like = next((t for t in stored if t.is_floating_point()), torch.empty(0))
         if like.dtype not in _PRECISIONS:
             raise InputError(f"{self._name} is in {like.dtype}. Convert it with `.float()`.")
+        parts = np.split(x, np.cumsum([math.prod(shape) for shape in self._shapes[:-1]], dtype=int))
         with torch.inference_mode(False):
-            inputs = [torch.tensor(x, dtype=like.dtype, device=like.device) for x in probe]
-            return record(self._module, inputs, self._name)
+            return [
+                torch.tensor(part.reshape(1, *shape), dtype=like.dtype, device=like.device)
+                for part, shape in zip(parts, self._shapes, strict=True)
+            ]
+
+    def _record(self, x: Floats) -> Recording:
+        return record(self._module, self._arguments(x), self._name, self._output)
+
+    def _compare(self, network: Network, x: Floats) -> None:
+        """Refuse a network that differs from the module by more than the module's rounding."""
+        samples = [self._arguments(row) for row in x]
+        like, x = samples[0][0], np.array([_joined(inputs) for inputs in samples])
+        outputs = run(self._module, samples, self._name, self._output)
+        # A GPU may multiply float32 numbers in TF32, which has the precision of float16.
+        coarse = like.is_cuda and like.dtype == torch.float32
+        precision = np.finfo("float16" if coarse else _PRECISIONS[like.dtype])
+        drift = _OPERAND_ROUNDINGS * max(float(precision.eps), network.roundoff)
+        theirs = np.array([_joined([output]) for output in outputs])
+        if found := discrepancy(network.graph, x, theirs, precision, drift):
+            raise InputError(
+                f"torch's ONNX export of {self._name} gives {found[0]}, where the module gives "
+                f"{found[1]}. Rewrite it without in-place operations, and with its constants as "
+                "tensors."
+            )
 
     def _lower(self, recording: Recording) -> _Lowered:
-        names = _operand_names(self._module, recording)
+        names = _operand_names(self._described, recording)
         model = export(recording, names, self._name)
-        try:
-            network = replace(read_network(model, smooth=self._smooth), name=self._name)
-        except InputError as error:
-            raise InputError(str(error).replace("the ONNX model", self._name, 1)) from error
-        others = [self._record(probe) for probe in self._probes[1:]]
-        for other in others:
+        network = read_network(model, name=self._name)
+        # NaN spreads to all that depends on the input, even by ways that no recording sees.
+        for other in map(self._record, [*self._probes[1:], np.nan * self._probes[0]]):
             if other.structure != recording.structure or not all(
                 map(torch.equal, other.operands, recording.operands, strict=True)
             ):
@@ -144,7 +193,7 @@ class Mirror:
                     f"{self._name} is not one fixed function of its input, even in evaluation "
                     "mode. Remove its randomness, its state, or its use of TorchScript."
                 )
-        _compare(network, [recording, *others])
+        self._compare(network, self._probes)
         tracked = {tensor.name for tensor in network.tensors}
         fixed = {
             index: operand.detach().clone()
@@ -173,7 +222,15 @@ class _Lowered:
 
 def _is_plain_onnx(module: nn.Module) -> bool:
     """Whether the module computes its source network and no more, so that it needs no lowering."""
-    return type(module) is OnnxModule and not (module._forward_hooks or module._forward_pre_hooks)
+    everywhere = nn.modules.module
+    return type(module) is OnnxModule and not (
+        everywhere._global_forward_hooks
+        or everywhere._global_forward_pre_hooks
+        or any(
+            part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part)
+            for part in (module, module.graph)
+        )
+    )
 
 
 def _sample_shapes(module: nn.Module, inputs: Inputs, name: str) -> list[tuple[int, ...]]:
@@ -201,23 +258,5 @@ def _operand_names(module: nn.Module, recording: Recording) -> list[str]:
     return [known.get(id(t), f"constant_{index}") for index, t in enumerate(recording.operands)]
 
 
-def _compare(network: Network, recordings: list[Recording]) -> None:
-    """Refuse a network that differs from the module by more than the module's rounding."""
-    x = np.array([_joined(recording.inputs) for recording in recordings])
-    theirs = np.array([_joined((recording.output,)) for recording in recordings])
-    like = recordings[0].inputs[0]
-    # A GPU may multiply float32 numbers in TF32, which has the precision of float16.
-    coarse = like.is_cuda and like.dtype == torch.float32
-    precision = np.finfo("float16" if coarse else _PRECISIONS[like.dtype])
-    drift = 8 * max(float(precision.eps), network.roundoff)
-    with np.errstate(all="ignore"):
-        ours, errors = rounding_errors(network.graph, x, precision, drift)
-    if ours.shape != theirs.shape or (np.abs(ours - theirs) > errors).any():
-        raise InputError(
-            f"{network.name} gives {theirs[0]}, but torch's ONNX export of it gives {ours[0]}. "
-            "Rewrite it without in-place operations, and with its constants as tensors."
-        )
-
-
-def _joined(tensors: tuple[Tensor, ...]) -> Floats:
+def _joined(tensors: list[Tensor]) -> Floats:
     return np.concatenate([tensor.double().numpy(force=True).ravel() for tensor in tensors])

@@ -6,9 +6,10 @@ computed from them (a normalised weight, `R.T @ R`), and it keeps its autograd h
 recorded calls need be piecewise linear, and a new recording shows at once what has changed.
 """
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -25,6 +26,11 @@ _LAYOUT_QUESTIONS = frozenset({
     "is_nested", "ndim", "ndimension", "numel", "requires_grad", "shape", "size",
 })  # fmt: skip
 _TRANSPOSES = frozenset({"T", "t", "transpose"})
+_TRACEABLE: dict[str, Callable[..., Any]] = {
+    "data": Tensor.detach,
+    "__deepcopy__": lambda x, memo: x.clone(),
+}
+"""Equivalents of the calls whose results torch's exporter would take for constants."""
 
 
 @dataclass(frozen=True)
@@ -46,13 +52,12 @@ class Call:
 
 @dataclass(frozen=True, eq=False)
 class Recording:
-    """One forward pass. `output` is the module's own answer to `inputs`, held in slot `answer`."""
+    """One forward pass. Its output is held in the slot `answer`."""
 
     inputs: tuple[Tensor, ...]
     operands: tuple[Tensor, ...]
     calls: tuple[Call, ...]
     answer: Slot
-    output: Tensor
 
     @cached_property
     def structure(self) -> Any:
@@ -81,30 +86,49 @@ class Recording:
         return fetch(self.answer)
 
 
-def record(module: nn.Module, inputs: Sequence[Tensor], name: str) -> Recording:
-    """Run `module` in evaluation mode and record it. Its modes are put back afterwards."""
-    with _evaluating(module), torch.autocast(inputs[0].device.type, enabled=False):
+def record(
+    module: nn.Module, inputs: Sequence[Tensor], name: str, position: int | None = None
+) -> Recording:
+    """Run `module` in evaluation mode and record it. `position` picks one of several outputs."""
+    with _evaluating(module, inputs[0].device.type, name), torch.enable_grad():
         copies = [x.clone() for x in inputs]
-        recorder = _Recorder(copies, name)
-        try:
-            with recorder:
-                output = module(*copies)
-        except InputError:
-            raise
-        except Exception as error:
-            shapes = " and ".join(str(tuple(x.shape)) for x in inputs)
-            raise InputError(
-                f"{name} fails on a {inputs[0].dtype} batch of shape {shapes}: {error}"
-            ) from error
-    if not isinstance(output, Tensor):
-        raise InputError(f"{name} returns a {type(output).__name__}. Make it return one tensor.")
+        with _Recorder(copies, name) as recorder:
+            output = _called(module, copies, name, position)
     if id(output) not in recorder.bound:
         raise InputError(
             f"{name} does not compute its output from its input by torch calls. If it is "
             "TorchScript, give the original module, or export it to ONNX."
         )
     answer = recorder.slot(output)
-    return Recording(tuple(inputs), tuple(recorder.operands), tuple(recorder.calls), answer, output)
+    return Recording(tuple(inputs), tuple(recorder.operands), tuple(recorder.calls), answer)
+
+
+def run(
+    module: nn.Module, samples: Sequence[Sequence[Tensor]], name: str, position: int | None = None
+) -> list[Tensor]:
+    """Return the outputs of `module` as a deployed program gets them, with nothing recording."""
+    with _evaluating(module, samples[0][0].device.type, name), torch.no_grad():
+        return [_called(module, inputs, name, position).clone() for inputs in samples]
+
+
+def _called(module: nn.Module, inputs: Sequence[Tensor], name: str, position: int | None) -> Tensor:
+    try:
+        output = module(*inputs)
+    except InputError:
+        raise
+    except Exception as error:
+        shapes = " and ".join(str(tuple(x.shape)) for x in inputs)
+        raise InputError(
+            f"{name} fails on a {inputs[0].dtype} batch of shape {shapes}: {error}"
+        ) from error
+    if position is not None:
+        outputs = output if isinstance(output, tuple | list) else [output]
+        if not 0 <= position < len(outputs):
+            raise InputError(f"{name} has no output {position}, but {len(outputs)}, from 0.")
+        output = outputs[position]
+    if not isinstance(output, Tensor):
+        raise InputError(f"{name} returns a {type(output).__name__}. Make it return one tensor.")
+    return output
 
 
 class _Recorder(TorchFunctionMode):
@@ -147,7 +171,7 @@ class _Recorder(TorchFunctionMode):
                 f"{self.name} takes a value that depends on its input out of torch, by `{word}`. "
                 "One pass cannot show every branch: use torch.where, max, min or clamp instead."
             )
-        self.calls.append(Call(func, arguments, keywords))
+        self.calls.append(Call(_TRACEABLE.get(word, func), arguments, keywords))
         for tensor in made:
             self.bound[id(tensor)] = tensor, self._new_result(), self._writes[_storage(tensor)]
         return result
@@ -189,16 +213,32 @@ class _Recorder(TorchFunctionMode):
 
 
 @contextmanager
-def _evaluating(module: nn.Module) -> Iterator[None]:
-    training = [part for part in module.modules() if part.training]
-    try:
-        for part in training:
-            part.training = False
-        with torch.inference_mode(False), torch.enable_grad():
-            yield
-    finally:
-        for part in training:
-            part.training = True
+def _evaluating(module: nn.Module, device: str, name: str) -> Iterator[None]:
+    """Put `module` in evaluation mode for the block, uncompiled and in its own precision."""
+    with ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:  # Otherwise nothing is compiled, and its import is slow.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.autocast(device, enabled=False))
+        modes = [(part, part.training) for part in module.modules()]
+        if any(training for _, training in modes):
+            # A module's own `train` may change more than the flag.
+            custom = any(type(part).train is not nn.Module.train for part, _ in modes)
+            weights = [(p, p.detach().clone()) for p in module.parameters()] if custom else []
+            stack.callback(_restore, modes)
+            module.eval()
+            if not all(torch.allclose(p, old, 0, 0, equal_nan=True) for p, old in weights):
+                raise InputError(
+                    f"{name} changes its parameters when it leaves training mode. Call its "
+                    "`.eval()` first."
+                )
+        yield
+
+
+def _restore(modes: list[tuple[nn.Module, bool]]) -> None:
+    for part, training in modes:  # Parents come first, and `train` sets their children too.
+        if part.training != training:
+            part.train(training)
 
 
 def _name_of(function: Any) -> str:

@@ -63,8 +63,8 @@ class _Declarations:
                 for port in ports:
                     self._read_port(port)
             case ["vnnlib-version", str(version)]:
-                if version.strip("<>") not in ("1.0", "2.0"):
-                    raise Refusal(f"version {shown(version)} is not supported; 1.0 and 2.0 are.")
+                if not re.fullmatch(r"[12]\.\d+", version.strip("<>")):
+                    raise Refusal(f"version {shown(version)} is not supported; 1.x and 2.x are.")
             case [str(word), *_] if word in _IGNORED:
                 pass
             case _:

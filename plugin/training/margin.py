@@ -37,7 +37,7 @@ class MarginLoss:
                 raise InputError(f"{name} must be a positive number, not {value!r}.")
         self.inputs, self.labels = torch.as_tensor(inputs), torch.as_tensor(labels)
         self.radius, self.weight, self.batch_size = radius, weight, batch_size
-        self._mirror = Mirror(module, tuple(self.inputs.shape[1:]), smooth=True)
+        self._mirror = Mirror(module, tuple(self.inputs.shape[1:]))
         self._graph: Graph = self._mirror.read().template.graph
         self._twin = GraphModule(self._graph)
         refuse_wide(self._graph)

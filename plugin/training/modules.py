@@ -10,4 +10,4 @@ def to_module(network: NetworkLike, *, inputs: int | None = None) -> OnnxModule:
     Args:
         inputs: The size of one sample, for a file that leaves it open.
     """
-    return OnnxModule(load_network(network, inputs, smooth=True))
+    return OnnxModule(load_network(network, inputs))

@@ -46,7 +46,7 @@ def lipschitz(
     if not isinstance(norm, str | int | float) or norm not in _NORMS:
         raise InputError(f"norm must be 1, 2 or 'inf', not {norm!r}.")
     with session(timeout, threads, progress) as budget:
-        graph = load_network(network, inputs, smooth=True).graph
+        graph = load_network(network, inputs).graph
         return analysis.lipschitz(graph, budget, _NORMS[norm], _box(graph, lower, upper), method)
 
 
@@ -67,7 +67,7 @@ def incremental_constraint(
     With `lower` and `upper`, x and y range over that box only.
     """
     with session(timeout, threads, progress) as budget:
-        graph = load_network(network, inputs, smooth=True).graph
+        graph = load_network(network, inputs).graph
         form, size = load_numbers("matrix", matrix), graph.inputs + len(graph.outputs)
         if form.shape != (size, size):
             raise InputError(
@@ -83,7 +83,7 @@ def certified_radii(network: NetworkLike, inputs: ArrayLike, labels: ArrayLike) 
     A misclassified sample gets 0.
     """
     x, classes = load_numbers("inputs", inputs), load_numbers("labels", labels)
-    graph = load_network(network, x.shape[1:], smooth=True).graph
+    graph = load_network(network, x.shape[1:]).graph
     check_samples(graph, x.shape, classes)
     return proved_radii(graph, x.reshape(len(x), -1), classes.astype(np.int64), Budget())
 

@@ -15,14 +15,25 @@ from lyapcert.adapters.onnx.operators import (
     logic,
     reductions,
     shapes,
+    smooth,
     types,
     windows,
 )
 
 OPERATORS: dict[str, Callable[..., Any]] = {
     name: operator
-    for module in (arithmetic, indexing, kinks, layers, logic, reductions, shapes, types, windows)
+    for module in (
+        arithmetic,
+        indexing,
+        kinks,
+        layers,
+        logic,
+        reductions,
+        shapes,
+        smooth,
+        types,
+        windows,
+    )
     for name, operator in module.OPERATORS.items()
 }
-SMOOTH_OPERATORS: dict[str, Callable[..., Any]] = {"Sigmoid": kinks.sigmoid, "Tanh": kinks.tanh}
 TAKE_SIGN_TESTS = frozenset({"Cast", "Identity", "Not", "Where"})

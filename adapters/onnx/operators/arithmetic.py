@@ -1,4 +1,4 @@
-"""Elementwise sums, and products and quotients with constants."""
+"""Elementwise sums, products, quotients and powers."""
 
 import math
 from collections.abc import Callable
@@ -15,9 +15,13 @@ from lyapcert.adapters.onnx.pool import MINUS_ONE, ONE
 from lyapcert.adapters.onnx.tape import Tape
 from lyapcert.adapters.onnx.values import Value, broadcast, same_kind
 from lyapcert.core.arrays import Ints, Rationals
-from lyapcert.core.errors import InputError
 
 Rule = Callable[[Tape, NDArray[Any], NDArray[Any]], NDArray[Any]]
+
+SMOOTH_CONSTANT = 2
+"""From this `variability` on, a value may be irrational, and two of a rank multiply as signals."""
+_DEEPEST_ROOT = 8
+"""Square roots, unlike exp(p log x), are defined at 0. Up to three are nested."""
 
 
 def plus(tape: Tape, a: Ints, b: Ints) -> Ints:
@@ -39,16 +43,64 @@ def minus(tape: Tape, a: Ints, b: Ints) -> Ints:
 
 
 def times(tape: Tape, a: Ints, b: Ints) -> Ints:
-    """Return references to a * b. The weight is a stored factor, or else a computed constant."""
+    """Return references to a * b. The factor that is more nearly constant becomes a weight."""
     a, b = broadcast(a, b)
     limits.require(a.size, limits.UNITS, "units")
-    swap = tape.varies(b) | ((a < 0) & (b >= 0))
-    return tape.combine((folded(tape, np.where(swap, a, b)), np.where(swap, b, a)))
+    first, second = variability(tape, a), variability(tape, b)
+    weights, operands = np.where(first < second, a, b), np.where(first < second, b, a)
+    signals = (first == second) & (first >= SMOOTH_CONSTANT)
+    if not signals.any():
+        return tape.combine((folded(tape, weights), operands))
+    result = np.empty(a.shape, np.int64)
+    result[signals] = tape.multiply(a[signals], b[signals])
+    result[~signals] = times(tape, a[~signals], b[~signals])
+    return result
+
+
+def variability(tape: Tape, refs: Ints) -> Ints:
+    """Rank references: 0 if stored, 1 if computed exactly, 2 if by a smooth unit, 3 if varying."""
+    return np.where(tape.varies(refs), 3, (refs >= 0) + tape.smooth(refs).astype(int))
 
 
 def over(tape: Tape, a: Ints, b: Ints) -> Ints:
     """Return references to a / b."""
-    return tape.combine((reciprocal(tape, b), a))
+    if (variability(tape, b) < SMOOTH_CONSTANT).all():
+        return tape.combine((reciprocal(tape, b), a))
+    return times(tape, a, inverted(tape, b))
+
+
+def inverted(tape: Tape, refs: Ints) -> Ints:
+    """Return references to 1 / refs."""
+    if (variability(tape, refs) < SMOOTH_CONSTANT).all():
+        return reciprocal(tape, refs)
+    return tape.apply("reciprocal", refs)
+
+
+def root(tape: Tape, refs: Ints) -> Ints:
+    """Return references to square roots. Those of constants are folded if they are rational."""
+    if (variability(tape, refs) < SMOOTH_CONSTANT).all():
+        roots = square_root(tape, refs)
+        if not tape.pool.irrational(roots):
+            return roots
+    return tape.apply("sqrt", refs)
+
+
+def raised(tape: Tape, base: Ints, exponent: Fraction) -> Ints:
+    """Return references to a power: by squaring and square roots, or else as exp(p log x)."""
+    if exponent in (0, 1):
+        return base if exponent else np.full(base.shape, ONE)
+    if _DEEPEST_ROOT % exponent.denominator:
+        factor = tape.pool.add_fractions(np.array([exponent], object))[0]
+        return tape.apply("exp", times(tape, tape.apply("log", base), factor))
+    if exponent < 0:
+        return inverted(tape, raised(tape, base, -exponent))
+    if exponent.denominator > 1:
+        return raised(tape, root(tape, base), 2 * exponent)
+    half = raised(tape, base, Fraction(exponent // 2))
+    if (variability(tape, half) < SMOOTH_CONSTANT).all():
+        half = folded(tape, half)
+    square = times(tape, half, half)
+    return times(tape, square, base) if exponent % 2 else square
 
 
 def aligned(a: Value, b: Value, axis: int | None) -> list[NDArray[Any]]:
@@ -95,25 +147,28 @@ def mean(tape: Tape, *terms: Value) -> Value:
 
 
 def inverse(tape: Tape, x: Value) -> Value:
-    return x.like(reciprocal(tape, x.refs))
+    return x.like(inverted(tape, x.refs))
 
 
 def sqrt(tape: Tape, x: Value) -> Value:
-    return x.like(square_root(tape, x.refs))
+    return x.like(root(tape, x.refs))
 
 
-def power(tape: Tape, x: Value, exponent: Value) -> Value:
-    distinct = np.unique(exponent.data)
-    numbers = set((exact_values(tape, distinct) if exponent.real else distinct).tolist())
-    base, _ = broadcast(x.refs, exponent.data)
-    if numbers == {1}:
-        return x.like(base)
-    base = folded(tape, base)
-    if numbers == {2}:
-        return x.like(times(tape, base, base))
-    if numbers == {0.5}:
-        return x.like(square_root(tape, base))
-    raise InputError("only the exponents 1, 2 and 1/2 are supported; store the result instead")
+def power(
+    tape: Tape, x: Value, exponent: Value, *, axis: int | None = None, broadcast: int = 0
+) -> Value:
+    if not exponent.real:
+        exponent = Value(tape.pool.add(exponent.integers), x.dtype)
+    base, powers = np.broadcast_arrays(*aligned(x, exponent, axis))
+    limits.require(base.size, limits.UNITS, "units")
+    if (variability(tape, powers) >= SMOOTH_CONSTANT).any():
+        return x.like(tape.apply("exp", times(tape, tape.apply("log", base), powers)))
+    numbers, result = exact_values(tape, powers), np.empty(base.shape, np.int64)
+    for number in sorted(set(numbers.flat)):
+        limits.require(math.ceil(abs(number)), limits.EXPONENT, "in an exponent")
+        chosen = np.asarray(numbers == number)
+        result[chosen] = raised(tape, base[chosen], Fraction(number))
+    return x.like(result)
 
 
 def _of_constants(function: Callable[[Fraction], int]) -> Callable[..., Value]:

@@ -109,14 +109,6 @@ def absolute(tape: Tape, x: Value) -> Value:
     return x.like(tape.bend(x.refs, MINUS_ONE) if x.real else np.abs(x.integers))
 
 
-def tanh(tape: Tape, x: Value) -> Value:
-    return x.like(tape.bend(x.refs, ZERO, ONE, smooth="tanh"))
-
-
-def sigmoid(tape: Tape, x: Value) -> Value:
-    return x.like(tape.bend(x.refs, ZERO, tape.pool.add(0.25), smooth="sigmoid"))
-
-
 OPERATORS = {
     "Abs": absolute,
     "Clip": clip,

@@ -7,13 +7,23 @@ import string
 import numpy as np
 
 from lyapcert.adapters.onnx.constants import folded, square_root
-from lyapcert.adapters.onnx.operators.arithmetic import minus, over, plus, times
+from lyapcert.adapters.onnx.operators.arithmetic import (
+    SMOOTH_CONSTANT,
+    minus,
+    over,
+    plus,
+    times,
+    variability,
+)
+from lyapcert.adapters.onnx.pool import ONE
 from lyapcert.adapters.onnx.tape import Tape, positions
 from lyapcert.adapters.onnx.values import Value
 from lyapcert.core.arrays import Ints
 from lyapcert.core.errors import InputError
 
 _FLOAT32_EPSILON = float(np.float32(1e-5))
+_GEMM_KEEPS_AXES = 29
+"""From this opset on, Gemm's first operand may have any rank, as MatMul's may."""
 
 
 def layer(tape: Tape, operand: Ints, columns: Ints, weights: Ints) -> Ints:
@@ -30,12 +40,11 @@ def _product(tape: Tape, a: Ints, b: Ints) -> Ints:
     if a.shape[-1] != b.shape[-2]:
         raise InputError(f"shapes {a.shape} and {b.shape} do not multiply; check the layers' sizes")
 
-    def rank(refs: Ints) -> tuple[int, int]:
-        if refs.max(initial=-1) < 0:
-            return 0, -refs.size
-        return 2 if tape.varies(refs).any() else 1, -refs.size
-
-    if rank(a) >= rank(b):
+    first, second = (variability(tape, refs).max(initial=0) for refs in (a, b))
+    if first == second >= SMOOTH_CONSTANT:
+        terms = times(tape, a[..., None, :], b.mT[..., None, :, :])
+        return terms[..., 0] if a.shape[-1] == 1 else tape.sums(terms, positions(terms), ONE)
+    if (first, -a.size) >= (second, -b.size):
         return layer(tape, a, positions(a)[..., None, :], b.mT[..., None, :, :])
     return layer(tape, b, positions(b).mT[..., None, :, :], a[..., None, :])
 
@@ -58,12 +67,15 @@ def gemm(
     transB: int = 0,
     broadcast: int = 0,
 ) -> Value:
-    # MATLAB passes an image, and counts on the flattening that Gemm's ancestors did.
-    left, right = (side.refs.reshape(side.shape[0], -1) for side in (a, b))
-    result = _product(tape, left.T if transA else left, right.T if transB else right)
+    left, right = a.refs, b.refs
+    if tape.opset < _GEMM_KEEPS_AXES:
+        # MATLAB passes an image, and counts on the flattening that Gemm's ancestors did.
+        left, right = (side.reshape(len(side), -1) for side in (left, right))
+    left = left.mT if transA and left.ndim > 1 else left
+    result = matmul(tape, a.like(left), b.like(right.T if transB else right)).refs
     if alpha != 1:
         result = times(tape, result, tape.pool.add(alpha))
-    if c is None:
+    if c is None or (beta == 0 and tape.opset >= _GEMM_KEEPS_AXES):
         return a.like(result)
     if tape.varies(result).any():
         tape.pool.mark_trainable(c.refs)
@@ -128,7 +140,37 @@ def batch_normalization(
     return x.like(plus(tape, scaled, per_channel(bias.refs)))
 
 
+def scaler(
+    tape: Tape, x: Value, *, offset: list[float] | None = None, scale: list[float] | None = None
+) -> Value:
+    """scikit-learn's StandardScaler and its kin: (x - offset) * scale along the features."""
+    if x.data.ndim > 2:
+        raise InputError("it has more axes than samples and features; flatten its input")
+    centred = minus(tape, x.refs, tape.pool.add(offset or [0.0]))
+    return Value(times(tape, centred, tape.pool.add(scale or [1.0])), np.dtype(np.float32))
+
+
+def linear_regressor(
+    tape: Tape,
+    x: Value,
+    *,
+    coefficients: list[float] | None = None,
+    intercepts: list[float] | None = None,
+    post_transform: str = "NONE",
+    targets: int = 1,
+) -> Value:
+    if post_transform != "NONE":
+        raise InputError(f"the transform {post_transform} is not supported; export without it")
+    weights = tape.pool.add(coefficients or []).reshape(targets, -1)
+    result = _product(tape, np.atleast_2d(x.refs), weights.T)
+    if intercepts:
+        result = plus(tape, result, tape.pool.add(intercepts).reshape(targets))
+    return Value(result, np.dtype(np.float32))
+
+
 OPERATORS = {
+    "ai.onnx.ml.LinearRegressor": linear_regressor,
+    "ai.onnx.ml.Scaler": scaler,
     "BatchNormalization": batch_normalization,
     "Einsum": einsum,
     "Gemm": gemm,

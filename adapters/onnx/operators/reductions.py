@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from lyapcert.adapters.onnx import limits
-from lyapcert.adapters.onnx.operators.arithmetic import over, times
+from lyapcert.adapters.onnx.operators.arithmetic import over, root, times
 from lyapcert.adapters.onnx.operators.kinks import extreme
 from lyapcert.adapters.onnx.pool import MINUS_ONE, ONE
 from lyapcert.adapters.onnx.tape import Tape, positions
@@ -38,6 +38,14 @@ def _average(tape: Tape, refs: Ints) -> Ints:
 
 def _norm(tape: Tape, refs: Ints) -> Ints:
     return _total(tape, tape.bend(refs, MINUS_ONE))
+
+
+def _sum_of_squares(tape: Tape, refs: Ints) -> Ints:
+    return _total(tape, times(tape, refs, refs))
+
+
+def _length(tape: Tape, refs: Ints) -> Ints:
+    return root(tape, _sum_of_squares(tape, refs))
 
 
 def _product(tape: Tape, refs: Ints) -> Ints:
@@ -93,9 +101,11 @@ OPERATORS = {
     "GlobalAveragePool": _global_pool(_average),
     "GlobalMaxPool": _global_pool(tournament),
     "ReduceL1": _reduction(_norm, partial(np.linalg.norm, ord=1)),
+    "ReduceL2": _reduction(_length, np.linalg.norm),
     "ReduceMax": _reduction(tournament, np.max),
     "ReduceMean": _reduction(_average, np.mean),
     "ReduceMin": _reduction(partial(tournament, sign=-1), np.min),
     "ReduceProd": _reduction(_product, np.prod),
     "ReduceSum": _reduction(_total, np.sum),
+    "ReduceSumSquare": _reduction(_sum_of_squares, lambda rows, axis: (rows**2).sum(axis)),
 }

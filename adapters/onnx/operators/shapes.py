@@ -138,14 +138,15 @@ def pad(
     widths[chosen] = np.reshape(listed(given or pads), (2, len(chosen))).T
     margins = list(zip(x.shape, widths.tolist(), strict=True))
     limits.elements(n + max(before, 0) + max(after, 0) for n, (before, after) in margins)
-    kept = x.data[tuple(slice(max(-b, 0), max(n + min(a, 0), 0)) for n, (b, a) in margins)]
-    widths = np.maximum(widths, 0)
-    if mode in ("edge", "reflect", "wrap"):
-        return x.like(np.pad(kept, widths, mode))  # type: ignore[call-overload]
-    if mode != "constant":
+    if mode not in ("constant", "edge", "reflect", "wrap"):
         raise ValueError(f"unknown mode {mode!r}")
+    # A negative width crops. With a constant, that may reach into the other side's padding.
+    crop = tuple(slice(max(-before, 0), after if after < 0 else None) for before, after in widths)
+    added = np.maximum(widths, 0)
+    if mode != "constant":
+        return x.like(np.pad(x.data[crop], added, mode))  # type: ignore[call-overload]
     _, fill = same_kind(x, filler or literal(tape, np.array(value, x.dtype)))
-    return x.like(np.pad(kept, widths, constant_values=fill.item()))
+    return x.like(np.pad(x.data, added, constant_values=fill.item())[crop])
 
 
 OPERATORS = {

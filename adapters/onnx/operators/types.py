@@ -48,7 +48,7 @@ def constant_of_shape(tape: Tape, shape: Value, *, value: onnx.TensorProto | Non
     return filler.like(np.broadcast_to(filler.data.reshape(()), listed(shape)))
 
 
-def range_(tape: Tape, start: Value, limit: Value, delta: Value) -> Value:
+def range_(tape: Tape, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     first, last, step = (
         (exact_values(tape, v.refs) if v.real else v.integers).item() for v in (start, limit, delta)
     )

@@ -32,6 +32,7 @@ def test_a_written_model_reads_back(tmp_path, name):
 
 def test_external_data_is_read_and_written_back_inside_the_model(tmp_path):
     network = read_network(with_external_data(tmp_path / "model"))
+    assert set(network.files) == set(map(str, (tmp_path / "model").iterdir()))
     write_model(updated_model(network), tmp_path / "whole.onnx")
     expected = read_network(MODEL).parameters.tolist()
     assert read_network(tmp_path / "whole.onnx").parameters.tolist() == expected

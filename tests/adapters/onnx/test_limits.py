@@ -8,7 +8,8 @@ import pytest
 from onnx import TensorProto, helper
 
 from lyapcert.adapters.onnx import limits, read_network
-from lyapcert.core.errors import InputError
+from lyapcert.core.budget import Budget
+from lyapcert.core.errors import InputError, OutOfTime
 from tests.support.sketches import Sketch
 
 HUGE = 10**6
@@ -73,8 +74,9 @@ def test_a_huge_declared_tensor_is_refused():
     assert_refused_in_little_memory(model)
 
 
-def test_a_compressed_bomb_and_a_huge_file_are_refused(tmp_path):
-    (tmp_path / "bomb.onnx.gz").write_bytes(gzip.compress(bytes(2**20)) * 200)
+def test_a_compressed_bomb_and_a_huge_file_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "BYTES", 2**22)
+    (tmp_path / "bomb.onnx.gz").write_bytes(gzip.compress(bytes(2**20)) * 500)
     assert_refused_in_little_memory(tmp_path / "bomb.onnx.gz")
     with (tmp_path / "huge.onnx").open("wb") as file:
         file.truncate(limits.BYTES + 1)
@@ -90,3 +92,14 @@ def test_functions_that_multiply_or_recurse_are_refused(recursive):
         body = [helper.make_node(callee, [a], [b], domain="mine") for a, b in ("ab", "bc")]
         model.functions.append(helper.make_function("mine", f"F{level}", "a", "c", body, []))
     assert_refused_in_little_memory(model)
+
+
+def test_a_long_reading_stops_with_the_budget_and_a_short_one_ends(monkeypatch):
+    s = Sketch()
+    model = s.model(s.Relu("x"))
+    with Budget(deadline=0).applied():
+        monkeypatch.setattr(limits, "GRACE_SECONDS", 60)
+        assert read_network(model).graph.kinks == 4
+        monkeypatch.setattr(limits, "GRACE_SECONDS", -1)
+        with pytest.raises(OutOfTime, match="time ran out while reading the ONNX model"):
+            read_network(model)

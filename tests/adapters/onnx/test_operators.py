@@ -13,9 +13,9 @@ from lyapcert.core.rational import evaluate_exactly
 from tests.support.sketches import Sketch, run_model
 
 
-def read(build, shape=(1, 4), smooth=False, **options):
+def read(build, shape=(1, 4), **options):
     sketch = Sketch(shape, **options)
-    return read_network(sketch.model(build(sketch)), smooth=smooth)
+    return read_network(sketch.model(build(sketch)))
 
 
 def exactly(build, x, **options):
@@ -92,7 +92,7 @@ FORMS = {
 def test_a_form_matches_onnxruntime(opset, build):
     sketch = Sketch(opset=opset)
     model = sketch.model(build(sketch))
-    graph = read_network(model, smooth=True).graph
+    graph = read_network(model).graph
     for x in sketch.random(5, 1, 4).astype(np.float32):
         assert graph(x[0]) == pytest.approx(run_model(model, {"x": x})[0].ravel(), abs=1e-5)
 
@@ -171,25 +171,14 @@ def test_a_convolution_is_sparse_and_in_scipys_canonical_order():
     assert stage.weight.has_canonical_format
 
 
-def test_smooth_units_carry_their_function():
-    stages = read(lambda s: s.Sigmoid(s.Tanh("x")), smooth=True).graph.stages
-    found = [stage.unit.function.name for stage in stages]
-    assert found == ["tanh", "sigmoid"]
-
-
 def slightly_broken_step(s):
     return s.Where(s.Greater("x", 0.0), s.Add("x", 1e-30), s.Mul("x", 0.1))
 
 
 REFUSED = [
-    (lambda s: s.Tanh("x"), r"'t0_0' \(Tanh\).*not piecewise linear"),
     (lambda s: s.Softmax("x"), r"'t0_0' \(Softmax\).*not supported"),
     (lambda s: s.Relu("x", domain="custom"), "custom.Relu is not supported"),
     (lambda s: s.Relu("x", ceiling=6.0), "attribute 'ceiling'"),
-    (lambda s: s.Mul("x", "x"), r"\(Mul\).*depends on the input"),
-    (lambda s: s.Div(1.0, "x"), r"\(Div\).*depends on the input"),
-    (lambda s: s.Pow("x", 2.0), r"\(Pow\).*depends on the input"),
-    (lambda s: s.MatMul("x", s.Transpose("x")), r"\(MatMul\).*depends on the input"),
     (lambda s: s.Div("x", 0.0), "divides by zero"),
     (lambda s: s.MatMul("x", s.random(3, 2)), r"\(1, 4\) and \(3, 2\) do not multiply"),
     (lambda s: s.Add("x", s.random(3)), r"\(Add\): malformed"),
@@ -210,7 +199,7 @@ REFUSED = [
     (lambda s: s.BatchNormalization("x", *np.ones((4, 4)), outputs=5)[0], "statistics of a batch"),
     (lambda s: s.Dropout("x", 0.5, True), "evaluation mode"),
     (lambda s: s.BatchNormalization("x", *np.ones((4, 4)), training_mode=1), "evaluation mode"),
-    (lambda s: s.Mul("x", s.Sub(s.Sqrt(2.0), s.Sqrt(2.0))), "no exact value"),
+    (lambda s: s.Mul("x", s.Sub(s.Sqrt(2.0), s.Sqrt(2.0))), "cannot be found accurately"),
     (lambda s: s.ScatterND("x", [[0, 1], [0, 1]], [1.0, 2.0]), "writes an element twice"),
 ]
 

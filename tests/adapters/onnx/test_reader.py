@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from lyapcert.adapters.onnx import read_network, updated_model
+from lyapcert.adapters.onnx import read_network, runner, updated_model
 from lyapcert.core.errors import InputError
 from tests.support.models import random_mlp
 from tests.support.sketches import Sketch, run_model
@@ -151,3 +151,46 @@ def test_a_tensor_stored_as_a_list_of_floats_can_be_updated():
     model.graph.initializer.append(helper.make_tensor("w", TensorProto.FLOAT, [1], [2.0]))
     updated = updated_model(read_network(model).with_parameters(np.array([5.0])))
     assert run_model(updated, {"x": np.ones((1, 1), np.float32)})[0].item() == 5
+
+
+def test_gemm_keeps_leading_axes_from_opset_29_and_a_later_opset_is_refused():
+    s = Sketch((1, 1, 2), opset=29)
+    model = s.model(s.ReduceSum(s.Gemm("x", [[1.0, 0.0], [-1.0, 0.0]], transB=1), [1]))
+    assert read_network(model).graph([1, 0]).tolist() == [1, -1]
+    model.opset_import[0].version = 30
+    with pytest.raises(InputError, match="opset 30 of ONNX is newer"):
+        read_network(model)
+
+
+def test_an_unsupported_node_matters_only_if_an_output_needs_its_numbers():
+    s = Sketch((1, 2))
+    noise = s.Add("x", s.RandomNormalLike("x"))
+    action = s.Expand(s.Neg("x"), s.Shape(noise))
+    model = s.model(action, s.Relu(noise))
+    for output in (0, action):
+        assert read_network(model, output=output).graph([1, 2]).tolist() == [-1, -2]
+    with pytest.raises(InputError, match=r"^the ONNX model: node 't0_0' \(RandomNormalLike\)"):
+        read_network(model)
+    with pytest.raises(InputError, match=f"no output 'u'; choose one of '{action}'"):
+        read_network(model, output="u")
+
+
+def test_a_scikit_learn_pipeline_is_read():
+    s = Sketch(("N", 2))
+    scaled = s.Scaler("x", offset=[1.0, 2.0], scale=[2.0, 0.5], domain="ai.onnx.ml")
+    line = {"coefficients": [1.0, 2.0, 3.0, 4.0], "intercepts": [0.5, 0.0], "targets": 2}
+    model = s.model(s.LinearRegressor(scaled, domain="ai.onnx.ml", **line))
+    model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 1))
+    network = read_network(model)
+    assert network.graph([3, 4]).tolist() == runner(network)([3, 4]).tolist() == [6.5, 16]
+
+
+def test_declared_shapes_size_open_axes_and_must_match_the_others():
+    s = Sketch(("N", 2))
+    s.inputs["u"] = [1, 1]
+    model = s.model(s.Add("x", "u"))
+    graph = read_network(model, shapes=[(2, 2), (1, 1)]).graph
+    assert graph([1, 2, 3, 4, 10]).tolist() == [11, 12, 13, 14]
+    for shapes in ([(1, 1), (1, 2)], [(2,), (1, 1)], [(1, 3)]):
+        with pytest.raises(InputError, match="shape"):
+            read_network(model, shapes=shapes)

@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
+from lyapcert.adapters.networks import cross_check
 from lyapcert.adapters.onnx import read_network, runner
 from lyapcert.adapters.onnx.operators import OPERATORS, kinks
 from lyapcert.core.errors import InputError
+from lyapcert.core.sets import Box
 from tests.support.models import mlp_model, random_mlp
 from tests.support.sketches import Sketch
 
@@ -51,9 +53,28 @@ def test_the_runner_takes_one_sample_of_a_fixed_batch():
     assert runner(read_network(s.model(s.Neg("x"))))([1, 2]).tolist() == [-1, -2]
 
 
-def test_a_model_that_onnxruntime_refuses_is_still_read_and_in_silence(capfd):
-    s = Sketch((1, 1, 1, 2), opset=6)
+def test_a_model_that_no_runtime_runs_is_still_read_and_in_silence(capfd):
+    s = Sketch((1, 1, 2, 1), opset=6)
     network = read_network(s.model(s.Gemm("x", [[1.0], [2.0]], [0.5], broadcast=1)))
     assert network.graph([1, 1]).tolist() == [3.5]
-    assert runner(network) is None
+    assert runner(network) is None and not cross_check(network, np.ones(2))
     assert capfd.readouterr() == ("", "")
+
+
+def test_the_reference_evaluator_checks_what_onnxruntime_cannot_load(monkeypatch):
+    s = Sketch((1, 1, 3), float)
+    model = s.model(s.Relu(s.Conv("x", np.ones((1, 1, 2)))))
+    assert runner(read_network(model))([1, 2, -7]).tolist() == [3, 0]
+    monkeypatch.setitem(OPERATORS, "Relu", OPERATORS["Abs"])
+    with pytest.raises(InputError, match="where ONNX's reference evaluator gives"):
+        read_network(model)
+
+
+def test_a_misreading_far_from_the_origin_is_caught_on_the_region(monkeypatch):
+    monkeypatch.setitem(OPERATORS, "Min", lambda tape, x, limit: x)
+    s = Sketch((1, 2))
+    network = read_network(s.model(s.Min("x", 1e4)))
+    assert cross_check(network, Box(np.full(2, -1e4), np.full(2, 1e4)))
+    for where in (Box(np.zeros(2), np.array([1, 1.1e4])), np.array([2e4, 0])):
+        with pytest.raises(InputError, match="where onnxruntime gives 10000;"):
+            cross_check(network, where)

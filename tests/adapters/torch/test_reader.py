@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -8,8 +9,10 @@ from torch.nn import functional as F
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
 import lyapcert
+from lyapcert.adapters.networks import cross_check
 from lyapcert.adapters.torch.reader import Mirror, read_module
 from lyapcert.core.errors import InputError
+from lyapcert.core.sets import Box
 
 
 class Custom(nn.Module):
@@ -146,11 +149,55 @@ def test_float16_is_read_and_bfloat16_is_refused():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_compiled_module_is_read_and_torchscript_is_refused():
+def test_a_compiled_module_is_read_with_the_hooks_of_its_wrapper():
     module = MODULES["leaky"]()
-    assert_same_function(read_module(torch.compile(module, backend="eager")), module, 1e-5)
-    with pytest.raises(InputError, match="TorchScript"):
-        read_module(torch.jit.trace(module, torch.ones(1, 3)), 3)
+    compiled = torch.compile(module, backend="eager")
+    compiled.register_forward_hook(lambda module, inputs, output: -output)
+    x = torch.randn(5, 3)
+    np.testing.assert_allclose(read_module(compiled).graph(x.numpy()), -module(x).detach(), 1e-4)
+
+
+@pytest.mark.parametrize("copied", [lambda x: x.data, copy.deepcopy])
+def test_a_copy_of_the_input_still_depends_on_it(copied):
+    module = Custom(lambda m, x: x.abs().sum(-1, True) - 3 * copied((x[:, :1] - 1e5).relu()))
+    assert read_module(module, 3).graph([2e5, 0, 0]).tolist() == [-1e5]
+
+
+class Scheduled(nn.Linear):
+    gain, merges = 0.5, False
+
+    def train(self, mode=True):
+        self.gain = 0.5 if mode else 2.0
+        if self.merges and mode != self.training:
+            self.bias.data += -1 if mode else 1
+        return super().train(mode)
+
+    def forward(self, x):
+        return self.gain * x + 0 * self.bias
+
+
+def test_evaluation_mode_is_what_the_modules_own_train_makes_it():
+    module = nn.Sequential(Scheduled(3, 3))
+    assert read_module(module).graph([1, 2, 3]).tolist() == [2, 4, 6]
+    assert module[0].gain == 0.5 and module[0].training
+    module[0].merges = True
+    with pytest.raises(InputError, match="changes its parameters"):
+        read_module(module)
+    assert read_module(module.eval()).graph([1, 2, 3]).tolist() == [2, 4, 6]
+
+
+def test_the_module_itself_is_run_across_the_region_while_it_is_unchanged():
+    module = Custom(lambda m, x: m.a(x if torch.is_grad_enabled() else x.clamp(max=1e5)))
+    network, region = read_module(module), Box(np.zeros(3), np.full(3, 1e6))
+    with pytest.raises(InputError, match="where the module gives"):
+        cross_check(network, region)
+    module.a.bias.data += 1
+    assert cross_check(network, region) and cross_check(pickle.loads(pickle.dumps(network)), region)
+
+
+def test_one_of_several_outputs_is_chosen_by_position():
+    module = Custom(lambda m, x: (x.erfinv(), -x))
+    assert read_module(module, 3, output=1).graph([1, 2, 3]).tolist() == [-1, -2, -3]
 
 
 def through_a_view(m, x):
@@ -170,7 +217,7 @@ def into_a_constant(m, x):
     [
         (lambda m, x: m.a(x) if x.sum() < 1e6 else m.b(x), "__bool__"),
         (lambda m, x: m.a(x) * x.max().item(), "item"),
-        (lambda m, x: m.a(x).tanh(), "Custom.*Tanh"),
+        (lambda m, x: m.a(x).floor(), "Custom.*Floor"),
         (lambda m, x: x * x, "Mul"),
         (lambda m, x: x + torch.randn(3), "randomness"),
         (lambda m, x: torch.special.erfinv(x), "cannot export"),
@@ -178,6 +225,9 @@ def into_a_constant(m, x):
         (lambda m, x: m.a(x[:, :2]), r"fails on .* \(1, 3\)"),
         (lambda m, x: m.centre, "from its input"),
         (lambda m, x: x @ (m.R * torch.nan), "NaN"),
+        (lambda m, x: x + torch.autograd.Variable((x - 1e6).relu()), "fixed function"),
+        (lambda m, x: x + nn.Parameter((x - 1e6).relu(), False), "fixed function|copies"),
+        (lambda m, x: x + torch.tensor([(x - 1e6).relu()[0, 0]]), "copies"),
         (through_a_view, "in place"),
         (into_a_constant, "in place"),
     ],

@@ -11,7 +11,7 @@ from tests.support.properties import boxed, declared
 
 COMPARE = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 COMPARE |= {"=": operator.eq, "!=": operator.ne}
-VERSION_2 = """(vnnlib-version <2.0>)
+VERSION_2 = """(vnnlib-version <2.1>)
 (declare-network f (declare-input A float32 [2, 3]) (declare-input B real [])
   (declare-output Y real [1]))
 """
