@@ -352,7 +352,7 @@ _RECORDS = (
         "erf",
         value=lambda m, z: m.erf(z),
         # The factor 2 / sqrt(pi) is 1 / sqrt(atan(1)), which a graph can hold exactly.
-        derivative=lambda f, z, y: f.exp(-f.square(z)) * f.reciprocal(f.sqrt(f.atan(0 * z + 1))),
+        derivative=lambda f, z, y: f.exp(-f.square(z)) * f.reciprocal(f.sqrt(f.atan(0 * y + 1))),
         fifth=lambda m, lower, upper: 13.6 / (1 + _from_zero(m, lower, upper) ** 2 / 4) ** 2,
         ball=lambda z: z.erf(),
         onnx="Erf",

@@ -32,10 +32,10 @@ def interval_bounds(graph: Graph, box: Box, known: Box | None = None) -> Interva
     def refine(span: slice, z: Floats) -> Floats:
         return z if known is None else _ends(intersection(_box(z), part(known, span)))
 
-    return Intervals(*map(_box, propagate(graph, _IntervalDomain(), _ends(box), refine)))
+    return Intervals(*map(_box, propagate(graph, IntervalDomain(), _ends(box), refine)))
 
 
-class _IntervalDomain(Domain[Floats]):
+class IntervalDomain(Domain[Floats]):
     """Arrays of shape (signals, 2), which hold the lower and the upper end."""
 
     def allocate(self, signals: int, x: Floats) -> Floats:

@@ -28,6 +28,19 @@ class _Slopes:
         """The larger magnitude of each unit's two slopes."""
         return np.maximum(np.abs(self.left), np.abs(self.right))
 
+    @np.errstate(over="ignore", invalid="ignore", divide="ignore")
+    def chord(self, lower: Floats, upper: Floats) -> tuple[Floats, Floats]:
+        """Return s and h such that, on each interval, the unit lies between s z and s z + h.
+
+        s z + h is the line through the unit's two ends. The last axis is that of the units. Where
+        z keeps its sign, s is exact and h is 0; elsewhere the caller must allow for rounding.
+        """
+        above, below = np.maximum(upper, 0.0), np.maximum(-lower, 0.0)
+        share = np.where(above == 0, 0.0, 0.5 * above / (0.5 * above + 0.5 * below))
+        rise = np.where(self.bends, (self.right - self.left) * share, 0.0)
+        slope = np.where(below == 0, self.right, self.left + rise)
+        return slope, np.where((rise == 0) | (below == 0), 0.0, rise * below)
+
 
 @dataclass(frozen=True, eq=False)
 class TwoSlope(_Slopes):
