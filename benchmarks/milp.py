@@ -21,8 +21,7 @@ from lyapcert.core.query import Query
 from lyapcert.encoders.milp.program import Status
 from lyapcert.engines.pwl.milp import maximize
 from lyapcert.engines.pwl.milp.big_m import big_m
-from lyapcert.engines.pwl.milp.optimum import parts
-from lyapcert.engines.pwl.milp.solvers import solve
+from lyapcert.engines.pwl.milp.optimum import parts, solve
 from lyapcert.inputs import load_network, load_problem
 
 QUICK = ("interval", "crown", "lp")

@@ -2,12 +2,15 @@
 
 That tool runs on an older Python and torch than lyapcert does. So this file needs only Python 3.11
 and its standard library, and hands each instance to the `lyapcert vnnlib` command.
+`python -m lyapcert.abcrown` prints the setting for this installation.
 """
 
+import json
 import logging
 import os
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -117,3 +120,14 @@ def _property_text(vnnlib: Sequence[Any]) -> str:
     sizes = {"X": len(box), "Y": len(disjuncts[0][0][0])}
     names = "".join(f"(declare-const {s}_{i} Real)\n" for s in sizes for i in range(sizes[s]))
     return f"{names}(assert {joined('or', cases)})\n"
+
+
+def setting() -> str:
+    """Return the tool's YAML for this hook. Its paths are absolute, whatever `root_path` is."""
+    command = str(Path(sysconfig.get_path("scripts"), "lyapcert"))
+    call = f"Customized({str(Path(__file__).absolute())!r}, 'verify', command={command!r})"
+    return f"general:\n  complete_verifier: {json.dumps(call)}"
+
+
+if __name__ == "__main__":
+    print(setting())

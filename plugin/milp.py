@@ -13,7 +13,7 @@ from lyapcert.adapters.files import PathLike, write_atomically
 from lyapcert.core.arrays import Ints
 from lyapcert.core.errors import InputError, explaining_missing_packages
 from lyapcert.encoders.milp.program import Program, Status
-from lyapcert.engines.pwl.milp.solvers import adapter, solve
+from lyapcert.engines.pwl.milp.optimum import adapter, solve
 from lyapcert.session import session
 
 FORMATS = ("mps", "lp")

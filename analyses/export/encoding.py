@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-from lyapcert.analyses.export.given_bounds import given_bounds
 from lyapcert.analyses.system.centring import centre
 from lyapcert.analyses.system.coverage import require_coverage
 from lyapcert.analyses.verification.obligations import obligations
@@ -18,7 +17,7 @@ from lyapcert.encoders.milp.blocks import on_boundary
 from lyapcert.encoders.milp.builder import ProgramBuilder
 from lyapcert.encoders.milp.program import Program
 from lyapcert.engines.pwl.exact import OutOfReach
-from lyapcert.engines.pwl.milp.big_m import big_m
+from lyapcert.engines.pwl.milp.big_m import big_m, given_bounds
 
 CONDITIONS = {"positivity": conditions.positivity, "decrease": conditions.decrease}
 DOMAINS = ("box", "boundary")
@@ -37,6 +36,7 @@ def encode_condition(
     """Return the program of the worst violation, its named variables, and what bounded it."""
     if condition not in CONDITIONS:
         raise InputError(f"condition must be positivity or decrease, not {condition!r}.")
+    conditions.require_encodable(problem, network.graph)
     states = _states(problem, network, domain, box, budget)
     if isinstance(bounds, str):
         method = big_m(bounds, network.graph.kinks * (1 + (condition == "decrease")), budget)

@@ -10,6 +10,7 @@ from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 from lyapcert.core.query import Decision
 from lyapcert.core.result import Verdict
+from lyapcert.encoders.milp.conditions import require_encodable
 from lyapcert.engines.pwl.milp.decision import Opinion, decide
 from lyapcert.engines.pwl.milp.optimum import Optimum
 
@@ -48,6 +49,7 @@ def verify_by_milp(
     best_rate: bool = False,
 ) -> MilpVerification:
     """Verify with the MILP engine. The summary gives the solver's last run on each condition."""
+    require_encodable(problem, network.graph)
     runs = []
 
     def record(condition: Condition, eps: float | None, decision: Decision) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from lyapcert.core.arrays import Floats, Ints
 from lyapcert.core.builder import Builder
 from lyapcert.core.graph import Graph
-from lyapcert.core.problem import Mode
+from lyapcert.core.problem import FormulaMode, Mode
 from lyapcert.core.sets import Box
 from lyapcert.encoders.milp.builder import ProgramBuilder, Term
 from lyapcert.encoders.milp.graph import add_graph, switched
@@ -43,9 +43,9 @@ def dv_chain(
 
 
 def mode_disjunction(
-    builder: ProgramBuilder, modes: Sequence[Mode], x: Ints, u: Ints | None = None
+    builder: ProgramBuilder, modes: Sequence[Mode | FormulaMode], x: Ints, u: Ints | None = None
 ) -> tuple[Ints, Ints]:
-    """Add x' = A x + B u + c for one of the modes whose domain holds x (eq. 10 to 12).
+    """Add x' under one of the modes whose domain holds x (eq. 10 to 12).
 
     Each mode has a copy of (x, u) that is zero unless the mode is chosen. Returns x', and for each
     mode the variable that is 1 if it is chosen.
@@ -57,9 +57,18 @@ def mode_disjunction(
     reach = []
     for mode, switch in zip(modes, chosen[:, None], strict=True):
         copy = switched(builder, box, switch.repeat(len(arguments)), when=1)
-        domain, matrix = mode.domain, np.hstack([mode.A, mode.B])
+        domain = mode.domain
         builder.constrain((domain.P, copy[: len(x)]), (-domain.q[:, None], switch), upper=0.0)
         copies.append((1.0, copy))
+        if isinstance(mode, FormulaMode):
+            image = network(builder, mode.dynamics.graph, arguments)
+            ends, switches = builder.box(image), switch.repeat(len(x))
+            off, on = (switched(builder, ends, switches, when) for when in (0, 1))
+            builder.constrain((1.0, off), (1.0, on), (-1.0, image), lower=0.0, upper=0.0)
+            images.append((1.0, on))
+            reach += [ends.lower, ends.upper]
+            continue
+        matrix = np.hstack([mode.A, mode.B])
         images += [(matrix, copy), (mode.c[:, None], switch)]
         centre, spread = matrix @ box.centre + mode.c, np.abs(matrix) @ (box.upper - box.centre)
         reach += [centre - spread, centre + spread]

@@ -10,11 +10,12 @@ from lyapcert.core.arrays import Floats, Ints, Matrix, entry_rows
 from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph
 from lyapcert.core.sets import Box
+from lyapcert.core.units import Sloped
 from lyapcert.encoders.milp.program import Program
 
 type Term = tuple[Matrix | float, Ints]
 """`matrix @ variables`; with a scalar or a vector for the matrix, the elementwise product."""
-type Bounder = Callable[[Graph, Sequence[Box]], Sequence[Box]]
+type Bounder = Callable[[Graph[Sloped], Sequence[Box]], Sequence[Box]]
 """For each box of a graph's inputs, bounds on the input z of every signal. They may be infinite."""
 type Tightener = Callable[[Program, Ints], Box]
 """Bounds on some variables over the feasible set of a program."""

@@ -14,9 +14,16 @@ from lyapcert.core.sets import Box
 from lyapcert.encoders.dynamics import control_law
 from lyapcert.encoders.milp.blocks import dv_chain, mode_disjunction, network, one_norm
 from lyapcert.encoders.milp.builder import ProgramBuilder
+from lyapcert.encoders.milp.graph import encodable
 
 type KinkBounder = Callable[[Box], Box | None]
 """For a box of states, bounds on the inputs of V's bending units, if it has any for that box."""
+
+
+def require_encodable(problem: Problem, lyapunov: Graph) -> None:
+    """Refuse, before any work, a V, plant or controller that is not piecewise linear."""
+    for graph in (lyapunov, *(part.graph for part in problem.networks)):
+        encodable(graph)
 
 
 def positivity(

@@ -1,17 +1,24 @@
-"""The one general encoder: any graph as big-M constraints, with a binary for each open unit."""
+"""Any piecewise linear graph as big-M constraints (Tjeng, Xiao and Tedrake, 2019).
+
+A unit gets a binary variable unless the bounds on its input already fix its slope.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from lyapcert.core.arrays import Bools, Floats, Ints
-from lyapcert.core.errors import InputError
-from lyapcert.core.graph import Graph, Stage
+from lyapcert.core.graph import Graph, Stage, piecewise_linear
 from lyapcert.core.sets import Box
+from lyapcert.core.units import Sloped
 from lyapcert.encoders.milp.builder import ProgramBuilder
 
 _NOISE = 1e-12
 """A bound this close to zero, relative to the other bound, is zero up to rounding."""
+_REMEDY = (
+    "Use the default engine, the search, which takes smooth units, or `export --format vnnlib` "
+    "for another verifier."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +31,7 @@ class EncodedGraph:
         signs: For a unit without a binary, 1 if it takes its right slope and -1 if its left.
     """
 
-    graph: Graph
+    graph: Graph[Sloped]
     before: Ints
     values: Ints
     switches: Ints
@@ -37,6 +44,11 @@ class EncodedGraph:
     def sides(self, solution: Floats) -> Floats:
         """Return, for each signal, 1 if it takes its right slope in `solution`, and else -1."""
         return np.where(self.switches < 0, self.signs, 2.0 * solution[self.switches].round() - 1)
+
+
+def encodable(graph: Graph) -> Graph[Sloped]:
+    """Return `graph` if a MILP can hold it, and else refuse it by the name of a unit."""
+    return piecewise_linear(graph, "A MILP", _REMEDY)
 
 
 def add_graph(
@@ -58,10 +70,7 @@ def add_graph(
         constrained: Require every output but the first to be <= 0, as a query does. These are
             encoded first, so that a tightener can use them on the rest.
     """
-    if graph.smooth:
-        raise InputError(
-            "A MILP cannot hold tanh or sigmoid units. Use a piecewise linear network."
-        )
+    graph = encodable(graph)
     if known is None and builder.bounder is not None:
         known = builder.bounder(graph, [builder.box(x)])[0]
     before, values, switches = np.full((3, graph.signals), -1)
@@ -118,7 +127,9 @@ def _undecided(box: Box, gating: Bools) -> Bools:
     return np.where(gating, touches, crosses)
 
 
-def _bend(builder: ProgramBuilder, stage: Stage, z: Ints, switches: Ints, signs: Floats) -> Ints:
+def _bend(
+    builder: ProgramBuilder, stage: Stage[Sloped], z: Ints, switches: Ints, signs: Floats
+) -> Ints:
     """Return the values of the units, given their inputs `z`."""
     values, slopes = z.copy(), np.where(signs < 0, stage.unit.left, stage.unit.right)
     split = switches >= 0

@@ -4,14 +4,14 @@ from typing import Any
 
 from lyapcert.adapters.problem_file import build_box
 from lyapcert.analyses.export.encoding import encode_condition
-from lyapcert.inputs import BoxLike, NetworkLike, ProblemLike, load_network, load_problem
+from lyapcert.inputs import BoxLike, LyapunovLike, ProblemLike, load_lyapunov, load_problem
 from lyapcert.milp import MILP
 from lyapcert.session import session
 
 
 def encode(
     problem: ProblemLike,
-    network: NetworkLike,
+    network: LyapunovLike,
     condition: str,
     *,
     domain: str = "box",
@@ -37,7 +37,7 @@ def encode(
     """
     with session(timeout, threads) as budget:
         system = load_problem(problem)
-        lyapunov = load_network(network, system.states)
+        lyapunov = load_lyapunov(network, system)
         states = None if box is None else build_box("box", box, system.states)
         return MILP(
             *encode_condition(

@@ -14,11 +14,11 @@ from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 from lyapcert.core.result import Result, Verdict
 from lyapcert.inputs import (
-    NetworkLike,
+    LyapunovLike,
     PathLike,
     ProblemLike,
     check_outputs,
-    load_network,
+    load_lyapunov,
     load_problem,
     require_path,
 )
@@ -39,7 +39,7 @@ class Export(Result):
 @verb
 def export(
     problem: ProblemLike,
-    network: NetworkLike,
+    network: LyapunovLike,
     output: PathLike,
     *,
     format: str = "mps",
@@ -62,7 +62,7 @@ def export(
     require_path("output", output)
     with session(timeout, threads, progress) as budget:
         system = load_problem(problem)
-        lyapunov = load_network(network, system.states)
+        lyapunov = load_lyapunov(network, system)
         contents, summary = _WRITERS[format](system, lyapunov, budget, domain, bounds)
         files = {Path(output) / name: content for name, content in contents.items()}
         for other in (Path(output) / name for name in LISTS if name not in contents):

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import yaml
 
 from lyapcert import abcrown
 from tests.support.models import mlp_model
@@ -74,3 +75,13 @@ def test_the_file_runs_alone_on_the_tools_python(settings):
         answer(settings, BOX[::-1], 0.5, verify=verify, command=command, as_written=True)
         == "unsafe"
     )
+
+
+def test_the_printed_setting_finds_the_hook_from_any_root_path(settings):
+    def customized(file, name, **keywords):
+        """As the tool's own function of this name does."""
+        return runpy.run_path(str(Path("/some/root_path") / file))[name], keywords
+
+    call = yaml.safe_load(abcrown.setting())["general"]["complete_verifier"]
+    verify, keywords = eval(call, {"Customized": customized})
+    assert answer(settings, BOX, 0.25, verify=verify, **keywords) == "safe"

@@ -11,7 +11,7 @@ from lyapcert.core.builder import Builder
 from lyapcert.core.network import Network
 from lyapcert.core.sets import Box
 from lyapcert.encoders.milp.program import Status
-from lyapcert.engines.pwl.milp.solvers import solve
+from lyapcert.engines.pwl.milp.optimum import solve
 from tests.support.tangles import perceptron
 
 needs_gurobi = pytest.mark.skipif(not find_spec("gurobipy"), reason="needs gurobipy")

@@ -3,22 +3,43 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from importlib import import_module
+from types import ModuleType
 
 import numpy as np
 
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
+from lyapcert.core.errors import InputError
 from lyapcert.core.intervals import interval_bounds
 from lyapcert.core.query import Query
 from lyapcert.core.result import HIDDEN
 from lyapcert.core.sets import Box, Directions
 from lyapcert.encoders.milp.builder import ProgramBuilder
-from lyapcert.encoders.milp.graph import EncodedGraph, add_graph
-from lyapcert.encoders.milp.program import Program, Status
+from lyapcert.encoders.milp.graph import EncodedGraph, add_graph, encodable
+from lyapcert.encoders.milp.program import Program, Solution, Status, power_of_two
 from lyapcert.engines.pwl.milp.big_m import BigM, big_m
-from lyapcert.engines.pwl.milp.solvers import adapter, solve
 
+SOLVERS = ("highs", "gurobi")
 _SAMPLES = 64
+
+
+def adapter(solver: str) -> ModuleType:
+    """Import the adapter of `solver`, which has `solve` and `add_to`."""
+    if solver not in SOLVERS:
+        raise InputError(f"solver must be one of {', '.join(SOLVERS)}, not {solver!r}.")
+    return import_module(f"lyapcert.adapters.{solver}")
+
+
+def solve(program: Program, solver: str, budget: Budget) -> Solution:
+    """Solve `program` with its variables, rows and objective brought to sizes near 1."""
+    scaled, scales = program.equilibrated()
+    unit = float(power_of_two(np.abs(scaled.objective).max()))
+    found = adapter(solver).solve(replace(scaled, objective=scaled.objective / unit), budget)
+    if found.x is not None and not np.isfinite(found.x).all():
+        return Solution(Status.FAILED, "a solution that is not finite", seconds=found.seconds)
+    x = None if found.x is None else (found.x * scales).clip(program.lower, program.upper)
+    return replace(found, x=x, value=found.value * unit, bound=found.bound * unit, duals=None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +121,7 @@ def parts(queries: Sequence[Query], method: BigM, budget: Budget) -> Iterator[Pa
             for box in boxes_of(query)
         ]
         if method.bounder is not None and not budget.expired:
-            bounds = method.bounder(graph, [part.box for part in found])
+            bounds = method.bounder(encodable(graph), [part.box for part in found])
             found = [replace(part, known=b) for part, b in zip(found, bounds, strict=True)]
         yield from found
 

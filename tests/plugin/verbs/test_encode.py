@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -6,6 +8,7 @@ import lyapcert
 from lyapcert.adapters.lirpa import auto_lirpa
 from lyapcert.core.builder import affine_graph, compose
 from lyapcert.core.network import Network
+from lyapcert.inputs import load_lyapunov
 from tests.support.programs import closed_loop, halves, needs_lirpa, norm_network
 from tests.support.tangles import perceptron
 
@@ -130,3 +133,28 @@ def test_a_bounded_module_with_an_unsound_slope_is_refused():
 def test_bad_arguments_are_named(keywords, message):
     with pytest.raises(lyapcert.InputError, match=message):
         lyapcert.encode(PROBLEM, **{"network": V, "condition": "decrease", **keywords})
+
+
+def test_a_mode_of_piecewise_linear_formulas_is_encoded():
+    folding = {"dynamics": {"a": "0.5*abs(b)", "b": "max(a, 0.2*b)"}, "P": [[1, 0]]}
+    modes = [folding, {"A": 0.25 * np.eye(2), "P": [[-1, 0]]}]
+    milp = lyapcert.encode(lyapcert.Problem(time="discrete", modes=modes), V, "decrease")
+    for x, successor in [([-0.1, -1], [0.5, -0.1]), ([0.4, -1], [0.1, -0.25])]:
+        milp.program.lower[milp.variables["x"]] = milp.program.upper[milp.variables["x"]] = x
+        assert milp.solve().at.x_next == pytest.approx(successor)
+
+
+@pytest.mark.parametrize(
+    ("formula", "lyapunov", "unit"), [("0.5*sin(x)", "abs(x)", "sin"), ("0.5*x", "x*x", "square")]
+)
+def test_every_milp_route_refuses_a_smooth_problem_by_its_unit(formula, lyapunov, unit, tmp_path):
+    region = {"lower": -1, "upper": 1}
+    problem = lyapcert.Problem(time="discrete", dynamics={"x": formula}, region=region)
+    V = load_lyapunov(lyapunov, problem)
+    for route in (
+        partial(lyapcert.encode, problem, V, "positivity"),
+        partial(lyapcert.export, problem, V, tmp_path / "out"),
+        partial(lyapcert.verify, problem, V, engine="milp"),
+    ):
+        with pytest.raises(lyapcert.InputError, match=f"A MILP needs .*{unit}.*the search"):
+            route()

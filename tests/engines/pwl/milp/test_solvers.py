@@ -9,7 +9,7 @@ from lyapcert.core.sets import Box
 from lyapcert.encoders.milp.blocks import network
 from lyapcert.encoders.milp.builder import ProgramBuilder
 from lyapcert.encoders.milp.program import Status
-from lyapcert.engines.pwl.milp.solvers import solve
+from lyapcert.engines.pwl.milp.optimum import solve
 from tests.support.programs import SOLVERS, needs_gurobi, norm_network
 from tests.support.tangles import perceptron
 

@@ -53,7 +53,7 @@ def test_a_graph_without_units_gets_its_intervals():
 SNAPSHOTS = """
 import logging, sys, warnings
 import numpy as np, torch, torch._dynamo, torch.onnx.symbolic_helper as helper
-from lyapcert.adapters.lirpa import compatibility, graph_bounds
+from lyapcert.adapters.lirpa import _exporter, graph_bounds
 from tests.support.tangles import perceptron, random_box
 
 def snapshot():
@@ -62,7 +62,7 @@ def snapshot():
         dir(torch.jit), torch.clamp,
         torch.get_default_dtype(), torch.get_num_threads(), torch.get_rng_state().tolist(),
         torch._C._jit_set_profiling_mode(True), torch._C._jit_set_profiling_executor(True),
-        compatibility._exporter().export_onnx_opset_version, sys.getrecursionlimit(),
+        _exporter().export_onnx_opset_version, sys.getrecursionlimit(),
         list(warnings.filters), list(logging.root.handlers), logging.root.level,
     )
 
