@@ -20,10 +20,13 @@ from lyapcert.adapters.onnx.tape import Tape, positions
 from lyapcert.core.arrays import Ints
 from lyapcert.core.errors import InputError
 from lyapcert.core.rational import rationals
-from lyapcert.core.units import TwoSlope
+from lyapcert.core.units import Smooth, TwoSlope
 
 Form = dict[int, Fraction]
 """An affine function: the nonzero coefficient of each signal, and of `ONE`."""
+
+_SOFTPLUS_THRESHOLD = 20
+"""From here on z is within 2.1e-9 of softplus(z), closer than a runtime's tanh is to tanh."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,8 @@ def continuous_choice(tape: Tape, above: Ints, below: Ints, then: Ints, otherwis
     tape.fractions.spend(then.size)
     elements = zip(*(a.ravel().tolist() for a in (above, below, then, otherwise)), strict=True)
     choices = [expander.choice(*element) for element in elements]
+    if tape.smooth(otherwise).all() and choices == list(map(_Choice, otherwise.ravel().tolist())):
+        return otherwise
     terms = [term for choice in choices for term in choice.terms]
     counts = np.array([len(choice.terms) for choice in choices], int)
 
@@ -91,6 +96,8 @@ class _Expander:
         gap = self._form([(then, Fraction(1)), (otherwise, Fraction(-1))])
         if choice := self._continuous(otherwise, gap, test):
             return choice
+        if self._is_softplus(gap, test):
+            return _Choice(otherwise)
         if (constant := self._line(test, {})) and constant[1]:
             return _Choice(then if constant[1] > 0 else otherwise)
         raise InputError(
@@ -113,6 +120,19 @@ class _Expander:
                 return None
         jump = line[1] + sum(term.at_zero for term in terms)
         return None if jump else _Choice(base, *line, tuple(terms))
+
+    def _is_softplus(self, gap: Form, test: Form) -> bool:
+        """Whether this is torch's way to compute softplus(z): as z, where z > 20."""
+        while (slopes := self._slopes(signal := max(gap, default=ONE))) and slopes[0] == slopes[1]:
+            gap = self._expanded(gap, signal)
+        index = self._tape.stage_of(signal)
+        unit = self._tape.stages[index].unit if index >= 0 else None
+        if not isinstance(unit, Smooth) or unit.function.name != "softplus":
+            return False
+        z, rest = self._input(signal), {ref: gap[ref] for ref in gap.keys() - {signal}}
+        gain, offset = self._line(test, z) or (0, 0)
+        same = self._line(rest, z) == (-gap[signal], 0)
+        return same and gain > 0 and -offset >= _SOFTPLUS_THRESHOLD * gain
 
     def _line(self, form: Form, test: Form) -> tuple[Fraction, Fraction] | None:
         """Return (k, c) with form = k test + c, looking through linear units."""

@@ -17,6 +17,7 @@ from lyapcert.core.arrays import (
     Matrix,
     Rationals,
     dense,
+    diagonals,
     entries,
     entry_rows,
     with_entries,
@@ -24,7 +25,7 @@ from lyapcert.core.arrays import (
 from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph, Stage
 from lyapcert.core.rational import exact_bias, rationals
-from lyapcert.core.units import Smooth
+from lyapcert.core.units import Product, Smooth, TwoSlope
 
 _OPSET, _IR_VERSION = 17, 8
 _LARGEST_DENSE = 2**20
@@ -36,12 +37,13 @@ def model_from_graph(
     """Return a model from "x", of shape (N, inputs), to "y", of shape (N, outputs).
 
     In float64 it is exactly the function of `graph`. A narrower `dtype` rounds the numbers. An
-    `elementary` model has only Gemm, Add and Relu if the graph holds no fractions.
+    `elementary` model has only Gemm, Add and Relu, but for fractions, smooth units and products.
     """
     if graph.gated or graph.irrational:
-        cause = "the gates of a dV chain" if graph.gated else "the square roots of a normalisation"
+        cause = "the gates of a dV chain" if graph.gated else "irrational weights"
         raise InputError(f"{cause} have no exact form in plain ONNX operators")
-    writer = (_ElementaryWriter if elementary else _Writer)(graph, np.dtype(dtype))
+    kind = _ElementaryWriter if elementary else _StructuredWriter if graph.smooth else _Writer
+    writer = kind(graph, np.dtype(dtype))
     for stage in graph.stages:
         writer.tensors.append(writer.activation(stage, writer.affine(stage)))
     result = writer.select(graph.outputs)
@@ -115,10 +117,20 @@ class _Writer:
         return self.node("Div", total, self.store("divisor", divisors))
 
     def activation(self, stage: Stage, z: str) -> str:
-        if isinstance(stage.unit, Smooth):
-            return self.node(stage.unit.function.onnx, z)
-        left, right = stage.unit.left, stage.unit.right
-        if not stage.bends.any():
+        """Return the value of a stage, given its z."""
+        match unit := stage.unit:
+            case TwoSlope():
+                return self._sloped(unit, z)
+            case Smooth():
+                # The square is the one function that has no operator.
+                return self.node(op, z) if (op := unit.function.onnx) else self.node("Mul", z, z)
+            case Product():
+                return self.node("Mul", z, self.select(unit.factors))
+        raise TypeError(f"{type(unit).__name__} units cannot be written")
+
+    def _sloped(self, unit: TwoSlope, z: str) -> str:
+        left, right = unit.left, unit.right
+        if not unit.bends.any():
             return self._scaled(z, right)
         if (right == 1).all() and (left == left[0]).all():
             if left[0] in (0, -1):
@@ -155,6 +167,57 @@ class _Writer:
         return self.node("ReduceSum", terms, self.store("axes", [2], np.int64), keepdims=0)
 
 
+class _StructuredWriter(_Writer):
+    """Keeps a form such as |f(x) - f(0)|^2 intact when the model is read back and trained.
+
+    Constants, sums and differences are written without weights, and the layers that a graph calls
+    twice share their tensors.
+    """
+
+    def __init__(self, graph: Graph, dtype: np.dtype[Any]) -> None:
+        super().__init__(graph, dtype)
+        self._layers: dict[object, list[str]] = {}
+
+    def affine(self, stage: Stage) -> str:
+        if stage.exact:
+            return super().affine(stage)
+        if not len(stage.reads):
+            shape = self.node("Shape", "x", end=1), self.store("size", [stage.size], np.int64)
+            constant = self.store("constant", stage.bias)
+            return self.node("Expand", constant, self.node("Concat", *shape, axis=0))
+        if "weight" not in stage.origin and (total := self._without_weights(stage)):
+            if not stage.bias.any():
+                return total
+            return self.node("Add", total, self.store("bias", stage.bias))
+        if not isinstance(weight := stage.weight, np.ndarray):
+            return super().affine(stage)
+        origins = [stage.origin[name].tobytes() for name in sorted(stage.origin)]
+        key = weight.shape, weight.tobytes(), stage.bias.tobytes(), *origins
+        if key not in self._layers:
+            biased = stage.bias.any() or "bias" in stage.origin
+            self._layers[key] = [self.store("weight", weight)]
+            self._layers[key] += [self.store("bias", stage.bias)] if biased else []
+        return self.node("Gemm", self.select(stage.reads), *self._layers[key], transB=1)
+
+    def _without_weights(self, stage: Stage) -> str | None:
+        """Return the product with a weight that only adds and subtracts whole tensors, or None."""
+        if len(stage.reads) % stage.size or not np.isin(entries(stage.weight), (-1, 0, 1)).all():
+            return None
+        signs = dense(stage.weight[:1])[0, :: stage.size]
+        if stage.size == 1 < len(signs) and (signs == 1).all():
+            return self.node(
+                "ReduceSum", self.select(stage.reads), self.store("axes", [1], np.int64)
+            )
+        blocks = diagonals(np.outer(signs, np.ones(stage.size)))
+        if not signs.all() or abs(csr_array(blocks) - csr_array(stage.weight)).sum():
+            return None
+        first, *others = map(self.select, stage.reads.reshape(len(signs), -1))
+        total = first if signs[0] > 0 else self.node("Neg", first)
+        for sign, other in zip(signs[1:], others, strict=True):
+            total = self.node("Add" if sign > 0 else "Sub", total, other)
+        return total
+
+
 class _ElementaryWriter(_Writer):
     """Selections and slopes become matrices."""
 
@@ -168,15 +231,15 @@ class _ElementaryWriter(_Writer):
                 parts.append(self._layer(tensor, picks.astype(float), np.zeros(len(signals))))
         return reduce(partial(self.node, "Add"), parts)
 
-    def activation(self, stage: Stage, z: str) -> str:
-        if not stage.bends.any():
-            return self._scaled(z, stage.unit.right)
+    def _sloped(self, unit: TwoSlope, z: str) -> str:
+        if not unit.bends.any():
+            return self._scaled(z, unit.right)
         positive = self.node("Relu", z)
-        value = self._scaled(positive, stage.unit.right)
-        if not stage.unit.left.any():
+        value = self._scaled(positive, unit.right)
+        if not unit.left.any():
             return value
-        negative = self.node("Add", z, self._scaled(positive, -np.ones(stage.size)))
-        return self.node("Add", value, self._scaled(negative, stage.unit.left))
+        negative = self.node("Add", z, self._scaled(positive, -np.ones(len(unit.left))))
+        return self.node("Add", value, self._scaled(negative, unit.left))
 
     def _scaled(self, operand: str, slopes: Floats) -> str:
         return operand if (slopes == 1).all() else self._layer(operand, np.diag(slopes), 0 * slopes)

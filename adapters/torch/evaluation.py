@@ -1,17 +1,20 @@
 """Evaluating a graph in torch, differentiably in its inputs and in its parameters."""
 
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from lyapcert.core.arrays import entries, entry_rows
-from lyapcert.core.graph import Graph, Stage, piecewise_linear
-from lyapcert.core.units import Smooth, TwoSlope
+from lyapcert.core.graph import Graph, Stage
+from lyapcert.core.propagate import Domain, propagate
+from lyapcert.core.units import Gated, Product, Secant, Smooth, TwoSlope
 
-_FIELDS = ("weight", "bias", "left", "right")
+_LINEAR_SOFTPLUS = 40.0
+"""Above this, softplus(z) rounds to z even in float64."""
 
 
 class GraphModule(nn.Module):
@@ -23,6 +26,7 @@ class GraphModule(nn.Module):
 
     def __init__(self, graph: Graph) -> None:
         super().__init__()
+        self._graph = graph
         self.stages = nn.ModuleList(_StageModule(stage) for stage in graph.stages)
         self.outputs = _constant(graph.outputs)
 
@@ -33,55 +37,83 @@ class GraphModule(nn.Module):
 
     def trace(self, x: Tensor, parameters: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return every signal's input z and its value, each (signals, batch), for rows `x`."""
-        before = values = x.T
-        for stage in self.stages:
-            z, value = stage(before, values, parameters)
-            before, values = torch.cat([before, z]), torch.cat([values, value])
-        return before, values
+        modules = dict(zip(self._graph.stages, self.stages, strict=True))
+        before, values = propagate(self._graph, _TorchDomain(modules, parameters), x.T)
+        return before.tensor, values.tensor
 
     def stage_numbers(self, index: int, parameters: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the weight of a stage, as a dense matrix, and its left and right slopes."""
+        """Return the weight of a stage, as a dense matrix, and its left and right slopes.
+
+        The slopes of smooth units and products are ones.
+        """
         stage = cast(_StageModule, self.stages[index])
-        weight, _, left, right = (numbers(parameters) for numbers in stage.numbers)
+        weight = stage.weight(parameters)
         if stage.rows is not None:
             weight = weight.new_zeros(stage.shape).index_put(
                 (stage.rows, stage.columns), weight, True
             )
-        return weight.reshape(stage.shape), left, right
+        return weight.reshape(stage.shape), stage.left(parameters), stage.right(parameters)
+
+
+class _Signals:
+    """The rows that `propagate` has assigned so far, which it does in order.
+
+    They are joined and never written in place, so the module can be recorded and exported.
+    """
+
+    tensor: Tensor
+
+    def __getitem__(self, signals: np.ndarray) -> Tensor:
+        return self.tensor[torch.tensor(signals, device=self.tensor.device)]
+
+    def __setitem__(self, span: slice, rows: Tensor) -> None:
+        self.tensor = torch.cat([self.tensor, rows]) if span.start else rows
+
+
+class _TorchDomain(Domain[Any]):
+    """Tensors of shape (signals, batch). A unit's slopes are those of the latest `affine` stage."""
+
+    def __init__(self, modules: dict[Stage, Any], parameters: Tensor | None) -> None:
+        self._modules, self._parameters = modules, parameters
+
+    def allocate(self, signals: int, x: Tensor) -> _Signals:
+        return _Signals()
+
+    def affine(self, stage: Stage, operand: Tensor) -> Tensor:
+        self._stage = module = self._modules[stage]
+        weight, bias = module.weight(self._parameters), module.bias(self._parameters)[:, None]
+        if module.rows is None:
+            return torch.addmm(bias, weight.reshape(module.shape), operand)
+        terms = weight[:, None] * operand[module.columns]
+        return bias.expand(-1, operand.shape[1]).index_add(0, module.rows, terms)
+
+    def gated(self, unit: TwoSlope | Gated | Secant, z: Tensor, gate: Tensor) -> Tensor:
+        left, right = self._stage.left(self._parameters), self._stage.right(self._parameters)
+        return torch.where(gate < 0, left[:, None] * z, right[:, None] * z)
+
+    def smooth(self, unit: Smooth, z: Tensor) -> Tensor:
+        if unit.function.name == "softplus":
+            return functional.softplus(z, threshold=_LINEAR_SOFTPLUS)
+        return getattr(torch, unit.function.name)(z)
 
 
 class _StageModule(nn.Module):
+    """The numbers of one stage. `rows` and `columns` place those of a sparse weight."""
+
     def __init__(self, stage: Stage) -> None:
         super().__init__()
-        self.shape, self.smooth = stage.weight.shape, None
-        if isinstance(stage.unit, Smooth):
-            self.smooth = stage.unit.function.name
+        self.shape = stage.weight.shape
+        if isinstance(stage.unit, Smooth | Product):
             stage = replace(stage, unit=TwoSlope.identity(stage.size))
-        unit = piecewise_linear(Graph(0, (stage,), stage.reads)).stages[0].unit
-        self.gates = None if unit.gates is None else _constant(unit.gates)
-        self.numbers = nn.ModuleList(
-            _Numbers(entries(stage.numbers(name)), stage.origin.get(name)) for name in _FIELDS
+        self.weight, self.bias, self.left, self.right = (
+            _Numbers(entries(stage.numbers(name)), stage.origin.get(name))
+            for name in ("weight", "bias", "left", "right")
         )
         if isinstance(stage.weight, np.ndarray):
-            self.rows, self.reads = None, _constant(stage.reads)
+            self.rows = None
         else:
             self.rows = _constant(entry_rows(stage.weight))
             self.columns = _constant(stage.weight.indices.astype(np.int64))
-            self.reads = _constant(stage.reads[stage.weight.indices])
-
-    def forward(
-        self, before: Tensor, values: Tensor, parameters: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        weight, bias, left, right = (numbers(parameters)[:, None] for numbers in self.numbers)
-        operand = values[self.reads]
-        if self.rows is None:
-            z = torch.addmm(bias, weight.reshape(self.shape), operand)
-        else:
-            z = bias.expand(-1, operand.shape[1]).index_add(0, self.rows, weight * operand)
-        if self.smooth is not None:
-            return z, getattr(torch, self.smooth)(z)
-        side = z if self.gates is None else before[self.gates]
-        return z, torch.where(side < 0, left * z, right * z)
 
 
 class _Numbers(nn.Module):

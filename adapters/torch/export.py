@@ -45,8 +45,8 @@ def export(recording: Recording, names: Sequence[str], name: str) -> onnx.ModelP
             )
         except RuntimeError as error:
             raise InputError(
-                f"{name} uses an operation that torch cannot export. Build it from piecewise "
-                f"linear ones such as Linear, ReLU, abs and max. {str(error).splitlines()[0]}"
+                f"{name} uses an operation that torch cannot export. Build it from those that "
+                f"docs/networks.md lists. {str(error).splitlines()[0]}"
             ) from error
     model = onnx.load_from_string(file.getvalue())
     constants = map(onnx.numpy_helper.to_array, stored_tensors(model.graph).values())
@@ -71,11 +71,42 @@ class _Replay(nn.Module):
     def forward(self, *tensors: Tensor) -> Tensor:
         count = len(self.recording.inputs)
         substitutes = _WITHOUT_ATTRIBUTES if tensors[0].dtype == torch.float64 else {}
+        substitutes = substitutes | {functional.softplus: _softplus}
         return self.recording.replay(tensors[:count], tensors[count:], substitutes)
 
 
 def _leaky_relu(x: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     return torch.prelu(x, torch.tensor([negative_slope], dtype=x.dtype, device=x.device))
+
+
+def _softplus(x: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """The exporter would drop the threshold, above which torch returns x."""
+    z = x if beta == 1 else x * beta
+    value = torch.where(z > threshold, z, functional.softplus(z))
+    return value if beta == 1 else value / beta
+
+
+def _elu(x: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    return functional.elu(x) if alpha == 1 else _selu(x, alpha=alpha, scale=1.0)
+
+
+def _celu(x: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    return _selu(x, alpha=alpha, scale=1.0, divisor=alpha)
+
+
+def _selu(
+    x: Tensor,
+    inplace: bool = False,
+    alpha: float = 1.6732632423543772,
+    scale: float = 1.0507009873554805,
+    divisor: float = 1.0,
+) -> Tensor:
+    positive = x.relu()
+    return scale * (positive + alpha * (torch.exp((x - positive) / divisor) - 1))
+
+
+def _hard_sigmoid(x: Tensor, inplace: bool = False) -> Tensor:
+    return (x + 3).clamp(0, 6) / 6
 
 
 def _batch_norm(
@@ -97,5 +128,15 @@ _WITHOUT_ATTRIBUTES: dict = {
     functional.leaky_relu: _leaky_relu,
     functional.leaky_relu_: _leaky_relu,
     functional.batch_norm: _batch_norm,
+    functional.elu: _elu,
+    functional.elu_: _elu,
+    functional.celu: _celu,
+    functional.celu_: _celu,
+    torch.celu: _celu,
+    functional.selu: _selu,
+    functional.selu_: _selu,
+    torch.selu: _selu,
+    functional.hardsigmoid: _hard_sigmoid,
+    functional.hardswish: lambda x, inplace=False: x * _hard_sigmoid(x),
 }
 """ONNX holds these calls' numbers in float32 attributes, which would change a float64 module."""

@@ -8,7 +8,7 @@ from flint import arb, ctx
 
 from lyapcert.adapters.onnx.constants import WORKING_BITS, midpoint
 from lyapcert.adapters.onnx.operators.arithmetic import over, plus, raised, times
-from lyapcert.adapters.onnx.operators.kinks import extreme
+from lyapcert.adapters.onnx.operators.kinks import hard_sigmoid
 from lyapcert.adapters.onnx.pool import MINUS_ONE, ONE, ZERO
 from lyapcert.adapters.onnx.tape import Tape
 from lyapcert.adapters.onnx.values import Value
@@ -75,8 +75,8 @@ def swish(tape: Tape, x: Value, *, alpha: float = 1.0) -> Value:
 
 
 def hard_swish(tape: Tape, x: Value) -> Value:
-    line = tape.combine((_number(tape, Fraction(1, 6)), x.refs), bias=tape.pool.add(0.5))
-    return x.like(times(tape, x.refs, extreme(tape, tape.bend(line, ZERO), np.array(ONE), -1)))
+    step = hard_sigmoid(tape, x, alpha=float(np.float32(1 / 6)))
+    return x.like(times(tape, x.refs, step.refs))
 
 
 def mish(tape: Tape, x: Value) -> Value:

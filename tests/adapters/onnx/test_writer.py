@@ -12,8 +12,11 @@ from scipy.sparse import eye_array
 from lyapcert.adapters.onnx import model_from_graph, read_network
 from lyapcert.core.builder import Builder, affine_graph
 from lyapcert.core.errors import InputError
+from lyapcert.core.expressions import Expression, functions
+from lyapcert.core.functions import FUNCTIONS
 from lyapcert.core.graph import Graph
 from lyapcert.core.rational import evaluate_exactly
+from lyapcert.core.units import Gated
 from tests.support.models import random_mlp
 from tests.support.sketches import run_model
 from tests.support.tangles import tangle
@@ -62,8 +65,40 @@ def test_a_large_sparse_stage_stays_small():
     assert_written_exactly(graph)
 
 
-@pytest.mark.parametrize("change", [{"gates": np.zeros(1, int)}, {"irrational": True}])
+@pytest.mark.parametrize("change", [{"unit": Gated(*np.ones((2, 1)), [0])}, {"irrational": True}])
 def test_a_graph_with_no_exact_form_is_refused(change):
     graph = affine_graph(np.eye(1))
     with pytest.raises(InputError, match="no exact form"):
         model_from_graph(replace(graph, stages=(replace(graph.stages[0], **change),)))
+
+
+@pytest.mark.parametrize("elementary", [False, True])
+@pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
+def test_smooth_units_and_products_are_written(function, elementary):
+    builder = Builder(2)
+    x, y = (Expression.of(builder, signals) for signals in (builder.input, builder.input[::-1]))
+    graph = builder.finish(((x * x + 0.25).apply(function) * (x - y) / 3 - y).signals)
+    model, states = model_from_graph(graph, elementary=elementary), np.array([[0.5, -1], [0, 0.25]])
+    onnx.checker.check_model(model, full_check=True)
+    np.testing.assert_allclose(read_network(model).graph(states), graph(states), 1e-14)
+    (theirs,) = ReferenceEvaluator(model).run(None, {"x": states})
+    np.testing.assert_allclose(theirs, graph(states), 1e-6)
+
+
+def test_a_sum_of_squares_stays_zero_at_the_origin_when_it_is_read_back_and_trained():
+    features, builder = read_network(random_mlp([2, 4, 3], activation="Tanh")).graph, Builder(2)
+    here, there = (
+        Expression.of(builder, builder.call(features, x))
+        for x in (builder.input, builder.constant(np.zeros(2)))
+    )
+    graph = builder.finish(
+        builder.affine(functions().square(here - there).signals, np.ones((1, 3)))
+    )
+    model = model_from_graph(graph)
+    x = np.array([[0, 0], [1, -2.0]])
+    np.testing.assert_allclose(run_model(model, {"x": x})[0], graph(x), atol=1e-14)
+    network = read_network(model)
+    assert len(network.graph.stages) == len(graph.stages)
+    assert [t.shape for t in network.tensors if t.trainable] == [(4, 2), (4,), (3, 4), (3,)]
+    trained = network.with_parameters(network.parameters**3).graph(x)
+    assert trained[0] == 0 < trained[1]

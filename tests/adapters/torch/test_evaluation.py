@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -7,9 +5,10 @@ from scipy.sparse import csr_array
 
 from lyapcert.adapters.torch.evaluation import GraphModule
 from lyapcert.core.builder import Builder
+from lyapcert.core.expressions import Expression
 from lyapcert.core.functions import FUNCTIONS
 from lyapcert.core.graph import Graph, Stage
-from lyapcert.core.units import Smooth, TwoSlope
+from lyapcert.core.units import TwoSlope
 from lyapcert.encoders.transforms.tangent import call_with_tangent
 
 COUNT = 20
@@ -57,13 +56,13 @@ def test_gradients_match_finite_differences():
     assert torch.autograd.gradcheck(module, arguments)
 
 
-@pytest.mark.parametrize("smooth", ["tanh", "sigmoid"])
-def test_smooth_units_and_batch_axes_work_in_float32(smooth):
-    rng = np.random.default_rng(1)
-    graph = tunable_graph(rng)
-    graph = replace(
-        graph, stages=(replace(graph.stages[0], unit=Smooth(FUNCTIONS[smooth])), graph.stages[1])
-    )
-    x = rng.normal(size=(2, 5, 3))
+@pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
+def test_smooth_units_and_products_match_numpy_with_their_gradients(function):
+    rng, builder = np.random.default_rng(1), Builder(3)
+    y = Expression.of(builder, builder.call(tunable_graph(rng), builder.input))
+    graph = builder.finish((y * (y * y / 50 + 0.5).apply(function)).signals)
+    x, parameters = rng.normal(size=(2, 2, 3)) / 4, rng.normal(size=COUNT) / 4
     ours = GraphModule(graph).float()(torch.tensor(x).float())
-    np.testing.assert_allclose(ours, graph(x), atol=1e-5)
+    np.testing.assert_allclose(ours, graph(x), rtol=1e-3, atol=1e-5)
+    arguments = [torch.tensor(array, requires_grad=True) for array in (x, parameters)]
+    assert torch.autograd.gradcheck(GraphModule(graph), arguments, fast_mode=True)

@@ -141,6 +141,24 @@ def test_a_frozen_layer_is_not_offered_for_tuning():
     assert {t.name for t in read_module(module).tensors if t.trainable} == {"2.weight", "2.bias"}
 
 
+SMOOTH = [
+    *(torch.sin, torch.cos, torch.tan, torch.atan, torch.tanh, torch.sigmoid, torch.exp, torch.erf),
+    *(nn.Softplus(), nn.Softplus(0.3), nn.ELU(), nn.ELU(0.3, True), nn.CELU(0.7), nn.SELU()),
+    *(nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.Mish(), nn.Softsign(), nn.Hardswish()),
+    lambda z: torch.log(0.1 + z.square()) / (0.3 + z * z).sqrt() ** 3,
+    lambda z: z @ z.T * z.norm(dim=1) + (1 + z.abs()) ** 0.3,
+]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float64, 1e-12)])
+def test_smooth_functions_are_read_to_the_modules_own_precision(dtype, tolerance):
+    torch.manual_seed(0)
+    module = Custom(lambda m, x: torch.cat([f(m.a(x)) for f in SMOOTH], 1)).to(dtype)
+    graph = read_module(module, 3).graph
+    for x in torch.randn(4, 1, 3, dtype=dtype):
+        np.testing.assert_allclose(graph(x.numpy()), module(x).detach(), tolerance, tolerance)
+
+
 def test_float16_is_read_and_bfloat16_is_refused():
     module = MODULES["leaky"]().half()
     assert_same_function(read_module(module), module, 1e-2)
@@ -218,7 +236,7 @@ def into_a_constant(m, x):
         (lambda m, x: m.a(x) if x.sum() < 1e6 else m.b(x), "__bool__"),
         (lambda m, x: m.a(x) * x.max().item(), "item"),
         (lambda m, x: m.a(x).floor(), "Custom.*Floor"),
-        (lambda m, x: x * x, "Mul"),
+        (lambda m, x: F.softplus(x, threshold=10), "may jump"),
         (lambda m, x: x + torch.randn(3), "randomness"),
         (lambda m, x: torch.special.erfinv(x), "cannot export"),
         (lambda m, x: (x, x), "one tensor"),
