@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lyapcert.core.arrays import entries, entry_rows
+from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph, Stage
 from lyapcert.core.propagate import Domain, propagate
 from lyapcert.core.units import Gated, Product, Secant, Smooth, TwoSlope
@@ -44,7 +45,7 @@ class GraphModule(nn.Module):
     def stage_numbers(self, index: int, parameters: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the weight of a stage, as a dense matrix, and its left and right slopes.
 
-        The slopes of smooth units and products are ones.
+        For smooth units those are the least and the greatest slope anywhere.
         """
         stage = cast(_StageModule, self.stages[index])
         weight = stage.weight(parameters)
@@ -52,7 +53,14 @@ class GraphModule(nn.Module):
             weight = weight.new_zeros(stage.shape).index_put(
                 (stage.rows, stage.columns), weight, True
             )
-        return weight.reshape(stage.shape), stage.left(parameters), stage.right(parameters)
+        left, right = stage.left(parameters), stage.right(parameters)
+        if isinstance(unit := self._graph.stages[index].unit, Smooth | Product):
+            ends = np.array([[-np.inf], [np.inf]])
+            slopes = np.ravel(unit.function.slopes(*ends) if isinstance(unit, Smooth) else ends)
+            if not np.isfinite(slopes).all():
+                raise InputError(f"The slope of {unit} has no bound. Use ReLU, tanh or sigmoid.")
+            left, right = slopes[0] * left, slopes[1] * right
+        return weight.reshape(stage.shape), left, right
 
 
 class _Signals:

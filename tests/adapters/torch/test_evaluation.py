@@ -5,6 +5,7 @@ from scipy.sparse import csr_array
 
 from lyapcert.adapters.torch.evaluation import GraphModule
 from lyapcert.core.builder import Builder
+from lyapcert.core.errors import InputError
 from lyapcert.core.expressions import Expression
 from lyapcert.core.functions import FUNCTIONS
 from lyapcert.core.graph import Graph, Stage
@@ -66,3 +67,13 @@ def test_smooth_units_and_products_match_numpy_with_their_gradients(function):
     np.testing.assert_allclose(ours, graph(x), rtol=1e-3, atol=1e-5)
     arguments = [torch.tensor(array, requires_grad=True) for array in (x, parameters)]
     assert torch.autograd.gradcheck(GraphModule(graph), arguments, fast_mode=True)
+
+
+def test_a_smooth_stage_gives_the_range_of_its_slopes_or_is_refused():
+    builder = Builder(1)
+    y = Expression.of(builder, builder.input).apply(FUNCTIONS["sigmoid"])
+    module = GraphModule(builder.finish((y * y).signals))
+    _, least, most = module.stage_numbers(0, torch.empty(0))
+    assert -1e-9 < least <= 0 and 0.25 <= most < 0.25 + 1e-9
+    with pytest.raises(InputError, match="slope of square has no bound"):
+        module.stage_numbers(1, torch.empty(0))
