@@ -14,7 +14,7 @@ from scipy.spatial import ConvexHull, HalfspaceIntersection
 import lyapcert
 from benchmarks.timing import timed
 from lyapcert.analyses.reach.report import Reachability
-from lyapcert.analyses.reach.system import System, spread
+from lyapcert.analyses.reach.system import ReachProblem, spread
 from lyapcert.analyses.system.simulation import simulate
 from lyapcert.core.builder import Builder
 from lyapcert.core.network import Network
@@ -49,9 +49,9 @@ def integrators(axes: int, widths: tuple[int, ...], radius: float, steps: int) -
 
 def looseness(problem: lyapcert.Problem, result: Reachability) -> float:
     """The last set against 50,000 runs: area over their hull's in the plane, else box over box."""
-    system = System.of(problem)
+    system = ReachProblem.of(problem)
     starts = spread(system.initial, np.random.default_rng(1), 50_000)
-    x = simulate(system.flows, starts, system.steps, disturbance=system.disturbance).states[-1]
+    x = simulate(system.flows, starts, system.steps).states[-1]
     last, box = result.sets[-1], result.boxes[-1]
     if system.states != 2:
         return float(np.prod((box.upper - box.lower) / np.ptp(x, axis=0)))

@@ -14,7 +14,7 @@ from lyapcert.encoders.dynamics import Flow
 
 
 @dataclass(frozen=True, eq=False)
-class Hazard:
+class UnsafeSet:
     """States that are forbidden at some steps.
 
     For "avoid" they are those *in* its one set, the obstacle numbered `index`. For "goal" and
@@ -31,39 +31,30 @@ class Hazard:
         return self.condition == "avoid"
 
     def depth(self, x: Floats) -> Floats:
-        """Return how far the states (..., n) are into the hazard, in float64; negative outside."""
+        """Return how far the states (..., n) lie in this set, in float64; negative outside."""
         outside = np.min([(x @ s.P.T - s.q).max(-1, initial=-1e300) for s in self.sets], axis=0)
         return -outside if self.inside else outside
 
 
-def trajectory_query(hazard: Hazard, flows: Sequence[Flow], inputs: Box, states: int) -> Query:
-    """Return the query that holds if no trajectory through `flows` ends in `hazard`.
+def trajectory_query(unsafe: UnsafeSet, flows: Sequence[Flow], inputs: Box) -> Query:
+    """Return the query that holds if no trajectory through `flows` ends in `unsafe`.
 
-    `inputs` bounds the start and then, if it is longer, the disturbance of each step.
+    `inputs` bounds the start, and then the w of each step.
     """
     builder = Builder(len(inputs.lower))
-    x, *pushes = builder.input.reshape(-1, states)
+    sizes = [unsafe.sets[0].P.shape[1], *(len(flow.uncertainty.lower) for flow in flows)]
+    x, *uncertain = np.split(builder.input, np.cumsum(sizes)[:-1])
     guards = []
-    for step, flow in enumerate(flows):
+    for flow, w in zip(flows, uncertain, strict=True):
         guards.append(builder.call(flow.guard, x))
-        x = builder.call(flow.field, x)
-        if pushes:
-            x = builder.combine((1.0, x), (1.0, pushes[step]))
-    return Query(builder.finish(_violation(builder, hazard, x), *guards), inputs, hazard.inside)
+        x = builder.call(flow.field, np.append(x, w))
+    return Query(builder.finish(_violation(builder, unsafe, x), *guards), inputs, unsafe.inside)
 
 
-def enclosure_query(hazard: Hazard, enclosure: Polytope, extent: Box) -> Query:
-    """Return the query that holds if no state of `enclosure`, within `extent`, is in `hazard`."""
-    builder = Builder(len(extent.lower))
-    faces = builder.affine(builder.input, enclosure.P, -enclosure.q)
-    graph = builder.finish(_violation(builder, hazard, builder.input), faces)
-    return Query(graph, extent, hazard.inside)
-
-
-def _violation(builder: Builder, hazard: Hazard, x: Ints) -> Ints:
-    """Add an objective, and constraints after it, that fail on the states `x` of `hazard`."""
-    rows = [builder.affine(x, part.P, -part.q) for part in hazard.sets]
-    if not hazard.inside:
+def _violation(builder: Builder, unsafe: UnsafeSet, x: Ints) -> Ints:
+    """Add an objective, and constraints after it, that fail on the states `x` of `unsafe`."""
+    rows = [builder.affine(x, part.P, -part.q) for part in unsafe.sets]
+    if not unsafe.inside:
         return _extreme(builder, np.concatenate([_extreme(builder, r, 1.0) for r in rows]), -1.0)
     if not len(rows[0]):
         return builder.constant(np.ones(1))

@@ -5,17 +5,18 @@ from typing import Literal, get_args
 import numpy as np
 
 from lyapcert.analyses.reach.refinement import enclose
-from lyapcert.analyses.reach.report import Reachability, hazards_of, report
-from lyapcert.analyses.reach.safety import Finding, examine, narrowed
-from lyapcert.analyses.reach.stepwise import march, semidefinite_faces
-from lyapcert.analyses.reach.system import System, explore
+from lyapcert.analyses.reach.report import Reachability, report, unsafe_sets_of
+from lyapcert.analyses.reach.safety import examine, narrowed
+from lyapcert.analyses.reach.system import ReachProblem, explore
 from lyapcert.analyses.reach.templates import extent_of
 from lyapcert.analyses.system.simulation import Trajectories
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
+from lyapcert.core.intervals import interval_bounds
 from lyapcert.core.problem import Problem
 from lyapcert.core.sets import Polytope
-from lyapcert.encoders.trajectories import Hazard
+from lyapcert.core.units import Smooth
+from lyapcert.encoders.trajectories import UnsafeSet
 from lyapcert.engines.pwl.exact import OutOfReach, uncovered_state
 
 type Method = Literal["search", "sdp", "lipschitz"]
@@ -28,39 +29,57 @@ def reach(
     problem: Problem, budget: Budget, method: Method = "search", tolerance: float | None = None
 ) -> Reachability:
     """Enclose each step by `method`, and decide `avoid` and `goal` on the true dynamics."""
-    if method not in get_args(Method):
-        raise InputError(f"method must be one of {', '.join(get_args(Method))}, not {method!r}.")
-    system = System.of(problem)
+    if method not in (methods := get_args(Method.__value__)):
+        raise InputError(f"method must be one of {', '.join(methods)}, not {method!r}.")
+    system = ReachProblem.of(problem)
     runs = explore(system, budget.within(0.25 * budget.remaining))
-    hazards = hazards_of(problem)
+    unsafe_sets = unsafe_sets_of(problem)
     if not _covered(system, budget):
-        hazards.insert(0, Hazard("gap", system.domains, np.arange(system.steps)))
+        unsafe_sets.insert(0, UnsafeSet("gap", system.domains, np.arange(system.steps)))
     # The verdict matters more than the last digit of a face, so the sets leave it some time.
-    share = budget.within(0.5 * budget.remaining) if hazards else budget
+    share = budget.within(0.5 * budget.remaining) if unsafe_sets else budget
     sets = _enclose(system, runs, share, method, tolerance)
+    cause = share.reason if share.expired else _obstacle_to_bounds(system, sets)
+    findings = {}
+    for index, unsafe in enumerate(unsafe_sets):
+        # One that stays undecided must not take the time of the others.
+        own = budget.within(budget.remaining / min(len(unsafe_sets) - index, 2))
+        findings[unsafe] = examine(system, narrowed(unsafe, system, sets, own), runs, own)
+    return report(problem, method, sets, runs.states, findings, cause)
 
-    boxes = [system.initial, *map(extent_of, sets)]
 
-    def judge(hazard: Hazard) -> Finding:
-        return examine(system, narrowed(hazard, boxes), runs, budget)
-
-    return report(problem, method, sets, runs.states, hazards, judge, share)
+def _obstacle_to_bounds(system: ReachProblem, sets: list[Polytope]) -> str:
+    """Say why the step after `sets` may have no finite enclosure."""
+    box = (extent_of(sets[-1]) if sets else system.initial).times(system.uncertainty)
+    for field in (flow.field for flow in system.flows if len(sets) < system.steps):
+        z = interval_bounds(field, box).before
+        for stage, span in zip(field.stages, field.spans, strict=True):
+            ends = z.lower[span], z.upper[span]
+            if isinstance(unit := stage.unit, Smooth) and not unit.function.defined(*ends).all():
+                return f"the {unit} may be undefined on the set of step {len(sets)}"
+    return "the bounds overflowed"
 
 
 def _enclose(
-    system: System, runs: Trajectories, budget: Budget, method: Method, tolerance: float | None
+    system: ReachProblem,
+    runs: Trajectories,
+    budget: Budget,
+    method: Method,
+    tolerance: float | None,
 ) -> list[Polytope]:
     if method == "search":
         return enclose(system, runs, budget, tolerance)
+    # Not at the top: these methods load the SDP solvers.
+    from lyapcert.analyses.reach.stepwise import network_faces, semidefinite_faces, step_by_step
+
     if method == "sdp":
-        return march(system, runs.states, semidefinite_faces(system, budget), budget)
-    from lyapcert.analyses.reach.lipschitz_faces import network_faces
+        faces = semidefinite_faces(system, budget)
+    else:
+        faces = network_faces(system, tolerance or system.default_tolerance, budget)
+    return step_by_step(system, runs.states, faces, budget)
 
-    faces = network_faces(system, tolerance or system.default_tolerance, budget)
-    return march(system, runs.states, faces, budget)
 
-
-def _covered(system: System, budget: Budget) -> bool:
+def _covered(system: ReachProblem, budget: Budget) -> bool:
     """Whether the modes are quickly shown to cover every state, reachable or not."""
     if any(not len(domain.q) for domain in system.domains):
         return True

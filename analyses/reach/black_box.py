@@ -6,14 +6,12 @@ from functools import partial
 
 import numpy as np
 
-from lyapcert.analyses.reach.frames import Frame
-from lyapcert.analyses.reach.lipschitz_faces import Sampled, branch_and_bound
-from lyapcert.analyses.reach.report import Reachability, hazards_of, report
-from lyapcert.analyses.reach.safety import Finding
-from lyapcert.analyses.reach.stepwise import march
-from lyapcert.analyses.reach.system import System, random_inputs
-from lyapcert.analyses.reach.templates import extent_of
-from lyapcert.analyses.reach.witnesses import Violation, suspects
+from lyapcert.analyses.reach.report import Reachability, report, unsafe_sets_of
+from lyapcert.analyses.reach.safety import Finding, narrowed
+from lyapcert.analyses.reach.stepwise import Sampled, branch_and_bound, step_by_step
+from lyapcert.analyses.reach.system import ReachProblem, random_inputs
+from lyapcert.analyses.reach.templates import RotatedBox
+from lyapcert.analyses.reach.witnesses import UnsafeTrajectory, suspects
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
@@ -21,8 +19,8 @@ from lyapcert.core.problem import Problem
 from lyapcert.core.rational import rationals
 from lyapcert.core.result import Verdict
 from lyapcert.core.rounding import FLOOR, growth, orthogonality_error
-from lyapcert.core.sets import Polytope
-from lyapcert.encoders.trajectories import Hazard, enclosure_query
+from lyapcert.encoders.dynamics import disturbed_states
+from lyapcert.encoders.trajectories import UnsafeSet
 from lyapcert.engines.bounds.zonotopes import Zonotopes
 
 
@@ -70,73 +68,63 @@ def reach_black_box(
     box: BlackBox, problem: Problem, budget: Budget, tolerance: float | None = None
 ) -> Reachability:
     """Answer the question of `problem` for the dynamics `box`, in place of its own."""
-    system = System.of(problem)
+    system = ReachProblem.of(problem)
     states, images = _simulate(box, system, budget)
 
-    def bound(frame: Frame, directions: Floats) -> Floats:
-        stretch = (1 + growth(system.states)) * (1 + orthogonality_error(frame.axes))
+    def bound(rotated: RotatedBox, directions: Floats) -> Floats:
+        stretch = (1 + growth(system.states)) * (1 + orthogonality_error(rotated.axes))
         constants = box.constant * np.linalg.norm(directions, axis=1) * stretch
         partials = np.outer(constants, np.ones(system.states))
-        function = Sampled(partial(box.values, frame.axes), constants, partials)
-        cut, accuracy = frame.pulled_back(frame.within), tolerance or system.default_tolerance
-        return branch_and_bound(function, directions, frame.box, cut, accuracy, budget)
+        function = Sampled(partial(box.values, rotated.axes), constants, partials)
+        cut, accuracy = rotated.pulled_back(rotated.within), tolerance or system.default_tolerance
+        return branch_and_bound(function, directions, rotated.box, cut, accuracy, budget)
 
-    sets = march(system, states, bound, budget)
+    sets = step_by_step(system, states, bound, budget)
 
-    def judge(hazard: Hazard) -> Finding:
-        if violation := _confirm(system, hazard, states, images):
+    def judge(unsafe: UnsafeSet) -> Finding:
+        if not len(unsafe.steps):
+            return Finding(Verdict.PROVED)
+        if violation := _confirm(system, unsafe, states, images):
             return Finding(Verdict.REFUTED, violation)
-        return _separate(hazard, [system.initial.polytope, *sets], budget)
+        reason = f"no set rules it out at step {unsafe.steps[0]}, yet no simulation fails there"
+        return Finding(Verdict.UNKNOWN, reason=reason)
 
-    result = report(problem, "lipschitz", sets, states, hazards_of(problem), judge, budget)
+    unsafe_sets = [narrowed(part, system, sets, budget) for part in unsafe_sets_of(problem)]
+    findings = {part: judge(part) for part in unsafe_sets}
+    cause = budget.reason if budget.expired else "the bounds overflowed"
+    result = report(problem, "lipschitz", sets, states, findings, cause)
     if result.verdict != Verdict.PROVED:
         return result
     caveat = f" This rests on the stated Lipschitz constant, {box.constant}."
     return replace(result, summary=result.summary + caveat)
 
 
-def _simulate(box: BlackBox, system: System, budget: Budget) -> tuple[Floats, Floats]:
+def _simulate(box: BlackBox, system: ReachProblem, budget: Budget) -> tuple[Floats, Floats]:
     """Return random runs, and the successor of each state before its disturbance."""
-    starts, pushes = random_inputs(system, np.random.default_rng(0))
-    if system.disturbance is not None:
-        # A disturbance on a face of its box could leave it when the sum is rounded.
-        pushes += 1e-6 * (system.disturbance.centre - pushes)
+    starts, w = random_inputs(system, np.random.default_rng(0))
+    # A disturbance on a face of its box could leave it when the sum is rounded.
+    pushes = system.disturbances_in(w + 1e-6 * (system.uncertainty.centre - w))
     states = np.full((system.steps + 1, *starts.shape), np.nan)
-    images, states[0] = np.empty_like(pushes), starts
+    images, states[0] = np.empty_like(states[1:]), starts
     for step in range(system.steps):
         if budget.expired:
             break
         images[step] = box(states[step])
         box.check_constant(states[step], images[step])
-        states[step + 1] = images[step] + pushes[step]
+        states[step + 1] = images[step] + (0 if pushes is None else pushes[step])
     return states, images
 
 
-def _confirm(system: System, hazard: Hazard, states: Floats, images: Floats) -> Violation | None:
+def _confirm(
+    system: ReachProblem, unsafe: UnsafeSet, states: Floats, images: Floats
+) -> UnsafeTrajectory | None:
     """Return a run whose disturbances are allowed and whose last state is forbidden, exactly."""
-    for step, run in suspects(hazard, states):
+    for step, run in suspects(unsafe, states):
         path = rationals(states[: step + 1, run])
-        pushes = None
-        if (box := system.disturbance) is not None:
-            pushes = path[1:] - rationals(images[:step, run])
-            if not box.contains(pushes).all():
-                continue
-        (target,) = hazard.sets
-        if (rationals(target.P).dot(path[-1]) <= target.q).all() == hazard.inside:
-            return Violation.of(hazard, path, [0] * step, pushes)
+        w = (path[1:] - rationals(images[:step, run]))[:, disturbed_states(system.problem)]
+        if not system.uncertainty.contains(w).all():
+            continue
+        (target,) = unsafe.sets
+        if (rationals(target.P).dot(path[-1]) <= target.q).all() == unsafe.inside:
+            return UnsafeTrajectory.of(system, unsafe, path, [0] * step, w)
     return None
-
-
-def _separate(hazard: Hazard, sets: list[Polytope], budget: Budget) -> Finding:
-    """Decide whether the `sets` of steps 0, 1 and so on all stay out of `hazard`."""
-    from lyapcert.engines.search import decide
-
-    if hazard.steps[-1] >= len(sets):
-        return Finding(Verdict.UNKNOWN, reason=f"step {len(sets)} was not enclosed")
-    queries = [enclosure_query(hazard, sets[k], extent_of(sets[k])) for k in hazard.steps]
-    decision = decide(queries, budget)
-    if decision.witness is not None:
-        step = hazard.steps[decision.index or 0]
-        reason = f"the set of step {step} fails it, but no simulated trajectory does"
-        return Finding(Verdict.UNKNOWN, reason=reason)
-    return Finding(decision.verdict, reason=decision.reason)

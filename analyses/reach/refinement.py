@@ -10,10 +10,9 @@ from itertools import takewhile
 
 import numpy as np
 
-from lyapcert.analyses.reach.cells import ROUND_COST, Cells, batches, cell_cost, travel
-from lyapcert.analyses.reach.frames import Frame
-from lyapcert.analyses.reach.system import System
-from lyapcert.analyses.reach.templates import attained, slabs, template, widths
+from lyapcert.analyses.reach.cells import Cells, batches, enclose_cells, round_cost
+from lyapcert.analyses.reach.system import ReachProblem
+from lyapcert.analyses.reach.templates import RotatedBox, attained, slabs, template, widths
 from lyapcert.analyses.system.simulation import Trajectories
 from lyapcert.core.arrays import Bools, Floats, Ints
 from lyapcert.core.budget import Budget
@@ -34,11 +33,11 @@ class _Frontier:
     cells: Cells
     supports: Floats
     axis: Ints
-    fork: Ints
+    ambiguous: Ints
 
     def __getitem__(self, index: Bools | Ints) -> _Frontier:
         return _Frontier(
-            self.cells[index], self.supports[index], self.axis[index], self.fork[index]
+            self.cells[index], self.supports[index], self.axis[index], self.ambiguous[index]
         )
 
     def __add__(self, other: _Frontier) -> _Frontier:
@@ -46,13 +45,15 @@ class _Frontier:
             self.cells + other.cells,
             np.concatenate([self.supports, other.supports]),
             np.concatenate([self.axis, other.axis]),
-            np.concatenate([self.fork, other.fork]),
+            np.concatenate([self.ambiguous, other.ambiguous]),
         )
 
     def worst(self, reached: Floats, states: int) -> tuple[Floats, Ints]:
         """Return each cell's largest overshoot that a split could lessen, and its step."""
         excess = ((self.supports - reached) / widths(reached, states)).max(2)
-        helps = (self.supports[:, :, 0] > -np.inf) & self.cells.splittable(self.axis, self.fork)
+        helps = (self.supports[:, :, 0] > -np.inf) & self.cells.splittable(
+            self.axis, self.ambiguous
+        )
         excess = np.where(helps, np.nan_to_num(excess, nan=np.inf), 0.0)
         return excess.max(1), excess.argmax(1)
 
@@ -76,30 +77,30 @@ class _Faces:
                 break
         return cls(directions, reached)
 
-    def bound(self, system: System, cells: Cells, known: Floats, budget: Budget) -> _Frontier:
+    def bound(self, system: ReachProblem, cells: Cells, known: Floats, budget: Budget) -> _Frontier:
         """Tighten the `known` supports of `cells`, as far as the budget allows."""
-        axis, fork = np.full((2, len(cells), system.steps), -1)
+        axis, ambiguous = np.full((2, len(cells), system.steps), -1)
         for batch in batches(system, len(cells)):
-            strides = travel(system, cells[batch])
-            next(strides)
-            for step, stride in enumerate(strides):
-                image = stride.states.mapped(self.directions[step])
-                least, most = image.range
-                supports = np.where(stride.alive, np.vstack([most, -least]), -np.inf)
+            steps = enclose_cells(system, cells[batch])
+            next(steps)
+            for step, now in enumerate(steps):
+                along = now.states.mapped(self.directions[step])
+                least, most = along.range
+                supports = np.where(now.alive, np.vstack([most, -least]), -np.inf)
                 known[batch, step] = np.minimum(known[batch, step], supports.T)
-                axis[batch, step], fork[batch, step] = stride.axis, stride.fork
+                axis[batch, step], ambiguous[batch, step] = now.axis, now.ambiguous
                 # At the best corner of a cell, only the other generators can pull a state back.
-                spanned = np.abs(image.terms[:, 1 : 1 + stride.watched]).sum(1)
-                sure = supports - np.tile(2 * (image.radius - spanned), (2, 1))
-                best = np.fmax.reduce(sure[:, stride.certain], axis=1, initial=-np.inf)
+                spanned = np.abs(along.terms[:, 1 : 1 + now.tracked]).sum(1)
+                sure = supports - np.tile(2 * (along.radius - spanned), (2, 1))
+                best = np.fmax.reduce(sure[:, now.certain], axis=1, initial=-np.inf)
                 self.attained[step] = np.fmax(self.attained[step], best)
                 if budget.expired:
-                    return _Frontier(cells, known, axis, fork)
-        return _Frontier(cells, known, axis, fork)
+                    return _Frontier(cells, known, axis, ambiguous)
+        return _Frontier(cells, known, axis, ambiguous)
 
 
 def enclose(
-    system: System, runs: Trajectories, budget: Budget, tolerance: float | None
+    system: ReachProblem, runs: Trajectories, budget: Budget, tolerance: float | None
 ) -> list[Polytope]:
     """Return a polytope for each step, with faces within `tolerance` of the set's width if it can.
 
@@ -118,7 +119,9 @@ def enclose(
     return [slabs(*pair) for pair in zip(faces.directions, finite, strict=False)]
 
 
-def _relay(system: System, faces: _Faces, supports: Floats, length: int, budget: Budget) -> None:
+def _relay(
+    system: ReachProblem, faces: _Faces, supports: Floats, length: int, budget: Budget
+) -> None:
     """Tighten `supports` in legs of `length` steps, each starting from the set before it.
 
     This forgets how the states of a set came about, but keeps the cells few where disturbances or
@@ -128,19 +131,22 @@ def _relay(system: System, faces: _Faces, supports: Floats, length: int, budget:
         if budget.expired or not np.isfinite(supports[first - 1]).all():
             return
         span = slice(first, first + length)
-        entry = Frame.around(faces.directions[first - 1], supports[first - 1])
+        entry = RotatedBox.around(faces.directions[first - 1], supports[first - 1])
         leg = replace(system, initial=entry.box, steps=len(supports[span]), entry=entry)
         own = _Faces(faces.directions[span], faces.attained[span].copy())
         work = _DEFAULT_WORK * leg.steps / system.steps
         supports[span] = np.minimum(supports[span], _refine(leg, own, _LEG_TOLERANCE, work, budget))
 
 
-def _refine(system: System, faces: _Faces, tolerance: float, work: float, budget: Budget) -> Floats:
+def _refine(
+    system: ReachProblem, faces: _Faces, tolerance: float, work: float, budget: Budget
+) -> Floats:
     """Return the proved (steps, faces) supports."""
-    allowance = work / cell_cost(system)
+    overhead = round_cost(system, 0)
+    each = round_cost(system, 1) - overhead
     settled = np.full(faces.attained.shape, -np.inf)
     frontier = faces.bound(system, Cells.root(system), -settled[None], budget)
-    while allowance > 0 and frontier.supports.size < _STORED_NUMBERS and not budget.expired:
+    while work > 0 and frontier.supports.size < _STORED_NUMBERS and not budget.expired:
         worst, steps = frontier.worst(faces.attained, system.states)
         loose = worst > tolerance
         if not loose.any():
@@ -148,13 +154,13 @@ def _refine(system: System, faces: _Faces, tolerance: float, work: float, budget
         settled = np.maximum(settled, frontier.supports[~loose].max(0, initial=-np.inf))
         order = np.argsort(-worst)[: loose.sum()]
         budget.progress(f"{len(order)} cells reach up to {worst.max():.2%} beyond known states")
-        count = int(min(max(_SMALLEST_ROUND, len(order) // 4), allowance // 2 + 1))
+        count = int(min(max(_SMALLEST_ROUND, len(order) // 4), work / each / 2 + 1))
         chosen = order[:count]
         at = chosen, steps[chosen]
         parts, parents = frontier.cells[chosen].split(
-            frontier.axis[at], frontier.fork[at], len(system.flows)
+            frontier.axis[at], frontier.ambiguous[at], len(system.flows)
         )
         known = frontier.supports[chosen[parents]]
         frontier = frontier[order[count:]] + faces.bound(system, parts, known, budget)
-        allowance -= len(parts) + ROUND_COST
+        work -= overhead + each * len(parts)
     return np.maximum(settled, frontier.supports.max(0, initial=-np.inf))

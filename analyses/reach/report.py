@@ -1,23 +1,28 @@
 """The result of a reachability analysis, and its wording."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from lyapcert.analyses.reach.safety import Finding
 from lyapcert.analyses.reach.templates import extent_of
-from lyapcert.analyses.reach.witnesses import Violation
+from lyapcert.analyses.reach.witnesses import UnsafeTrajectory
 from lyapcert.core.arrays import Floats
-from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
 from lyapcert.core.problem import Problem
 from lyapcert.core.result import HIDDEN, Result, Verdict
 from lyapcert.core.sets import Box, Polytope
-from lyapcert.encoders.trajectories import Hazard
+from lyapcert.encoders.trajectories import UnsafeSet
 
 _SHOWN_RUNS = 400
 _SHOWN_STATES = 12
+_SEVERITY = (Verdict.REFUTED, Verdict.UNKNOWN, Verdict.PROVED)
+_CLAIMS = {
+    "gap": "the modes cover every reachable state",
+    "avoid": "every trajectory stays out of every obstacle",
+    "goal": "every trajectory ends in the goal",
+}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -27,23 +32,26 @@ class Reachability(Result):
     Attributes:
         sets: A proved enclosure of each step from 1. Only an unknown or refuted verdict has fewer.
         boxes: The extent of each set along the coordinates.
+        avoid, goal: The verdict on each alone, if the problem has it.
         simulations: (steps + 1, runs, n) random trajectories, for comparison.
     """
 
     method: str
     sets: tuple[Polytope, ...]
     boxes: tuple[Box, ...]
-    counterexample: Violation | None = None
+    avoid: Verdict | None = None
+    goal: Verdict | None = None
+    counterexample: UnsafeTrajectory | None = None
     simulations: Floats = field(metadata=HIDDEN, repr=False)
 
 
-def hazards_of(problem: Problem) -> list[Hazard]:
+def unsafe_sets_of(problem: Problem) -> list[UnsafeSet]:
     """Return the obstacles, which count from step 0, and the goal."""
     steps = np.arange((problem.steps or 0) + 1)
-    hazards = [Hazard("avoid", (part,), steps, i) for i, part in enumerate(problem.avoid)]
+    unsafe_sets = [UnsafeSet("avoid", (part,), steps, i) for i, part in enumerate(problem.avoid)]
     if problem.goal is not None and len(problem.goal.q):
-        hazards.append(Hazard("goal", (problem.goal,), steps[-1:]))
-    return hazards
+        unsafe_sets.append(UnsafeSet("goal", (problem.goal,), steps[-1:]))
+    return unsafe_sets
 
 
 def report(
@@ -51,72 +59,84 @@ def report(
     method: str,
     sets: list[Polytope],
     clouds: Floats,
-    hazards: Sequence[Hazard],
-    judge: Callable[[Hazard], Finding],
-    budget: Budget,
+    findings: Mapping[UnsafeSet, Finding],
+    cause: str,
 ) -> Reachability:
-    """Judge each hazard until one is met, and word the verdict. Reaching a gap is bad input."""
+    """Word the verdict. Reaching a state in no mode is bad input.
+
+    Args:
+        cause: Why steps are missing from `sets`, if any are.
+    """
     boxes = tuple(extent_of(polytope) for polytope in sets)
-    doubts, violation = [], None
-    for hazard in hazards:
-        finding = judge(hazard)
-        if (violation := finding.violation) is not None:
-            break
-        if finding.verdict != Verdict.PROVED:
-            doubts.append(f"it is open whether {_claim(hazard)}, as {finding.reason}")
-    if len(sets) < len(clouds) - 1:
-        cause = budget.reason if budget.expired else "the bounds overflowed"
-        doubts.append(f"only {len(sets)} of {problem.steps} steps were enclosed, as {cause}")
-    advice = None
-    if violation is not None:
-        verdict, summary = Verdict.REFUTED, _failure(problem, violation)
-    elif doubts:
-        verdict, summary = Verdict.UNKNOWN, "; ".join(doubts) + "."
-        advice = "Try a longer timeout, fewer steps or a smaller initial set."
-    else:
-        verdict, summary = Verdict.PROVED, _success(problem, boxes)
+    groups = {
+        condition: [
+            finding for unsafe, finding in findings.items() if unsafe.condition == condition
+        ]
+        for condition in _CLAIMS
+    }
+    worst = {condition: _worst(group) for condition, group in groups.items() if group}
+    whole = Finding(Verdict.PROVED if len(sets) == problem.steps else Verdict.UNKNOWN)
+    decisive = _worst([*worst.values(), whole])
+    parts = [(f.verdict, _sentence(problem, c, f, findings)) for c, f in worst.items()]
+    parts.append((whole.verdict, _enclosure(problem, boxes, cause)))
+    lines = [line for _, line in sorted(parts, key=lambda part: _SEVERITY.index(part[0]))]
+    if not problem.avoid and problem.goal is None:
+        lines.append("The problem has no `avoid` and no `goal`, so this says nothing about safety.")
+    unknown = decisive.verdict == Verdict.UNKNOWN
+    verdicts = {condition: finding.verdict for condition, finding in worst.items()}
     return Reachability(
-        verdict=verdict,
-        summary=summary,
-        advice=advice,
+        verdict=decisive.verdict,
+        summary="\n".join(lines),
+        advice="Try a longer timeout, a smaller tolerance or initial set, or fewer steps."
+        if unknown
+        else None,
         method=method,
         sets=tuple(sets),
         boxes=boxes,
-        counterexample=violation,
+        avoid=verdicts.get("avoid"),
+        goal=verdicts.get("goal", problem.goal and Verdict.PROVED),
+        counterexample=decisive.violation,
         simulations=clouds[:, :_SHOWN_RUNS].copy(),
     )
 
 
-def _claim(hazard: Hazard) -> str:
-    return {
-        "avoid": f"every trajectory stays out of avoid[{hazard.index}]",
-        "goal": "every trajectory ends in the goal",
-        "gap": "the modes cover every reachable state",
-    }[hazard.condition]
+def _worst(findings: Sequence[Finding]) -> Finding:
+    return min(findings, key=lambda finding: _SEVERITY.index(finding.verdict))
 
 
-def _success(problem: Problem, boxes: tuple[Box, ...]) -> str:
-    claims = [f"stays in the sets of steps 1 to {len(boxes)}"]
-    claims += ["avoids every obstacle"] * bool(problem.avoid)
-    claims += ["ends in the goal"] * (problem.goal is not None)
-    claim = " and ".join(filter(None, [", ".join(claims[:-1]), claims[-1]]))
+def _sentence(
+    problem: Problem, condition: str, finding: Finding, findings: Mapping[UnsafeSet, Finding]
+) -> str:
+    if finding.violation is not None:
+        return _failure(problem, finding.violation)
+    if finding.verdict == Verdict.PROVED:
+        return f"It is proved that {_CLAIMS[condition]}."
+    index = next(unsafe.index for unsafe in findings if findings[unsafe] is finding)
+    claim = _CLAIMS[condition].replace("every obstacle", f"avoid[{index}]")
+    return f"It is open whether {claim}, as {finding.reason}."
+
+
+def _enclosure(problem: Problem, boxes: tuple[Box, ...], cause: str) -> str:
+    if len(boxes) != problem.steps:
+        return f"Only {len(boxes)} of {problem.steps} steps were enclosed, as {cause}."
     ends = zip(boxes[-1].lower[:_SHOWN_STATES], boxes[-1].upper, strict=False)
     ranges = [f"[{lower:.6g}, {upper:.6g}]" for lower, upper in ends]
     ranges += ["..."] * (problem.states > _SHOWN_STATES)
     return (
-        f"every trajectory from the initial set {claim}. "
-        f"The last set spans about {' x '.join(ranges)}."
+        f"The sets of steps 1 to {len(boxes)} enclose every trajectory from the initial set. "
+        f"The last one spans about {' x '.join(ranges)}."
     )
 
 
-def _failure(problem: Problem, violation: Violation) -> str:
+def _failure(problem: Problem, violation: UnsafeTrajectory) -> str:
     start, end = (", ".join(f"{v:.6g}" for v in x) for x in violation.states[[0, -1]])
-    where = f"the trajectory from ({start}) is at ({end}) at step {violation.step}"
+    where = f"trajectory from ({start}) is at ({end}) at step {violation.step}"
     if violation.condition == "gap":
         raise InputError(
-            f"{problem.name}: the modes do not cover the reachable states: {where}, where no mode "
-            "acts. Widen a mode's P and q, or add a mode."
+            f"{problem.name}: the modes do not cover the reachable states: the {where}, where no "
+            "mode acts. Widen a mode's P and q, or add a mode."
         )
     place = "outside the goal" if violation.obstacle is None else f"in avoid[{violation.obstacle}]"
     check = "in exact arithmetic" if violation.exact else "with its rounding errors bounded"
-    return f"{where}, {place}. This was checked {check}."
+    given = ", under the uncertain values in `counterexample`" if problem.uncertain else ""
+    return f"The {where}, {place}{given}. This was checked {check}."

@@ -4,38 +4,40 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lyapcert.analyses.reach.frames import Frame
+from lyapcert.analyses.reach.templates import RotatedBox
 from lyapcert.analyses.system.simulation import Trajectories, simulate
 from lyapcert.core.arrays import Floats
+from lyapcert.core.balls import evaluate_in_balls
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
 from lyapcert.core.problem import Problem
 from lyapcert.core.sets import Box, Polytope
-from lyapcert.encoders.dynamics import Flow, closed_loop
+from lyapcert.encoders.dynamics import Flow, closed_loop, disturbed_states
 
 LARGEST_SIZE = 10_000_000
 """The most that steps * states**2 may be: the sets hold about six times as many numbers."""
 
 _SIMULATED_NUMBERS = 4_000_000
-_STRETCH = 64
+_MOST_RUNS = 2000
+_STEPS_BETWEEN_POLLS = 64
 
 
 @dataclass(frozen=True, eq=False)
-class System:
-    """x' = field(x) + w, under any flow whose domain holds x, for any w in `disturbance`.
+class ReachProblem:
+    """x' = field(x, w), under any flow whose domain holds x, for any w in `uncertainty`.
 
-    For a later leg of a run, the starts are those of the frame `entry`, whose box is `initial`.
+    For a later segment of the horizon, the starts are those of `entry`, whose box is `initial`.
     """
 
+    problem: Problem
     flows: tuple[Flow, ...]
     domains: tuple[Polytope, ...]
     initial: Box
     steps: int
-    disturbance: Box | None
-    entry: Frame | None = None
+    entry: RotatedBox | None = None
 
     @classmethod
-    def of(cls, problem: Problem) -> System:
+    def of(cls, problem: Problem) -> ReachProblem:
         """Raise InputError unless `problem` asks a reachability question."""
         if not problem.discrete:
             raise InputError(
@@ -52,10 +54,12 @@ class System:
                 f"{problem.name}: with {problem.states} states, reach takes at most "
                 f"{LARGEST_SIZE // problem.states**2:,} steps. Lower `steps`."
             )
-        everywhere = Polytope(np.empty((0, problem.states)), np.empty(0))
-        domains = tuple(mode.domain for mode in problem.modes) or (everywhere,)
-        flows = closed_loop(problem.nominal)
-        return cls(flows, domains, problem.initial, problem.steps, problem.disturbance)
+        domains = tuple(domain for _, domain in problem.plants)
+        return cls(problem, closed_loop(problem), domains, problem.initial, problem.steps)
+
+    @property
+    def uncertainty(self) -> Box:
+        return self.flows[0].uncertainty
 
     @property
     def states(self) -> int:
@@ -67,9 +71,21 @@ class System:
         return 0.01 / self.states
 
     def inputs(self, steps: int) -> Box:
-        """Return a new box of the start, followed by any disturbances of the first `steps`."""
-        boxes = [self.initial] + ([] if self.disturbance is None else [self.disturbance] * steps)
+        """Return a new box of the start, followed by the w of each of the first `steps`."""
+        boxes = [self.initial] + [self.uncertainty] * steps
         return Box(*np.hstack([(box.lower, box.upper) for box in boxes]))
+
+    def w_in(self, inputs: np.ndarray, steps: int) -> np.ndarray:
+        """Return the (steps, k) w in a point of `inputs`."""
+        return inputs[self.states :].reshape(steps, len(self.uncertainty.lower))
+
+    def disturbances_in(self, w: np.ndarray) -> np.ndarray | None:
+        """Return what `w` adds to each state, if the problem has a disturbance."""
+        if self.problem.disturbance is None:
+            return None
+        added = np.zeros((*w.shape[:-1], self.states), w.dtype)
+        added[..., disturbed_states(self.problem)] = w[..., len(self.problem.range_names) :]
+        return added
 
 
 def spread(box: Box, rng: np.random.Generator, *shape: int) -> Floats:
@@ -79,30 +95,42 @@ def spread(box: Box, rng: np.random.Generator, *shape: int) -> Floats:
     return ((1 - share) * box.lower + share * box.upper).clip(box.lower, box.upper)
 
 
-def random_inputs(system: System, rng: np.random.Generator) -> tuple[Floats, Floats]:
-    """Return (runs, n) starts and (steps, runs, n) disturbances, some held for long stretches."""
-    steps, size = system.steps, system.states
-    runs = int(np.clip(_SIMULATED_NUMBERS // (steps * size), 4, 2000))
+def random_inputs(system: ReachProblem, rng: np.random.Generator) -> tuple[Floats, Floats]:
+    """Return (runs, n) starts and (steps, runs, k) w, some of it held for long stretches."""
+    steps, box = system.steps, system.uncertainty
+    numbers = steps * max(system.states, len(box.lower))
+    runs = int(np.clip(_SIMULATED_NUMBERS // numbers, 4, _MOST_RUNS))
     starts = spread(system.initial, rng, runs)
-    if system.disturbance is None:
-        return starts, np.zeros((steps, runs, size))
-    changes = rng.random((steps, runs)) < rng.choice([1.0, 0.2], runs)
+    starts[-1] = system.initial.centre.clip(system.initial.lower, system.initial.upper)
+    changes = rng.random((steps, runs)) < rng.choice([1.0, 0.2, 0.01], runs)
     latest = np.maximum.accumulate(changes * np.arange(steps)[:, None])
-    return starts, spread(system.disturbance, rng, steps, runs)[latest, np.arange(runs)]
+    return starts, spread(box, rng, steps, runs)[latest, np.arange(runs)]
 
 
-def explore(system: System, budget: Budget) -> Trajectories:
-    """Simulate random runs. They are NaN from where the budget ends."""
+def explore(system: ReachProblem, budget: Budget) -> Trajectories:
+    """Simulate random runs. They are NaN from where the budget ends.
+
+    Raise `Undefined` if one of them meets a state at which the system has no value.
+    """
     rng = np.random.default_rng(0)
-    starts, pushes = random_inputs(system, rng)
+    starts, w = random_inputs(system, rng)
     states = np.full((system.steps + 1, *starts.shape), np.nan)
-    modes = np.full(pushes.shape[:2], -1)
+    modes = np.full(w.shape[:2], -1)
     states[0] = starts
-    for first in range(0, system.steps, _STRETCH):
-        span = slice(first, first + _STRETCH)
-        count = len(pushes[span])
-        part = simulate(system.flows, states[first], count, disturbance=pushes[span], seed=rng)
+    for first in range(0, system.steps, _STEPS_BETWEEN_POLLS):
+        span = slice(first, first + _STEPS_BETWEEN_POLLS)
+        part = simulate(system.flows, states[first], len(w[span]), w=w[span], seed=rng)
         states[1:][span], modes[span] = part.states[1:], part.modes
+        _refuse_undefined(system, part)
         if budget.expired:
             break
-    return Trajectories(states, modes, pushes)
+    return Trajectories(states, modes, w)
+
+
+def _refuse_undefined(system: ReachProblem, runs: Trajectories) -> None:
+    ended = (runs.modes < 0) & np.isfinite(runs.states[:-1]).all(-1)
+    for step, run in np.argwhere(ended)[:1]:
+        x = runs.states[step, run]
+        for flow, domain in zip(system.flows, system.domains, strict=True):
+            if flow.field.smooth and domain.contains(x):
+                evaluate_in_balls(flow.at(runs.w[step, run]).field, x)

@@ -1,23 +1,27 @@
-"""Batches of zonotopes, carried through a graph with their rounding errors.
+"""Batches of zonotopes, carried through a graph with their rounding errors: affine arithmetic.
 
 Member b of a batch encloses the vectors
 
     terms[:, 0, b] + terms[:, 1:, b] @ e + s,    |e| <= 1,  |s| <= slack[:, b].
 
 A generator keeps its meaning from one call to the next, so errors that cancel in a feedback loop
-cancel here too. After an overflow, a range is infinite.
+cancel here too. After an overflow, or where a unit may be undefined, a range is infinite.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from lyapcert.core.arrays import Bools, Floats, Ints, Matrix
 from lyapcert.core.graph import Graph, Stage
+from lyapcert.core.intervals import interval_bounds, part
+from lyapcert.core.propagate import Domain, propagate
 from lyapcert.core.rounding import growth, matrix_magnitude
-from lyapcert.core.sets import Polytope
+from lyapcert.core.sets import Box, Polytope
+from lyapcert.core.units import Gated, Secant, Smooth, TwoSlope
 
 _UNDERFLOW = 2.0**-900
 _FRESH_GENERATORS = 16
@@ -37,6 +41,11 @@ class Zonotopes:
         radii = np.eye(len(lower))[:, :, None] * (0.5 * upper - 0.5 * lower)
         terms = np.concatenate([(0.5 * lower + 0.5 * upper)[:, None], radii], axis=1)
         return cls(terms, growth(0) * np.maximum(-lower, upper) + _UNDERFLOW)
+
+    @classmethod
+    def of_box(cls, box: Box) -> Zonotopes:
+        """Return a batch of one."""
+        return cls.of_boxes(box.lower[:, None], box.upper[:, None])
 
     @classmethod
     def of_points(cls, points: Floats) -> Zonotopes:
@@ -68,22 +77,30 @@ class Zonotopes:
 
     def mapped(self, weight: Matrix, bias: ArrayLike = 0.0) -> Zonotopes:
         """Enclose `weight @ x + bias`, even if those are the roundings of the true numbers."""
-        return _affine(weight, np.asarray(bias), self.terms, self.slack, self.magnitude)
+        size, width, batch = self.terms.shape
+        image = weight @ self.terms.reshape(size, width * batch)
+        terms, offset = image.reshape(weight.shape[0], width, batch), np.asarray(bias)[..., None]
+        terms[:, 0] += offset
+        gamma = growth(size + width)
+        error = matrix_magnitude(weight) @ (self.slack + gamma * self.magnitude)
+        error += gamma * np.abs(offset) + _UNDERFLOW * (1 + self.magnitude.sum(0))
+        return Zonotopes(terms, error)
 
     def placed(self, polytope: Polytope) -> tuple[Bools, Bools]:
         """Say which members may meet `polytope`, and which surely lie in it."""
         least, most = self.mapped(polytope.P, -polytope.q).range
         return np.asarray((least <= 0).all(0)), np.asarray((most <= 0).all(0))
 
-    def plus(self, other: Zonotopes, position: int) -> Zonotopes:
-        """Enclose the sum with `other`, whose generators go after the first `position`."""
-        shape = (len(self.terms), other.width - 1, self.terms.shape[2])
-        before, after = np.split(self.terms, [1 + position], axis=1)
-        terms = np.concatenate([before, np.broadcast_to(other.terms[:, 1:], shape), after], axis=1)
-        terms[:, 0] += other.terms[:, 0]
-        return Zonotopes(
-            terms, (self.slack + other.slack + growth(0) * abs(terms[:, 0])) * (1 + growth(0))
-        )
+    def beside(self, other: Zonotopes, position: int) -> Zonotopes:
+        """Append the entries of `other`, whose generators are new and follow `position` others."""
+        size, added = len(self.terms), other.width - 1
+        terms = np.zeros((size + len(other.terms), self.width + added, self.terms.shape[2]))
+        terms[:size, : 1 + position] = self.terms[:, : 1 + position]
+        terms[:size, 1 + position + added :] = self.terms[:, 1 + position :]
+        terms[size:, 0] = other.terms[:, 0]
+        terms[size:, 1 + position : 1 + position + added] = other.terms[:, 1:]
+        slack = np.broadcast_to(other.slack, (len(other.terms), terms.shape[2]))
+        return Zonotopes(terms, np.vstack([self.slack, slack]))
 
     def reduced(self, kept: int, spare: int) -> Zonotopes:
         """Keep the first `kept` generators and the `spare` largest others, and box the rest.
@@ -116,87 +133,174 @@ def _covering_box(generators: Floats) -> tuple[Floats, Floats]:
     return box, missed + growth(size + count) * (missed + np.abs(box).sum(2)) + _UNDERFLOW
 
 
-def _affine(
-    weight: Matrix, bias: Floats, terms: Floats, slack: Floats, magnitude: Floats
-) -> Zonotopes:
-    reads, width, batch = terms.shape
-    image = (weight @ terms.reshape(reads, width * batch)).reshape(weight.shape[0], width, batch)
-    image[:, 0] += bias[..., None]
-    gamma = growth(reads + width)
-    error = matrix_magnitude(weight) @ (slack + gamma * magnitude) + gamma * np.abs(bias)[..., None]
-    return Zonotopes(image, error + _UNDERFLOW * (1 + magnitude.sum(0)))
-
-
 def join(parts: list[tuple[Bools, Zonotopes]]) -> Zonotopes:
     """Enclose alternatives. Each comes with the mask of the members of the batch that it holds."""
-    width = max(part.width for _, part in parts)
+    width = max(member.width for _, member in parts)
     size, batch = len(parts[0][1].terms), len(parts[0][0])
     terms, slack = np.zeros((size, width, batch)), np.zeros((size, batch))
-    for mask, part in parts:
-        terms[:, : part.width, mask] += part.terms
+    for mask, member in parts:
+        terms[:, : member.width, mask] += member.terms
     terms /= np.maximum(sum(mask.astype(int) for mask, _ in parts), 1)
-    for mask, part in parts:
+    for mask, member in parts:
         miss = terms[:, :, mask]
-        miss[:, : part.width] -= part.terms
-        distance = (np.abs(miss).sum(1) + part.slack) * (1 + growth(width))
+        miss[:, : member.width] -= member.terms
+        distance = (np.abs(miss).sum(1) + member.slack) * (1 + growth(width))
         slack[:, mask] = np.maximum(slack[:, mask], distance)
     return Zonotopes(terms, slack)
 
 
-def propagate(graph: Graph, x: Zonotopes, watched: int) -> tuple[Zonotopes, Floats]:
-    """Enclose the outputs of a piecewise linear graph without gates.
+@np.errstate(all="ignore")
+def image(graph: Graph, x: Zonotopes, tracked: int = 0) -> tuple[Zonotopes, Floats]:
+    """Enclose the outputs of `graph`.
 
-    Also returns the (watched, batch) blame: the units' relaxation errors, shared out among the
-    first `watched` generators by how much each widens the unit's input.
+    Also returns (tracked, batch) numbers that say which generator to split: the units' relaxation
+    errors, shared among the first `tracked` generators by how much each widens the unit's input.
     """
-    batch, width = x.terms.shape[2], x.width
-    room = width + sum(min(int(s.bends.sum()), _FRESH_GENERATORS) for s in graph.stages)
-    terms = np.zeros((graph.signals, room, batch))
-    slack, magnitude = np.empty((2, graph.signals, batch))
-    blame = np.zeros((watched, batch))
-    inputs = slice(graph.inputs)
-    terms[inputs, :width], slack[inputs], magnitude[inputs] = x.terms, x.slack, x.magnitude
-    for stage, span in zip(graph.stages, graph.spans, strict=True):
-        reads = stage.reads
-        z = _affine(stage.weight, stage.bias, terms[reads, :width], slack[reads], magnitude[reads])
-        if (stage.unit.left == 1).all() and (stage.unit.right == 1).all():
-            terms[span, :width], slack[span], magnitude[span] = z.terms, z.slack, z.magnitude
-            continue
-        slope, error = _relax(stage, *z.range)
-        np.multiply(z.terms, slope[:, None], out=terms[span, :width])
-        terms[span, 0] += error
-        error = np.abs(error)
-        rounding = growth(8) * stage.unit.steepest[:, None] * z.magnitude + _UNDERFLOW
-        slack[span] = np.abs(slope) * z.slack + rounding
-        magnitude[span] = np.abs(slope) * z.magnitude + 2 * error + rounding
-        if error.any():
-            blame += shares(z, error, watched)
-            width += _record(error, terms[span, width:], slack[span])
-    return Zonotopes(terms[graph.outputs, :width], slack[graph.outputs]), blame
+    domain = _ZonotopeDomain(x.width, np.zeros((tracked, x.terms.shape[2])))
+    known = _known_ranges(graph, x)
+
+    def note_range(span: slice, z: Zonotopes) -> Zonotopes:
+        domain.known = None if known is None else part(known, span)
+        return z
+
+    _, values = propagate(graph, domain, x, note_range)
+    return values[graph.outputs], domain.error_shares
 
 
-def shares(z: Zonotopes, amounts: Floats, watched: int) -> Floats:
-    """Divide each entry's (size, batch) amount among the first `watched` generators, and sum."""
+def _known_ranges(graph: Graph, x: Zonotopes) -> Box | None:
+    """Return intervals for each z, if a unit has a square root, a logarithm or a division.
+
+    They show what a zonotope cannot, such as that a sum of squares is never negative.
+    """
+    units = (stage.unit for stage in graph.stages if isinstance(stage.unit, Smooth))
+    if all(unit.function.defined(np.array(-np.inf), np.array(np.inf)) for unit in units):
+        return None
+    lower, upper = x.range
+    # A member without a finite range stays so, whatever these intervals say.
+    lower, upper = np.where(np.isfinite(lower), lower, 0), np.where(np.isfinite(upper), upper, 0)
+    return interval_bounds(graph, Box(lower.min(1), upper.max(1))).before
+
+
+class _Signals:
+    """Zonotopes by signal. Each stage's are kept apart, as later ones have more generators."""
+
+    def __init__(self, signals: int) -> None:
+        self._blocks: list[Zonotopes] = []
+        self._block, self._row = np.zeros((2, signals), np.int64)
+
+    def __setitem__(self, span: slice, value: Zonotopes) -> None:
+        self._block[span], self._row[span] = len(self._blocks), np.arange(len(value.terms))
+        self._blocks.append(value)
+
+    def __getitem__(self, signals: Ints) -> Zonotopes:
+        homes, rows = self._block[signals], self._row[signals]
+        blocks = {home: self._blocks[home] for home in homes.tolist()}
+        if len(blocks) == 1 and np.array_equal(rows, np.arange(len(blocks[homes[0]].terms))):
+            return blocks[homes[0]]
+        width = max((block.width for block in blocks.values()), default=1)
+        batch = self._blocks[0].terms.shape[2]
+        terms, slack = np.zeros((len(rows), width, batch)), np.empty((len(rows), batch))
+        for home, block in blocks.items():
+            here = homes == home
+            terms[here, : block.width] = block.terms[rows[here]]
+            slack[here] = block.slack[rows[here]]
+        return Zonotopes(terms, slack)
+
+
+@dataclass
+class _ZonotopeDomain(Domain[Any]):
+    """Each unit becomes a line, and the distance from that line becomes a new generator.
+
+    Attributes:
+        width: One more than the generators in use so far.
+        known: Bounds on the z of the present stage that hold already.
+    """
+
+    width: int
+    error_shares: Floats
+    known: Box | None = None
+
+    def allocate(self, signals: int, x: Zonotopes) -> _Signals:
+        return _Signals(signals)
+
+    def affine(self, stage: Stage, operand: Zonotopes) -> Zonotopes:
+        return operand.mapped(stage.weight, stage.bias)
+
+    def two_slope(self, unit: TwoSlope | Secant, z: Zonotopes) -> Zonotopes:
+        """The line is halfway between the chord and its parallel through the origin."""
+        left, right = unit.left[:, None], unit.right[:, None]
+        if (left == 1).all() and (right == 1).all():
+            return z
+        above, below = np.maximum(z.range[1], 0), np.maximum(-z.range[0], 0)
+        share = 0.5 * above / (0.5 * above + 0.5 * below)
+        slope = np.where(below == 0, right, left + (right - left) * share)
+        shift = np.where(left == right, 0.0, 0.5 * (right - left) * share * below)
+        return self._line(z, slope, shift, np.abs(shift), unit.steepest[:, None] * z.magnitude)
+
+    def gated(self, unit: TwoSlope | Gated | Secant, z: Zonotopes, gate: Zonotopes) -> Zonotopes:
+        raise TypeError("Zonotopes take no gates, which only derivatives have.")
+
+    def smooth(self, unit: Smooth, z: Zonotopes) -> Zonotopes:
+        lower, upper = z.range
+        finite = np.isfinite(lower)
+        if self.known is not None:
+            lower = np.maximum(lower, self.known.lower[:, None])
+            upper = np.minimum(upper, self.known.upper[:, None])
+        slope, below, above = unit.function.relax(lower, upper)
+        # A bounded function must not hide that its input may be undefined.
+        error = np.where(finite, 0.5 * above - 0.5 * below, np.inf)
+        size = np.abs(slope) * z.magnitude + np.abs(below) + np.abs(above)
+        return self._line(z, slope, 0.5 * below + 0.5 * above, error, size)
+
+    def product(self, z: Zonotopes, factor: Zonotopes) -> Zonotopes:
+        """Expand about the centres. A generator's square lies in [0, 1], so half of it is known."""
+        centre, other_centre = z.terms[:, 0], factor.terms[:, 0]
+        shared = min(z.width, factor.width)
+        squares = 0.5 * z.terms[:, 1:shared] * factor.terms[:, 1:shared]
+        error = np.abs(z.radius * factor.radius - np.abs(squares).sum(1))
+        terms = self._room(error)
+        terms[:, : z.width] = z.terms * other_centre[:, None]
+        terms[:, 1 : factor.width] += factor.terms[:, 1:] * centre[:, None]
+        terms[:, 0] += squares.sum(1)
+        slack = np.abs(centre) * factor.slack + np.abs(other_centre) * z.slack + _UNDERFLOW
+        slack += 4 * growth(self.width) * z.magnitude * factor.magnitude
+        return self._with_errors(terms, slack, error, z, factor)
+
+    def _line(
+        self, z: Zonotopes, slope: Floats, shift: Floats, error: Floats, size: Floats
+    ) -> Zonotopes:
+        """Enclose slope z + shift, give or take `error`. Every term is within `size` of zero."""
+        terms = self._room(error)
+        np.multiply(z.terms, slope[:, None], out=terms[:, : z.width])
+        terms[:, 0] += shift
+        slack = np.abs(slope) * z.slack + growth(8) * size + _UNDERFLOW
+        return self._with_errors(terms, slack, error, z)
+
+    def _room(self, error: Floats) -> Floats:
+        """Return terms of zero, with a new generator for each error that is to have one."""
+        count = min(int(np.count_nonzero(error, axis=0).max()), _FRESH_GENERATORS)
+        return np.zeros((len(error), self.width + count, error.shape[1]))
+
+    def _with_errors(
+        self, terms: Floats, slack: Floats, error: Floats, *causes: Zonotopes
+    ) -> Zonotopes:
+        """Write each member's largest errors into the new generators, and the rest into `slack`."""
+        if count := terms.shape[1] - self.width:
+            for cause in causes:
+                self.error_shares += shares(cause, error / len(causes), len(self.error_shares))
+            units = np.argpartition(-error, count - 1, axis=0)[:count]
+            members = np.arange(error.shape[1])
+            terms[units, self.width + np.arange(count)[:, None], members] = error[units, members]
+            error[units, members] = 0.0
+            self.width += count
+        return Zonotopes(terms, slack + error)
+
+
+def shares(z: Zonotopes, amounts: Floats, tracked: int) -> Floats:
+    """Divide each entry's (size, batch) amount among the first `tracked` generators, and sum."""
     rows = amounts.any(1)
-    widths = np.abs(z.terms[rows, 1 : 1 + watched])
-    return np.einsum("ugb,ub->gb", widths, amounts[rows] / (widths.sum(1) + _UNDERFLOW))
-
-
-def _relax(stage: Stage, lower: Floats, upper: Floats) -> tuple[Floats, Floats]:
-    """Return a and h such that each unit is within |h| of a z + h: a is its chord's slope."""
-    left, right = stage.unit.left[:, None], stage.unit.right[:, None]
-    above, below = np.maximum(upper, 0), np.maximum(-lower, 0)
-    share = 0.5 * above / (0.5 * above + 0.5 * below)
-    slope = np.where(below == 0, right, left + (right - left) * share)
-    return slope, np.where(left == right, 0.0, 0.5 * (right - left) * share * below)
-
-
-def _record(error: Floats, columns: Floats, slack: Floats) -> int:
-    """Write each member's largest errors into `columns`, add the rest to `slack`, and count."""
-    count = min(int(np.count_nonzero(error, axis=0).max()), _FRESH_GENERATORS)
-    units = np.argpartition(-error, count - 1, axis=0)[:count]
-    members = np.arange(error.shape[1])
-    columns[units, np.arange(count)[:, None], members] = error[units, members]
-    error[units, members] = 0.0
-    slack += error
-    return count
+    widths = np.abs(z.terms[rows, 1 : 1 + tracked])
+    total = np.zeros((tracked, amounts.shape[1]))
+    weights = amounts[rows] / (widths.sum(1) + _UNDERFLOW)
+    total[: widths.shape[1]] = np.einsum("ugb,ub->gb", widths, weights)
+    return total

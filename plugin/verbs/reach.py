@@ -16,7 +16,7 @@ from lyapcert.inputs import BoxLike, PathLike, ProblemLike, SetLike, check_outpu
 from lyapcert.problem import Problem
 from lyapcert.session import Progress, session, verb
 
-_USES = ("initial", "steps", "avoid", "goal", "disturbance")
+_USES = ("initial", "steps", "avoid", "goal", "disturbance", "ranges")
 
 
 @verb

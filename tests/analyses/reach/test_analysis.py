@@ -17,7 +17,7 @@ UNIT = {"lower": 0, "upper": 1}
 @pytest.fixture(autouse=True)
 def little_work(monkeypatch):
     monkeypatch.setattr("lyapcert.analyses.reach.refinement._DEFAULT_WORK", 3e6)
-    monkeypatch.setattr("lyapcert.analyses.reach.lipschitz_faces._MOST_BOXES", 256)
+    monkeypatch.setattr("lyapcert.analyses.reach.stepwise._MOST_BOXES", 256)
 
 
 def problem(*modes, **keys):

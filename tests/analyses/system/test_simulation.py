@@ -42,6 +42,7 @@ def test_a_run_ends_when_it_overflows_or_has_no_mode(mode):
 
 def test_the_recorded_disturbances_reproduce_the_run():
     noise = Box(np.array([0.1]), np.array([0.2]))
-    runs = simulate(flows({"A": [[0.5]]}), np.ones((4, 1)), 5, disturbance=noise)
-    assert noise.contains(runs.disturbances).all()
-    assert (runs.states[1:] == 0.5 * runs.states[:-1] + runs.disturbances).all()
+    problem = Problem(time="discrete", modes=[{"A": [[0.5]]}], disturbance=noise)
+    runs = simulate(closed_loop(problem), np.ones((4, 1)), 5)
+    assert noise.contains(runs.w).all()
+    assert (runs.states[1:] == 0.5 * runs.states[:-1] + runs.w).all()
