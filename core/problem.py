@@ -119,10 +119,15 @@ class Problem:
         return affine_graph(np.hstack([mode.A, mode.B, ignored]), mode.c)
 
     @property
+    def plain(self) -> Problem:
+        """This record alone. `dataclasses.replace` cannot call a subclass that takes keys."""
+        return Problem(**vars(self))
+
+    @property
     def nominal(self) -> Problem:
         """The problem with no disturbance, and each parameter in the middle of its range."""
         if not self.range_names:
-            return self if self.disturbance is None else replace(self, disturbance=None)
+            return self if self.disturbance is None else replace(self.plain, disturbance=None)
 
         def fixed(network: Network) -> Network:
             return replace(network, graph=with_last_inputs(network.graph, self.ranges.centre))
@@ -132,7 +137,7 @@ class Problem:
             for mode in self.modes
         )
         dynamics = self.dynamics and fixed(self.dynamics)
-        certain = replace(self, ranges=NO_AXES, range_names=(), disturbance=None)
+        certain = replace(self.plain, ranges=NO_AXES, range_names=(), disturbance=None)
         return replace(certain, modes=modes, dynamics=dynamics)
 
     def with_controller(self, network: Network | None) -> Problem:
@@ -148,7 +153,7 @@ class Problem:
         if self.controller is None or self.controller.offset is None:
             return self
         constant = affine_graph(np.zeros((self.controls, self.states)), self.controller.offset)
-        return replace(self, controller=replace(self.controller, network=Network(constant)))
+        return replace(self.plain, controller=replace(self.controller, network=Network(constant)))
 
 
 def with_last_inputs(graph: Graph, values: Floats) -> Graph:

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import lyapcert
-from lyapcert.console import Program, command
+from lyapcert.console import CommandGroup, command
 
 _certificate_option = click.option(
     "--certificate", metavar="FILE", help="If proved, write the proof for `lyapcert check`."
@@ -34,7 +34,7 @@ def _entries(_: click.Context, __: click.Parameter, text: str | None) -> list[st
     return None if text is None else text.split(",")
 
 
-@click.group("lyapcert", cls=Program, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group("lyapcert", cls=CommandGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="lyapcert")
 def main() -> None:
     """Prove, refute, repair and synthesize neural Lyapunov functions.

@@ -38,7 +38,7 @@ _COMMON_OPTIONS = (
 )
 
 
-class Program(click.Group):
+class CommandGroup(click.Group):
     """A group of commands in which only a verdict exits with 1, and no failure exits with 0."""
 
     def main(  # type: ignore[override]
@@ -75,7 +75,7 @@ def _diagnosis(error: BaseException) -> tuple[str, str]:
     return "crashed", f"{trace}lyapcert crashed, and reached no verdict."
 
 
-def command(program: Program) -> Callable[[Callable[..., Result]], click.Command]:
+def command(program: CommandGroup) -> Callable[[Callable[..., Result]], click.Command]:
     """Return a decorator that adds to `program` a function which calls a verb.
 
     Beside its own click parameters, the function is passed `timeout`, `threads` and `progress`.
@@ -83,7 +83,7 @@ def command(program: Program) -> Callable[[Callable[..., Result]], click.Command
     return functools.partial(_add_command, program)
 
 
-def _add_command(program: Program, function: Callable[..., Result]) -> click.Command:
+def _add_command(program: CommandGroup, function: Callable[..., Result]) -> click.Command:
     @functools.wraps(function)
     def run(as_json: bool, **arguments: Any) -> None:
         start = time.perf_counter()

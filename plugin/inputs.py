@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -67,7 +67,7 @@ def load_problem(source: ProblemLike, uses: Collection[str] = STABILITY) -> Prob
             so a problem that has another is refused.
     """
     if isinstance(source, Problem):
-        problem = Problem(**{field.name: getattr(source, field.name) for field in fields(Problem)})
+        problem = source.plain
     elif isinstance(source, str | os.PathLike):
         refuse_network(source, "the problem file")
         try:

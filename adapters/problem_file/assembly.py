@@ -163,8 +163,7 @@ def _network(
         raise InputError(f"{key}: expected the path of an ONNX file{formulas}.")
     try:
         is_path = isinstance(source, str | os.PathLike)
-        chosen = {} if output is None else {"output": output}
-        return load_network(folder / source if is_path else source, inputs, **chosen)
+        return load_network(folder / source if is_path else source, inputs, output=output)
     except InputError as error:
         raise InputError(f"{key}: {error}") from None
 

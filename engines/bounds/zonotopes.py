@@ -228,13 +228,10 @@ class _ZonotopeDomain(Domain[Any]):
 
     def two_slope(self, unit: TwoSlope | Secant, z: Zonotopes) -> Zonotopes:
         """The line is halfway between the chord and its parallel through the origin."""
-        left, right = unit.left[:, None], unit.right[:, None]
-        if (left == 1).all() and (right == 1).all():
+        if (unit.left == 1).all() and (unit.right == 1).all():
             return z
-        above, below = np.maximum(z.range[1], 0), np.maximum(-z.range[0], 0)
-        share = 0.5 * above / (0.5 * above + 0.5 * below)
-        slope = np.where(below == 0, right, left + (right - left) * share)
-        shift = np.where(left == right, 0.0, 0.5 * (right - left) * share * below)
+        slope, height = (array.T for array in unit.chord(z.range[0].T, z.range[1].T))
+        shift = 0.5 * height
         return self._line(z, slope, shift, np.abs(shift), unit.steepest[:, None] * z.magnitude)
 
     def gated(self, unit: TwoSlope | Gated | Secant, z: Zonotopes, gate: Zonotopes) -> Zonotopes:

@@ -6,6 +6,7 @@ from numbers import Real
 
 import numpy as np
 
+from lyapcert.adapters.networks import cross_check_loop
 from lyapcert.adapters.problem_file.schema import ProblemKeys, validate
 from lyapcert.analyses.reach import analysis
 from lyapcert.analyses.reach.report import Reachability
@@ -14,9 +15,11 @@ from lyapcert.core.arrays import Floats
 from lyapcert.core.errors import InputError
 from lyapcert.inputs import BoxLike, PathLike, ProblemLike, SetLike, check_outputs, load_problem
 from lyapcert.problem import Problem
-from lyapcert.session import Progress, session, verb
+from lyapcert.session import Progress, keeping, session, verb
 
 _USES = ("initial", "steps", "avoid", "goal", "disturbance", "ranges")
+_CHECKED_STATES = 24
+"""At this many simulated states, each network is compared with its model as that runs."""
 
 
 @verb
@@ -41,7 +44,12 @@ def reach(
     with session(timeout, threads, progress) as budget:
         system = load_problem(problem, _USES)
         _check(system, tolerance, plot)
-        return _drawn(analysis.reach(system, budget, method, tolerance), system, plot)
+        result = analysis.reach(system, budget, method, tolerance)
+        visited = result.simulations[np.isfinite(result.simulations).all(-1)]
+        cross_check_loop(system, at=np.random.default_rng(0).choice(visited, _CHECKED_STATES))
+        if result.counterexample is not None:
+            cross_check_loop(system, at=result.counterexample.states)
+        return _drawn(result, system, plot)
 
 
 @verb
@@ -104,5 +112,6 @@ def _drawn(result: Reachability, problem: core.Problem, plot: PathLike | None) -
     if plot is not None:
         from lyapcert.plots.reach import plot_reach
 
-        plot_reach(plot, problem, result)
+        with keeping(result):
+            plot_reach(plot, problem, result)
     return result

@@ -17,7 +17,7 @@ NOISY_PROGRAM = """
 import ctypes
 from lyapcert import Result, console
 
-program = console.Program()
+program = console.CommandGroup()
 
 @console.command(program)
 def noisy(**_):
@@ -30,7 +30,7 @@ program(["noisy", "--json"])
 
 
 def run(body, *flags):
-    program = console.Program("program")
+    program = console.CommandGroup("program")
 
     @console.command(program)
     def job(**arguments):
@@ -130,7 +130,7 @@ def test_a_status_set_before_a_long_step_is_shown_during_it(monkeypatch, termina
                 shown.set()
             return written
 
-    @console.command(console.Program())
+    @console.command(console.CommandGroup())
     def job(progress, **_):
         progress("compiling")
         shown.wait(60)
