@@ -9,22 +9,16 @@ import numpy as np
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.builder import affine_graph, compose
-from lyapcert.core.errors import InputError
-from lyapcert.core.graph import Graph
+from lyapcert.core.errors import InputError, OutOfTime
+from lyapcert.core.graph import Graph, piecewise_linear
 from lyapcert.core.query import Query
 from lyapcert.core.result import Result, Verdict
 from lyapcert.core.sets import Box
 from lyapcert.encoders.relaxation import Layers
-from lyapcert.engines.bounds.condensing import leanest
-from lyapcert.engines.bounds.descent import optimised
-from lyapcert.engines.bounds.propagation import (
-    Bounder,
-    crown,
-    in_batches,
-    interval,
-    relax,
-    tightened,
-)
+from lyapcert.engines.attack import refuse_undefined
+from lyapcert.engines.bounds.alpha_crown import optimised
+from lyapcert.engines.bounds.crown import Bounder, crown, in_batches, interval, leanest
+from lyapcert.engines.bounds.propagation import relax, tightened
 
 SEARCH_INPUTS = 12
 """With more inputs than this varying, splitting the box is hopeless."""
@@ -84,11 +78,11 @@ class _Task:
         return Query(compose(self.graph, affine_graph(row[None], -level)), self.box)
 
     def turns(self, upper: Floats) -> Iterator[tuple[int, Floats, float, Budget]]:
-        """Yield each row with a finite `upper`, its absolute tolerance, and its share of time."""
+        """Yield each row, unless `upper` overflowed, with its absolute tolerance and its time."""
         with np.errstate(over="ignore", invalid="ignore"):
             seen = self.graph(self.box.sample(np.random.default_rng(0), 32)) @ self.rows.T
             sizes = np.nan_to_num(np.ptp(seen, axis=0), posinf=0.0)
-        for index in np.flatnonzero(np.isfinite(upper)).tolist():
+        for index in np.flatnonzero(np.isfinite(upper) | self.graph.smooth).tolist():
             if self.budget.expired:
                 return
             share = self.budget.within(self.budget.remaining / (len(self.rows) - index))
@@ -122,7 +116,13 @@ def bound(
     if device != "cpu" and method != "admm":
         raise InputError(f"Only method 'admm' runs on a device such as {device!r}.")
     rows = np.vstack([sign * directions for sign in _SIGNS[side]])
-    found = METHODS[method](_Task(graph, box, rows, budget, tolerance, device))
+    if method in ("admm", "milp"):
+        piecewise_linear(graph, f"The method {method!r}", "Use the method 'crown' or 'search'.")
+    refuse_undefined(graph, box)
+    try:
+        found = METHODS[method](_Task(graph, box, rows, budget, tolerance, device))
+    except OutOfTime:
+        found = _Found(np.full(len(rows), np.inf))
 
     def ends(upper: Floats) -> tuple[Floats, Floats]:
         parts = dict(zip(_SIGNS[side], upper.reshape(-1, len(directions)), strict=True))
@@ -137,8 +137,11 @@ def bound(
     if found.claims is not None:
         claimed_lower, claimed_upper = ends(found.claims)
         result = replace(result, solver_lower=claimed_lower, solver_upper=claimed_upper)
-    if not np.isfinite(found.upper).all():
+    if not np.isfinite(found.upper).all() and not budget.expired:
         summary, advice = "some bounds overflow float64", "Scale the weights or the box down."
+        if graph.smooth:
+            summary += ", or a smooth unit could not be shown to be defined on the whole box"
+            advice = "Try the method 'search', or a smaller box."
     elif shortfall := budget.reason if budget.expired else found.shortfall:
         summary += f", but they may be looser than it can give: {shortfall}"
         advice = "Try a longer timeout, a larger tolerance or a cheaper method."
@@ -158,6 +161,8 @@ def _crown(task: _Task) -> _Found:
 def _alpha_crown(task: _Task) -> _Found:
     layers = task.relaxed()
     plain = task.upper(layers, crown)
+    # A smooth unit's lines are fixed when it is relaxed, so its tighter range is needed then.
+    layers = task.relaxed(optimised) if task.graph.smooth else layers
     layers = tightened(leanest(layers, task.budget), optimised, task.budget)
     return _Found(np.minimum(plain, task.upper(layers, optimised)))
 

@@ -10,9 +10,8 @@ import numpy as np
 import lyapcert
 from benchmarks.timing import timed
 from lyapcert.adapters.sdp import solve_lmi
-from lyapcert.analyses.lipschitz.semidefinite import solver_flops
 from lyapcert.analyses.lipschitz.slopes import Slopes
-from lyapcert.analyses.lipschitz.upper import METHODS, by_neuron
+from lyapcert.analyses.lipschitz.upper import METHODS, by_neuron, solver_flops
 from lyapcert.core.network import Network
 from lyapcert.encoders.sdp.lipsdp import lipsdp
 from lyapcert.inputs import load_network

@@ -12,6 +12,11 @@ from typing import Any
 
 from lyapcert.core.errors import OutOfTime
 
+FLOPS_PER_SECOND = 2e10
+"""A cautious rate for one thread of BLAS."""
+_GRACE = 0.5
+"""Seconds by which such work may outlast a budget."""
+
 
 def available_cores() -> int:
     """Return the number of cores that this process may run on."""
@@ -51,6 +56,10 @@ class Budget:
     def reason(self) -> str:
         """Why an expired budget ended."""
         return "it was interrupted" if self.interrupt.is_set() else "the time ran out"
+
+    def affords(self, flops: float) -> bool:
+        """Whether dense linear algebra of that cost, which cannot be polled, should end in time."""
+        return flops < FLOPS_PER_SECOND * (self.remaining + _GRACE)
 
     def within(self, seconds: float) -> Budget:
         """Return a budget that ends after `seconds`, or with this one."""

@@ -7,12 +7,16 @@ import numpy as np
 from scipy.sparse import csr_array, diags_array, hstack, vstack
 
 from lyapcert.core.arrays import Bools, Floats, Ints, Matrix, dense
+from lyapcert.core.budget import checkpoint
 from lyapcert.core.graph import Graph, Stage
 from lyapcert.core.rounding import growth, longest_row, matrix_magnitude, stage_magnitudes
 from lyapcert.core.units import Product, Smooth, TwoSlope, Unit, partners, renumbered, selected
 
+QUICK_WEIGHTS = 2**20
+"""A pass over a stage of up to this size is so quick that it may run after the budget ends."""
 _DENSE_SHARE = 0.25
 _DENSE_SIZE = 4096
+"""A matrix is held densely if more than that share of it is filled, or it has this few entries."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,8 +68,14 @@ def _folded(graph: Graph) -> Folded:
     blocks = [_identities(np.arange(graph.inputs), width)]
     parts = []
     for stage, span in zip(graph.stages, graph.spans, strict=True):
-        z = _stage_forms(stage, _gather(blocks, starts, stage.reads))
         stays, unit = kept[span], stage.unit
+        if stage.weight.size > QUICK_WEIGHTS:
+            checkpoint("multiplying out the linear layers")
+        if stage.size and stays.all() and _is_folded(stage, kept):
+            parts.append(_unchanged(stage, numbers))
+            blocks.append(_identities(numbers[span], width))
+            continue
+        z = _stage_forms(stage, _gather(blocks, starts, stage.reads))
         if stays.any():
             parts.append(_stage(z.rows(stays), renumbered(selected(unit, stays), numbers)))
         slopes = np.ones(stage.size) if isinstance(unit, Smooth | Product) else unit.right
@@ -93,6 +103,20 @@ def _kept(graph: Graph) -> Bools:
         if len(needed := partners(stage.unit)):
             kept[needed[stage.bends]] = True
     return kept
+
+
+def _is_folded(stage: Stage, kept: Bools) -> bool:
+    """Whether `stage` holds its true numbers, and reads kept signals in increasing order."""
+    return not stage.exact and kept[stage.reads].all() and bool((np.diff(stage.reads) > 0).all())
+
+
+def _unchanged(stage: Stage, numbers: Ints) -> tuple[Stage, Matrix, Floats]:
+    """Return `stage` with no error. It shares its weight, unless that is dense but mostly zero."""
+    weight = stage.weight
+    if isinstance(weight, np.ndarray) and np.count_nonzero(weight) <= _DENSE_SHARE * weight.size:
+        weight = csr_array(weight)
+    same = Stage(numbers[stage.reads], compact(weight), stage.bias, renumbered(stage.unit, numbers))
+    return same, compact(csr_array(weight.shape)), np.zeros(stage.size)
 
 
 def _identities(columns: Ints, width: int) -> _Forms:

@@ -99,6 +99,11 @@ class Graph[U: Unit = Unit]:
         return self.spans[-1].stop if self.stages else self.inputs
 
     @cached_property
+    def weights(self) -> int:
+        """The number of multiplications in one pass."""
+        return sum(stage.weight.size for stage in self.stages)
+
+    @cached_property
     def bends(self) -> Bools:
         """Which signals are units that are not linear."""
         return np.concatenate([np.zeros(self.inputs, bool), *(s.bends for s in self.stages)])

@@ -1,6 +1,6 @@
 """The linear relaxation of a graph on a box: each unit becomes the convex hull of its bend."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -8,16 +8,16 @@ from itertools import accumulate, pairwise
 import numpy as np
 from scipy.sparse import csr_array
 
-from lyapcert.core.arrays import Bools, Floats, Matrix
+from lyapcert.core.arrays import Bools, Floats, Ints, Matrix
 from lyapcert.core.folding import compact
-from lyapcert.core.graph import Stage
 from lyapcert.core.intervals import extent
 from lyapcert.core.rounding import growth, matrix_magnitude
 from lyapcert.core.sets import Box
+from lyapcert.core.units import TwoSlope
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
+class RelaxedLayer:
     """Units with z = bias + the sum over `links` of weight @ (the values of an earlier layer).
 
     Layer 0 is the inputs, as linear units without links. The last layer is the outputs.
@@ -27,7 +27,7 @@ class Layer:
         z: Bounds on z, (units,), or (rows, units) where each objective has its own.
         values: Bounds on the values.
         slack: How far the true z may be from the formula. It also pays, for each unit of
-            multiplier, for all the rounding in `engines.bounds.dual`.
+            multiplier, for all the rounding in `engines.bounds.crown`.
     """
 
     links: dict[int, Matrix]
@@ -53,21 +53,23 @@ class Layer:
         return (self.z.lower < 0) & (self.z.upper > 0) & (self.left != self.right)
 
     @cached_property
-    @np.errstate(over="ignore", invalid="ignore")
-    def share(self) -> Floats:
-        """The part of each unit's range in which it takes its right slope."""
-        width = np.where(self.unstable, self.z.upper - self.z.lower, 1.0)
-        return np.where(self.unstable, self.z.upper / width, self.z.upper > 0)
+    def leans_right(self) -> Bools:
+        """Which units take their right slope on most of their range."""
+        return self.z.upper > -self.z.lower
 
     @cached_property
+    def _line(self) -> tuple[Floats, Floats]:
+        return TwoSlope(self.left, self.right).chord(self.z.lower, self.z.upper)
+
+    @property
     def chord(self) -> Floats:
         """The slope of the line through the two ends of each unit. Exact if it is stable."""
-        return np.where(self.share == 1, self.right, self.left + self.share * self.bend)
+        return self._line[0]
 
-    @cached_property
+    @property
     def intercept(self) -> Floats:
         """The value of that line at z = 0."""
-        return np.where(self.unstable, -self.share * self.bend * self.z.lower, 0.0)
+        return self._line[1]
 
     @cached_property
     def ends(self) -> list[tuple[Floats, Floats]]:
@@ -89,15 +91,21 @@ class Layer:
         return sum((values[source] @ weight.T for source, weight in self.links.items()), start)
 
 
-Layers = tuple[Layer, ...]
+type Layers = tuple[RelaxedLayer, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Relaxation:
-    """The layers of a graph, and the bounds `known` on the z of each signal that bends."""
+    """The layers of a graph on a box.
+
+    Attributes:
+        known: Bounds on the z of each signal that is not linear.
+        defined: Whether every smooth unit's input is proved to lie in its function's domain.
+    """
 
     layers: Layers
     known: Box
+    defined: bool
 
 
 def count_unstable(layers: Layers) -> int:
@@ -110,7 +118,9 @@ def count_weights(layers: Layers) -> int:
     return sum(weight.size for layer in layers for weight in layer.links.values())
 
 
-def with_rounding(layer: Layer, earlier: Layers, signals: int) -> Layer:
+def with_rounding(
+    layer: RelaxedLayer, earlier: Sequence[RelaxedLayer], signals: int
+) -> RelaxedLayer:
     """Add to the slack of `layer` what a backward pass over `signals` units in all may round.
 
     A multiplier m meets the bias, the unit's own z, and through the weights the values that it
@@ -128,28 +138,30 @@ def hidden_spans(layers: Layers) -> dict[int, slice]:
     return {index: slice(*ends) for index, ends in enumerate(pairwise(starts), 1)}
 
 
-def hidden_vector(layers: Layers, trait: Callable[[Layer], Floats | Bools]) -> Floats:
+def hidden_vector(layers: Layers, trait: Callable[[RelaxedLayer], Floats | Bools]) -> Floats:
     """Return a `trait` of all hidden units, in the order of `hidden_spans`."""
     return np.concatenate([np.empty(0), *map(trait, layers[1:-1])])
 
 
-def input_layer(box: Box) -> Layer:
+def input_layer(box: Box) -> RelaxedLayer:
     """Return layer 0."""
     zeros, ones = np.zeros(len(box.lower)), np.ones(len(box.lower))
-    return Layer({}, zeros, ones, ones, box, box, zeros)
+    return RelaxedLayer({}, zeros, ones, ones, box, box, zeros)
 
 
-def links(stage: Stage, layers: Layers) -> dict[int, Matrix]:
-    """Divide the weight of a folded `stage` among the `layers` that it reads."""
+def links(reads: Ints, weight: Matrix, layers: Sequence[RelaxedLayer]) -> dict[int, Matrix]:
+    """Divide a `weight` on the increasing signals `reads` among the `layers` that hold them."""
     blocks, start = {}, 0
     for index, layer in enumerate(layers):
-        first, last = np.searchsorted(stage.reads, [start, start + layer.size])
+        first, last = np.searchsorted(reads, [start, start + layer.size])
         if last > first:
-            block = stage.weight[:, first:last]
+            block = weight if last - first == len(reads) else weight[:, first:last]
             if last - first < layer.size:
                 stored = csr_array(block)
-                columns = stage.reads[first:last][stored.indices] - start
-                block = csr_array((stored.data, columns, stored.indptr), (stage.size, layer.size))
+                columns = reads[first:last][stored.indices] - start
+                block = csr_array(
+                    (stored.data, columns, stored.indptr), (weight.shape[0], layer.size)
+                )
             blocks[index] = compact(block)
         start += layer.size
     return blocks

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lyapcert.core.arrays import Floats
+from lyapcert.core.balls import evaluate_in_balls
 from lyapcert.core.budget import Budget
 from lyapcert.core.derivatives import Linearisation
 from lyapcert.core.graph import Graph
@@ -60,7 +61,7 @@ def best_states(
         The best state found for each goal, and its float64 margin.
     """
     rng = np.random.default_rng(level)
-    weights = 1 + sum(stage.weight.size for stage in graph.stages)
+    weights = 1 + graph.weights
     batch = max(1, _BATCH_ENTRIES // graph.signals)
     samples = np.clip(_PASS_WEIGHTS // weights, 4, _SAMPLES) << level
     starts = np.clip(_PASS_WEIGHTS // (weights * len(conditions)), 1, _STARTS) << level
@@ -79,6 +80,17 @@ def best_states(
         _ascend(graph, box, conditions[goals], x[goals], margins[goals], budget)
     best = np.arange(len(x)), margins.argmax(1)
     return x[best], margins[best]
+
+
+def refuse_undefined(graph: Graph, box: Box) -> None:
+    """Raise `Undefined` if a unit has no value at one of some states from across `box`."""
+    if graph.smooth:
+        count = int(np.clip(_PASS_WEIGHTS // (1 + graph.weights), 4, _SAMPLES))
+        x = np.vstack([box.centre, _sample(np.random.default_rng(0), box, count)])
+        with np.errstate(all="ignore"):
+            suspects = ~np.isfinite(graph.trace(x)[1]).all(0)
+        if suspects.any():
+            evaluate_in_balls(graph, x[suspects.argmax()])
 
 
 def _sample(rng: np.random.Generator, box: Box, count: int) -> Floats:

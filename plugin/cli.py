@@ -175,6 +175,46 @@ def vnnlib(**arguments: Any) -> lyapcert.Result:
 
 @command(main)
 @click.argument("network")
+@click.option(
+    "--lower", metavar="A,B,...", callback=_entries, required=True, help="A box's lower corner."
+)
+@click.option(
+    "--upper", metavar="A,B,...", callback=_entries, required=True, help="Its upper corner."
+)
+@click.option(
+    "--direction",
+    "directions",
+    metavar="A,B,...",
+    multiple=True,
+    callback=lambda _, __, rows: [row.split(",") for row in rows] or None,
+    help="Bound this weighted sum of the outputs. May be repeated. [default: each output]",
+)
+@click.option(
+    "--method",
+    type=click.Choice(["interval", "crown", "alpha-crown", "admm", "sdp", "milp", "search"]),
+    default="crown",
+    show_default=True,
+    help="The last two are tight to the tolerance.",
+)
+@click.option(
+    "--side", type=click.Choice(["both", "upper", "lower"]), default="both", show_default=True
+)
+@click.option(
+    "--tolerance",
+    type=float,
+    default=1e-3,
+    show_default=True,
+    help="The relative gap at which admm, milp and search stop.",
+)
+@click.option("--device", default="cpu", show_default=True, help="Where admm iterates.")
+@click.option("--inputs", type=int, metavar="N", help="For a network that leaves its size open.")
+def bound(**arguments: Any) -> lyapcert.Result:
+    """Bound the outputs of NETWORK over a box of inputs."""
+    return lyapcert.bound(**arguments)
+
+
+@command(main)
+@click.argument("network")
 @click.option("--norm", type=click.Choice(["1", "2", "inf"]), default="2", show_default=True)
 @click.option("--lower", metavar="A,B,...", callback=_entries, help="A box's lower corner.")
 @click.option("--upper", metavar="A,B,...", callback=_entries, help="Its upper corner.")

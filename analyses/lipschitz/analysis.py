@@ -1,27 +1,30 @@
 """The Lipschitz constant of a network, bracketed."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 
 import numpy as np
 
 from lyapcert.analyses.lipschitz import exact
-from lyapcert.analyses.lipschitz.climbing import steepest
-from lyapcert.analyses.lipschitz.norms import interval_jacobian
-from lyapcert.analyses.lipschitz.pairs import Pair, steepest_pair
-from lyapcert.analyses.lipschitz.slopes import Slopes
-from lyapcert.analyses.lipschitz.upper import METHODS, Bound, best_bound
+from lyapcert.analyses.lipschitz.lower import Pair, steepest, steepest_pair
+from lyapcert.analyses.lipschitz.slopes import Slopes, interval_jacobian
+from lyapcert.analyses.lipschitz.upper import METHODS, UpperBound, best_bound
 from lyapcert.core.arrays import Floats
+from lyapcert.core.balls import Undefined
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph
 from lyapcert.core.result import Bracket, Result, Verdict
 from lyapcert.core.rounding import growth
 from lyapcert.core.sets import Box
+from lyapcert.core.units import Unit
+from lyapcert.engines.attack import refuse_undefined
 
 CHOICES = ("auto", *METHODS, "search")
 _SEARCH_SECONDS = 10.0
+"""What the default gives the search, where there is no timeout."""
 _NORM_NAMES = {1: "1", 2: "2", math.inf: "infinity"}
 
 
@@ -50,16 +53,22 @@ def lipschitz(
         raise InputError(f"method must be one of {', '.join(CHOICES)}, not {method!r}.")
     if method == "search" and obstacle:
         raise InputError(f"the method 'search' does not apply, as {obstacle}. Use the default.")
+    if box is not None:
+        refuse_undefined(graph, box)
     pair = _attained(graph, norm, box, budget.within(0.25 * budget.remaining))
-    upper = _from_slopes(Slopes.on_box(graph, box, budget), norm, method, budget)
+    slopes = Slopes.on_box(graph, box, budget.within(0.5 * budget.remaining))
+    upper = _from_slopes(slopes, norm, method, budget)
     loose = upper.value > (1 + exact.TOLERANCE) * pair.slope(norm)
     if box is not None and loose and not obstacle and method in ("auto", "search"):
         patient = method == "search" or math.isfinite(budget.deadline)
         share = budget.within(0.95 * budget.remaining if patient else _SEARCH_SECONDS)
-        value, seeds = exact.search_constant(graph, box, norm, pair, share)
-        upper = min(upper, Bound(max(value, 0.0), "search"))
-        pair = max(pair, _attained(graph, norm, box, budget, seeds), key=lambda p: p.slope(norm))
-    return _report(pair, upper, norm, box, budget)
+        # A network may have a value where it has no derivative, as a root has at zero.
+        with suppress(Undefined):
+            value, seeds = exact.search_constant(graph, box, norm, pair, share)
+            upper = min(upper, UpperBound(max(value, 0.0), "search"))
+            found = _attained(graph, norm, box, budget, seeds)
+            pair = max(pair, found, key=lambda p: p.slope(norm))
+    return _report(pair, upper, slopes.unbounded, norm, box, budget)
 
 
 def _attained(
@@ -68,19 +77,28 @@ def _attained(
     return steepest_pair(graph, *steepest(graph, norm, box, budget, seeds), norm, box)
 
 
-def _from_slopes(slopes: Slopes, norm: float, method: str, budget: Budget) -> Bound:
+def _from_slopes(slopes: Slopes, norm: float, method: str, budget: Budget) -> UpperBound:
     """In another norm, a 2-norm bound is scaled, and competes with the interval Jacobian."""
     bounds = []
     if norm != 2 and method not in ("neuron", "layer", "closed-form"):
         share = budget.within(0.5 * budget.remaining)
-        bounds.append(Bound(interval_jacobian(slopes, norm, share), "norms"))
+        bounds.append(UpperBound(interval_jacobian(slopes, norm, share), "norms"))
     euclidean = METHODS.get(method, best_bound)(slopes, budget)
+    if math.isinf(euclidean.value) and method in METHODS:
+        euclidean = best_bound(slopes, budget)
     size = {1: len(slopes.graph.outputs), 2: 1, math.inf: slopes.graph.inputs}[norm]
     factor = math.sqrt(size) * (1 + growth(0)) if size > 1 else 1.0
-    return min([*bounds, Bound(factor * euclidean.value, euclidean.method)])
+    return min([*bounds, UpperBound(factor * euclidean.value, euclidean.method)])
 
 
-def _report(pair: Pair, upper: Bound, norm: float, box: Box | None, budget: Budget) -> Lipschitz:
+def _report(
+    pair: Pair,
+    upper: UpperBound,
+    unbounded: Unit | None,
+    norm: float,
+    box: Box | None,
+    budget: Budget,
+) -> Lipschitz:
     lower, name = pair.slope(norm), _NORM_NAMES[norm]
     subject = f"the Lipschitz constant in the {name}-norm{'' if box is None else ' on the box'}"
     attained = f"{Context(6, ROUND_FLOOR).create_decimal(lower):g} is attained"
@@ -90,8 +108,11 @@ def _report(pair: Pair, upper: Bound, norm: float, box: Box | None, budget: Budg
         summary = f"{subject} is at most {shown:g} (method: {upper.method}), and {attained}."
     else:
         cause = budget.reason if budget.expired else "its numbers left the range of float64"
-        verdict, summary = Verdict.UNKNOWN, f"{subject} has no bound yet, as {cause}; {attained}."
         advice = "Try a longer timeout, or the method 'norms'."
+        if unbounded is not None:
+            cause = f"no bound is known on the slope of {unbounded}"
+            advice = f"Give a {'smaller ' * (box is not None)}box, with `lower` and `upper`."
+        verdict, summary = Verdict.UNKNOWN, f"{subject} has no bound yet, as {cause}; {attained}."
     return Lipschitz(
         verdict=verdict,
         summary=summary,

@@ -1,6 +1,6 @@
-"""Local constants of piecewise linear networks with few inputs, by the search on the dV chain.
+"""Local Lipschitz constants with few inputs, by branch and bound on the network's derivative.
 
-The constant on a box is the largest c @ J @ d over the Jacobians J of its pieces, for d in the
+The constant on a box is the largest c @ J @ d over its Jacobians J, for d in the
 unit ball and c in the dual ball. For fixed c and d that is one query.
 """
 
@@ -11,12 +11,12 @@ from itertools import count, product
 
 import numpy as np
 
-from lyapcert.analyses.lipschitz.climbing import Linearisation
-from lyapcert.analyses.lipschitz.pairs import Pair
+from lyapcert.analyses.lipschitz.lower import Pair
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.builder import Builder
 from lyapcert.core.definite import largest_eigenvalue
+from lyapcert.core.derivatives import Linearisation
 from lyapcert.core.graph import Graph
 from lyapcert.core.query import Maximum, Query
 from lyapcert.core.rounding import growth, orthogonality_error
@@ -26,6 +26,7 @@ from lyapcert.encoders.transforms.tangent import call_with_tangent
 TOLERANCE = 1e-3
 MOST_INPUTS = 8
 _MOST_SIGNS = 10
+"""Each coordinate whose sign is enumerated doubles the number of queries."""
 _DEEPEST = 48
 """Until then, halving an edge between dyadic rays is exact."""
 
@@ -34,8 +35,6 @@ def obstacle(graph: Graph, box: Box | None, norm: float) -> str | None:
     """Say why the search does not apply, if so."""
     if box is None:
         return "it needs a box"
-    if graph.smooth:
-        return "it needs a piecewise linear network"
     inputs, outputs = int((box.lower < box.upper).sum()), len(graph.outputs)
     if not 0 < inputs <= MOST_INPUTS:
         return f"it takes 1 to {MOST_INPUTS} free inputs, not {inputs}"

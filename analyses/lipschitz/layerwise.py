@@ -18,6 +18,8 @@ from lyapcert.core.definite import is_negative_definite, largest_eigenvalue
 from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph, Stage
 from lyapcert.core.rounding import FLOOR, growth, magnitude, stage_magnitudes, upward
+from lyapcert.core.units import TwoSlope
+from lyapcert.engines.bounds.propagation import enclosed_outputs
 
 LARGEST_WIDTH = 4096
 """The most signals that P may cover."""
@@ -30,7 +32,7 @@ _UNDERFLOW = 2.0**-720
 
 
 @dataclass(frozen=True)
-class Rule:
+class MultiplierFormula:
     """How multipliers are chosen.
 
     Attributes:
@@ -42,7 +44,13 @@ class Rule:
     by_unit: bool = False
 
 
-_RULES = (Rule(), Rule(0.4, True), Rule(0.4), Rule(1.0, True), Rule(0.15, True))
+_RULES = (
+    MultiplierFormula(),
+    MultiplierFormula(0.4, True),
+    MultiplierFormula(0.4),
+    MultiplierFormula(1.0, True),
+    MultiplierFormula(0.15, True),
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +88,8 @@ def sweep_flops(graph: Graph) -> float:
     widths = [s.size + len(kept) for s, (_, kept) in zip(graph.stages, places(graph), strict=False)]
     if max([graph.inputs, *widths]) > LARGEST_WIDTH:
         return math.inf
-    return sum(16.0 * width**3 for width in widths)
+    pairs = zip(graph.stages, widths, strict=True)
+    return sum((16.0 if stage.bends.any() else 1.0) * width**3 for stage, width in pairs)
 
 
 def refuse_wide(graph: Graph) -> None:
@@ -99,9 +108,11 @@ def sweeps(slopes: Slopes, budget: Budget) -> list[Ellipsoid]:
     return [ellipsoid for rule in rules if (ellipsoid := sweep(slopes, rule, budget))]
 
 
-def sweep(slopes: Slopes, rule: Rule, budget: Budget) -> Ellipsoid | None:
-    """Return the ellipsoid of the outputs, or None if it overflows or the budget ends."""
+def sweep(slopes: Slopes, rule: MultiplierFormula, budget: Budget) -> Ellipsoid | None:
+    """Return the ellipsoid of the outputs, or None if it overflows or the budget is too short."""
     graph = slopes.graph
+    if slopes.unbounded or not budget.affords(sweep_flops(graph)):
+        return None
     shape, allowances = np.eye(graph.inputs), np.zeros(graph.signals)
     *steps, (outputs, _) = places(graph)
     for stage, span, step in zip(graph.stages, graph.spans, steps, strict=True):
@@ -124,13 +135,15 @@ def _through_weights(shape: Floats, stage: Stage, reads: Ints, kept: Ints) -> Fl
     return _padded(image, sizes, growth(2 * len(reads)))
 
 
-def _through_units(shape: Floats, stage: Stage, rule: Rule) -> tuple[Floats, Floats]:
+def _through_units(
+    shape: Floats, stage: Stage[TwoSlope], rule: MultiplierFormula
+) -> tuple[Floats, Floats]:
     """Return P after the units, whose inputs are the last signals of `shape`, and the allowances.
 
     A unit changes by m dz + v with |v| <= r |dz|. For any diagonal E above P[z, z], the S-procedure
     gives m (P + P[:, z] inv(E - P[z, z]) P[z, :]) m + r**2 E.
     """
-    middle, radius = middle_and_radius(stage)
+    middle, radius = middle_and_radius(stage.unit)
     earlier, bends = len(shape) - stage.size, stage.bends
     allowances = np.zeros(stage.size)
     if bends.any():
@@ -143,7 +156,9 @@ def _through_units(shape: Floats, stage: Stage, rule: Rule) -> tuple[Floats, Flo
     return _padded(image, np.sqrt(np.diag(image)), growth(0)), allowances
 
 
-def _room(own: Floats, middle: Floats, radius: Floats, rule: Rule) -> tuple[Floats, float]:
+def _room(
+    own: Floats, middle: Floats, radius: Floats, rule: MultiplierFormula
+) -> tuple[Floats, float]:
     """Choose the roots of E, and return a share of E by which it should exceed P[z, z]."""
     scale = np.sqrt(np.diag(own)) if rule.by_unit else np.ones(len(own))
     spare = np.maximum(rule.ease * np.abs(middle) / radius, LEAST_SPARE)
@@ -178,3 +193,35 @@ def _padded(shape: Floats, sizes: Floats, error: float) -> Floats:
     """Cover an error of at most `error * outer(sizes, sizes)` in each entry by the diagonal."""
     shape[np.diag_indices_from(shape)] += 2 * len(shape) * error * sizes**2 + _UNDERFLOW
     return shape
+
+
+def check_samples(graph: Graph, shape: tuple[int, ...], labels: np.ndarray) -> None:
+    """Raise InputError unless samples of `shape` and their `labels` suit the classifier."""
+    classes = len(graph.outputs)
+    if classes < 2:
+        raise InputError("a classifier needs one output for each class, and at least two.")
+    if len(shape) < 2 or not shape[0] or math.prod(shape[1:]) != graph.inputs:
+        raise InputError(f"inputs have shape {shape}, not (samples, {graph.inputs}).")
+    if labels.shape != shape[:1] or not np.isin(labels, np.arange(classes)).all():
+        raise InputError(f"labels must be {shape[0]} class numbers, from 0 to {classes - 1}.")
+
+
+@np.errstate(all="ignore")
+def proved_radii(graph: Graph, x: Floats, labels: Ints, budget: Budget) -> Floats:
+    """Return, for each row of `x`, a 2-norm distance within which its label's output is largest.
+
+    The lead over each other class is divided by a Lipschitz constant of that difference. A sample
+    that is not classified correctly gets 0.
+    """
+    classes = len(graph.outputs)
+    constants = np.full((classes, classes), np.inf)
+    for ellipsoid in sweeps(Slopes.on_box(graph, None, budget), budget):
+        own = np.diag(ellipsoid.shape)
+        squares = (own + own[:, None]) * (1 + growth(0)) - 2 * ellipsoid.shape
+        constants = np.minimum(constants, np.sqrt(squares))
+    radii = np.zeros(len(x))
+    for index, (sample, label) in enumerate(zip(x, labels, strict=True)):
+        logits = enclosed_outputs(graph, sample)
+        leads = (logits.lower[label] - logits.upper) / constants[label]
+        radii[index] = np.delete(leads, label).min() * (1 - growth(0))
+    return np.fmax(radii, 0.0)

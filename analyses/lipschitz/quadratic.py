@@ -4,18 +4,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lyapcert.analyses.lipschitz.climbing import Linearisation, starting_points
-from lyapcert.analyses.lipschitz.pairs import Pair, partners
-from lyapcert.analyses.lipschitz.semidefinite import least_shift
+from lyapcert.analyses.lipschitz.lower import Pair, points_along, starting_points
 from lyapcert.analyses.lipschitz.slopes import Slopes
+from lyapcert.analyses.lipschitz.upper import least_shift
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
+from lyapcert.core.derivatives import Linearisation
 from lyapcert.core.graph import Graph
 from lyapcert.core.result import Result, Verdict
 from lyapcert.core.rounding import FLOOR, growth
 from lyapcert.core.sets import Box
 
 _WORK = 1e9
+"""The multiplications that the search for a violation may take."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -69,7 +70,7 @@ def _worst_pair(graph: Graph, form: Floats, box: Box | None, budget: Budget) -> 
             break
     if x is None or direction is None:
         return None
-    others, rises, noise = partners(graph, x, direction, box)
+    others, rises, noise = points_along(graph, x, direction, box)
     v = np.hstack([others - x, rises])
     ceilings = _ceiling(v, np.append(np.zeros(n), noise), form) / np.square(others - x).sum(1)
     best = np.nan_to_num(ceilings, nan=np.inf).argmin()

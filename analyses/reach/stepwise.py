@@ -9,11 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from lyapcert.analyses.lipschitz.layerwise import CHEAP_FLOPS
-from lyapcert.analyses.lipschitz.norms import partial_bounds
-from lyapcert.analyses.lipschitz.pairs import length
-from lyapcert.analyses.lipschitz.semidefinite import solver_flops
-from lyapcert.analyses.lipschitz.slopes import Slopes
-from lyapcert.analyses.lipschitz.upper import best_bound, by_neuron
+from lyapcert.analyses.lipschitz.lower import length
+from lyapcert.analyses.lipschitz.slopes import Slopes, partial_bounds
+from lyapcert.analyses.lipschitz.upper import best_bound, by_neuron, solver_flops
 from lyapcert.analyses.reach.system import ReachProblem
 from lyapcert.analyses.reach.templates import RotatedBox, principal_axes, widths
 from lyapcert.core.arrays import Floats

@@ -15,14 +15,14 @@ from lyapcert.core.arrays import Bools, Floats, Ints, Matrix, dense
 from lyapcert.core.definite import largest_eigenvalue
 from lyapcert.core.rounding import FLOOR, growth, magnitude, upward
 from lyapcert.core.sets import Box, Polytope
-from lyapcert.encoders.relaxation import Layer, Layers
+from lyapcert.encoders.relaxation import Layers, RelaxedLayer
 from lyapcert.encoders.sdp.lmi import LMI
 
 _MOST_PAIRED_FACES = 32
 
 
 @dataclass(frozen=True, eq=False)
-class Forms:
+class EnclosedForms:
     """Quantities that are within `error` (count,) of `rows @ v` at every state."""
 
     rows: Floats
@@ -32,26 +32,26 @@ class Forms:
     def extent(self) -> Floats:
         return magnitude(np.abs(self.rows).sum(1) + self.error)
 
-    def __getitem__(self, which: Ints) -> Forms:
-        return Forms(self.rows[which], self.error[which])
+    def __getitem__(self, which: Ints) -> EnclosedForms:
+        return EnclosedForms(self.rows[which], self.error[which])
 
-    def __add__(self, other: Forms) -> Forms:
+    def __add__(self, other: EnclosedForms) -> EnclosedForms:
         error = self.error + other.error + growth(1) * (self.extent + other.extent)
-        return Forms(self.rows + other.rows, error)
+        return EnclosedForms(self.rows + other.rows, error)
 
-    def times(self, factors: ArrayLike) -> Forms:
+    def times(self, factors: ArrayLike) -> EnclosedForms:
         """Scale each form. A single form is repeated for each factor."""
         factors = np.atleast_1d(np.asarray(factors, float))
         error = magnitude(factors) * (self.error + growth(1) * self.extent)
-        return Forms(factors[:, None] * self.rows, error)
+        return EnclosedForms(factors[:, None] * self.rows, error)
 
-    def mapped(self, weight: Matrix) -> Forms:
+    def mapped(self, weight: Matrix) -> EnclosedForms:
         """Return `weight @ self`."""
         weight = dense(weight)
         error = magnitude(weight) @ (self.error + growth(len(self.error)) * self.extent)
-        return Forms(weight @ self.rows, error)
+        return EnclosedForms(weight @ self.rows, error)
 
-    def normalised(self) -> Forms:
+    def normalised(self) -> EnclosedForms:
         """Scale each form to a size near 1, unless it is mostly error. That keeps its sign."""
         return self.times(1 / (np.linalg.norm(self.rows, axis=1) + 1e6 * self.error + FLOOR))
 
@@ -60,10 +60,10 @@ class Forms:
 class Abstraction:
     """At every state `first * second` is nonnegative, and zero where it is an `equality`."""
 
-    first: Forms
-    second: Forms
+    first: EnclosedForms
+    second: EnclosedForms
     equality: Bools
-    outputs: Forms
+    outputs: EnclosedForms
 
     def lmi(self, direction: Floats) -> LMI:
         """Return the program for the largest `direction @ outputs`, centred and scaled.
@@ -115,10 +115,10 @@ def _order(layers: Layers) -> int:
 def abstraction(layers: Layers, within: Polytope | None = None) -> Abstraction:
     """Return the quadratic constraints of `layers`, on the states that also lie `within`."""
     size = _order(layers)
-    axes = Forms(np.eye(size), np.zeros(size))
+    axes = EnclosedForms(np.eye(size), np.zeros(size))
     one, scaled = axes[np.array([-1])], axes[np.arange(size - 1)]
     products = [(one + scaled, one + scaled.times(-1.0), False)]
-    values: list[Forms] = []
+    values: list[EnclosedForms] = []
     start = 0
     for layer in layers[:-1]:
         values.append(_value_forms(layer.values, start, size))
@@ -138,8 +138,8 @@ def abstraction(layers: Layers, within: Polytope | None = None) -> Abstraction:
 
 
 def _unit_products(
-    layer: Layer, z: Forms, value: Forms, one: Forms
-) -> list[tuple[Forms, Forms, bool]]:
+    layer: RelaxedLayer, z: EnclosedForms, value: EnclosedForms, one: EnclosedForms
+) -> list[tuple[EnclosedForms, EnclosedForms, bool]]:
     """A unit lies on one of its arms and beyond the other, within its range and under its chord."""
     sign, ones = np.sign(layer.bend), one.times(np.ones(layer.size))
     left = (value + z.times(-layer.left)).times(sign)
@@ -163,7 +163,7 @@ def _varying(box: Box) -> Bools:
     return box.lower < box.upper
 
 
-def _value_forms(box: Box, start: int, size: int) -> Forms:
+def _value_forms(box: Box, start: int, size: int) -> EnclosedForms:
     """Define the coordinates of v from `start` on, so that they stay within [-1, 1]."""
     varying = np.flatnonzero(_varying(box))
     centre = box.centre.clip(box.lower, box.upper)
@@ -171,14 +171,16 @@ def _value_forms(box: Box, start: int, size: int) -> Forms:
     rows = np.zeros((len(centre), size))
     rows[varying, start + np.arange(len(varying))] = radius[varying]
     rows[:, -1] = centre
-    return Forms(rows, np.zeros(len(centre)))
+    return EnclosedForms(rows, np.zeros(len(centre)))
 
 
-def _input_forms(layer: Layer, values: list[Forms], one: Forms) -> Forms:
-    start = Forms(layer.bias[:, None] * one.rows, layer.slack)
+def _input_forms(
+    layer: RelaxedLayer, values: list[EnclosedForms], one: EnclosedForms
+) -> EnclosedForms:
+    start = EnclosedForms(layer.bias[:, None] * one.rows, layer.slack)
     return sum((values[source].mapped(weight) for source, weight in layer.links.items()), start)
 
 
-def _joined(parts: tuple[Forms, ...]) -> Forms:
+def _joined(parts: tuple[EnclosedForms, ...]) -> EnclosedForms:
     rows, errors = [forms.rows for forms in parts], [forms.error for forms in parts]
-    return Forms(np.vstack(rows), np.concatenate(errors)).normalised()
+    return EnclosedForms(np.vstack(rows), np.concatenate(errors)).normalised()

@@ -13,8 +13,9 @@ from scipy.sparse import csr_array
 from lyapcert.core.arrays import Bools, Floats, Ints, dense
 from lyapcert.core.definite import is_negative_definite
 from lyapcert.core.folding import Folded, fold
-from lyapcert.core.graph import Graph
+from lyapcert.core.graph import Graph, piecewise_linear
 from lyapcert.core.rounding import growth, magnitude
+from lyapcert.core.units import TwoSlope
 from lyapcert.encoders.sdp.lmi import LMI
 
 
@@ -84,7 +85,7 @@ class LipSDP:
         return replace(lmi, first=first, second=second, offset=offset, weights=weights)
 
 
-def lipsdp(graph: Graph, *, by_layer: bool = False, form: Floats | None = None) -> LipSDP:
+def lipsdp(graph: Graph[TwoSlope], *, by_layer: bool = False, form: Floats | None = None) -> LipSDP:
     """Encode a graph whose `left` and `right` bound the slopes of its units.
 
     Args:
@@ -94,7 +95,7 @@ def lipsdp(graph: Graph, *, by_layer: bool = False, form: Floats | None = None) 
     folded, n = fold(graph), graph.inputs
     rows = _assembled(folded)
     kept = _influential(rows, n, len(folded.signals))
-    hidden = folded.graph.stages[:-1]
+    hidden = piecewise_linear(folded.graph, "LipSDP", "Bound its slopes first.").stages[:-1]
     bent = np.flatnonzero(kept[n:])
     z = _Rows(*(part[bent][:, kept] for part in (rows.value, rows.error)))
     outputs = _Rows(*(part[len(kept) - n :][:, kept] for part in (rows.value, rows.error)))

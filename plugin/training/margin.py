@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from lyapcert.adapters.torch.evaluation import GraphModule
 from lyapcert.adapters.torch.reader import Mirror
 from lyapcert.analyses.lipschitz.differentiable import signed_radii
-from lyapcert.analyses.lipschitz.layerwise import refuse_wide
-from lyapcert.analyses.lipschitz.margins import check_samples
+from lyapcert.analyses.lipschitz.layerwise import check_samples, refuse_wide
 from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph
 

@@ -5,7 +5,7 @@ from numbers import Real
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lyapcert.adapters.networks import Inputs
+from lyapcert.adapters.networks import Inputs, cross_check
 from lyapcert.analyses import bounds
 from lyapcert.analyses.bounds import Bounds
 from lyapcert.core.arrays import Floats
@@ -48,8 +48,9 @@ def bound(
     if not isinstance(tolerance, Real) or not 0 < float(tolerance) < 1:
         raise InputError(f"tolerance must be a number between 0 and 1, not {tolerance!r}.")
     with session(timeout, threads, progress) as budget:
-        graph = load_network(network, inputs).graph
+        graph = (read := load_network(network, inputs)).graph
         box, rows = load_box(graph.inputs, lower, upper), _rows(directions, len(graph.outputs))
+        cross_check(read, box)
         return bounds.bound(
             graph, box, rows, budget, method, side=side, tolerance=float(tolerance), device=device
         )

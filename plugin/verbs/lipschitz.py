@@ -5,10 +5,10 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lyapcert.adapters.networks import Inputs
+from lyapcert.adapters.networks import Inputs, cross_check
 from lyapcert.analyses.lipschitz import analysis
 from lyapcert.analyses.lipschitz.analysis import Lipschitz
-from lyapcert.analyses.lipschitz.margins import check_samples, proved_radii
+from lyapcert.analyses.lipschitz.layerwise import check_samples, proved_radii
 from lyapcert.analyses.lipschitz.quadratic import IncrementalConstraint, certify
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
@@ -34,7 +34,7 @@ def lipschitz(
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> Lipschitz:
-    """Bracket the Lipschitz constant of a piecewise linear, tanh or sigmoid network.
+    """Bracket the Lipschitz constant of a network, everywhere or on a box.
 
     Args:
         norm: 1, 2 or "inf", for both the inputs and the outputs.
@@ -46,8 +46,8 @@ def lipschitz(
     if not isinstance(norm, str | int | float) or norm not in _NORMS:
         raise InputError(f"norm must be 1, 2 or 'inf', not {norm!r}.")
     with session(timeout, threads, progress) as budget:
-        graph = load_network(network, inputs).graph
-        return analysis.lipschitz(graph, budget, _NORMS[norm], _box(graph, lower, upper), method)
+        graph, box = _read(network, inputs, lower, upper)
+        return analysis.lipschitz(graph, budget, _NORMS[norm], box, method)
 
 
 @verb
@@ -67,14 +67,14 @@ def incremental_constraint(
     With `lower` and `upper`, x and y range over that box only.
     """
     with session(timeout, threads, progress) as budget:
-        graph = load_network(network, inputs).graph
+        graph, box = _read(network, inputs, lower, upper)
         form, size = load_numbers("matrix", matrix), graph.inputs + len(graph.outputs)
         if form.shape != (size, size):
             raise InputError(
                 f"matrix has shape {form.shape}, but must be {size} x {size}: the network has "
                 f"{graph.inputs} inputs and {len(graph.outputs)} outputs."
             )
-        return certify(graph, form, _box(graph, lower, upper), budget)
+        return certify(graph, form, box, budget)
 
 
 def certified_radii(network: NetworkLike, inputs: ArrayLike, labels: ArrayLike) -> Floats:
@@ -88,9 +88,14 @@ def certified_radii(network: NetworkLike, inputs: ArrayLike, labels: ArrayLike) 
     return proved_radii(graph, x.reshape(len(x), -1), classes.astype(np.int64), Budget())
 
 
-def _box(graph: Graph, lower: ArrayLike | None, upper: ArrayLike | None) -> Box | None:
+def _read(
+    network: NetworkLike, inputs: Inputs, lower: ArrayLike | None, upper: ArrayLike | None
+) -> tuple[Graph, Box | None]:
+    read = load_network(network, inputs)
     if lower is None and upper is None:
-        return None
+        return read.graph, None
     if lower is None or upper is None:
         raise InputError("a box needs both lower and upper.")
-    return load_box(graph.inputs, lower, upper)
+    box = load_box(read.graph.inputs, lower, upper)
+    cross_check(read, box)
+    return read.graph, box

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.sparse import csr_array, eye_array, kron
 
 from lyapcert.core.builder import Builder
+from lyapcert.core.expressions import Expression, functions
 from lyapcert.core.rational import rationals
 from lyapcert.core.sets import Box
 
@@ -35,6 +36,21 @@ def tangle(rng, inputs=3, stages=4, width=4, outputs=2, scale=1.0):
         weight = thirds.astype(float).reshape(first.weight.shape)
         first = replace(first, weight=weight, exact={**first.exact, "weight": thirds})
     return replace(graph, stages=(first, *rest))
+
+
+def curved(rng, name, inputs=3, width=4):
+    """The function `name` of a ReLU layer, its product with a tanh layer, and two outputs."""
+    builder, f = Builder(inputs), functions()
+
+    def layer(reads, size=width, left=1.0):
+        weight = rng.normal(size=(size, len(reads))) / np.sqrt(len(reads))
+        return Expression.of(builder, builder.affine(reads, weight, rng.normal(size=size), left))
+
+    z, gain = layer(layer(builder.input, left=0.0).signals), f.tanh(layer(builder.input))
+    if name in ("sqrt", "log", "reciprocal", "tan"):
+        z = 0.2 + f.sigmoid(z)
+    y = getattr(f, name)(z)
+    return builder.finish(layer(np.append((y * gain).signals, y.signals), 2).signals)
 
 
 def perceptron(rng, *widths):

@@ -11,13 +11,14 @@ import numpy as np
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.folding import fold
+from lyapcert.core.graph import piecewise_linear
 from lyapcert.core.query import Decision, Query, Witness
 from lyapcert.core.result import Verdict
 from lyapcert.encoders.relaxation import Layers, count_unstable, count_weights
 from lyapcert.engines.attack import attack_group
-from lyapcert.engines.bounds.condensing import leanest
-from lyapcert.engines.bounds.descent import optimised
-from lyapcert.engines.bounds.propagation import Bounder, crown, in_batches, relax, tightened
+from lyapcert.engines.bounds.alpha_crown import optimised
+from lyapcert.engines.bounds.crown import Bounder, crown, in_batches, leanest
+from lyapcert.engines.bounds.propagation import relax, tightened
 from lyapcert.engines.joining import Joined, join
 from lyapcert.engines.pwl.branching.tree import Tree
 from lyapcert.engines.pwl.exact import replay
@@ -34,6 +35,8 @@ def decide(queries: Sequence[Query], budget: Budget) -> Decision:
     A proof includes rounding, and a witness is replayed exactly. Queries on the same box share the
     bounds on the stages that they have in common. A maximum within rounding of zero is `unknown`.
     """
+    for query in queries:
+        piecewise_linear(query.graph, "Branching on units")
     groups = join(queries)
     for group in groups:
         if refutation := attack_group(queries, group, budget):

@@ -9,9 +9,8 @@ from lyapcert.core.rounding import FLOOR
 from lyapcert.core.sets import Box
 from lyapcert.encoders.milp.program import Status
 from lyapcert.encoders.relaxation import Layers, hidden_spans
-from lyapcert.engines.bounds.descent import Choice, estimate
-from lyapcert.engines.bounds.dual import dual_bound
-from lyapcert.engines.bounds.propagation import selector
+from lyapcert.engines.bounds.alpha_crown import Choice, estimate
+from lyapcert.engines.bounds.crown import dual_bound, selector
 from lyapcert.engines.pwl.branching.nodes import Nodes
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from lyapcert.core.arrays import Bools, Floats, Ints
 from lyapcert.core.sets import Box
 from lyapcert.encoders.relaxation import Layers, hidden_spans
-from lyapcert.engines.bounds.descent import Choice
+from lyapcert.engines.bounds.alpha_crown import Choice
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from lyapcert.core.arrays import Floats, Ints
 from lyapcert.core.budget import Budget
 from lyapcert.core.query import Witness
 from lyapcert.encoders.relaxation import Layers, count_weights, hidden_vector
-from lyapcert.engines.bounds.descent import Estimate, crown_choice, descend, estimate
+from lyapcert.engines.bounds.alpha_crown import Estimate, crown_choice, descend, estimate
 from lyapcert.engines.pwl.branching.leaves import settle
 from lyapcert.engines.pwl.branching.nodes import Nodes
 

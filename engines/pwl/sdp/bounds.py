@@ -6,12 +6,12 @@ from lyapcert.adapters.sdp import solve_lmi
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
-from lyapcert.core.graph import Graph
+from lyapcert.core.graph import Graph, piecewise_linear
 from lyapcert.core.sets import Box, Polytope
 from lyapcert.encoders.relaxation import count_unstable
 from lyapcert.encoders.sdp.deepsdp import abstraction
-from lyapcert.engines.bounds.condensing import condensed
-from lyapcert.engines.bounds.propagation import crown, relax
+from lyapcert.engines.bounds.crown import condensed, crown
+from lyapcert.engines.bounds.propagation import relax
 
 LARGEST_ORDER = 256
 """A program of order n stores about n**3 numbers, and each step takes an eigendecomposition."""
@@ -26,7 +26,8 @@ def sdp_bounds(
     Units that are stable on the box are multiplied out first. No bound is looser than CROWN's on
     the box, which is also what a direction gets if the solver fails or the budget ends.
     """
-    layers = relax(graph, box, budget).layers
+    remedy = "Use the method 'search', which takes smooth units."
+    layers = relax(piecewise_linear(graph, "The method 'sdp'", remedy), box, budget).layers
     upper = crown(layers, directions, budget)
     _refuse_large(1 + int((box.lower < box.upper).sum()) + count_unstable(layers))
     layers = condensed(layers, budget)

@@ -12,7 +12,8 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from lyapcert.core.arrays import Floats, Matrix
-from lyapcert.core.budget import Budget
+from lyapcert.core.budget import Budget, checkpoint
+from lyapcert.core.errors import OutOfTime
 from lyapcert.encoders.sdp.lmi import LMI
 
 TYPICAL_STEPS = 30
@@ -59,12 +60,13 @@ def descend(lmi: LMI, start: Floats, budget: Budget) -> Iterator[Floats]:
         signs = np.where(lmi.nonnegative, weight / start, 0.0)
         point = _Point(start, slack, weight * np.linalg.inv(slack), signs)
         for _ in range(_MOST_STEPS):
-            if budget.expired or not point.gap > _TOLERANCE * abs(lmi.cost @ point.y):
+            if not point.gap > _TOLERANCE * abs(lmi.cost @ point.y):
                 return
-            point = _Newton(lmi, first, point).advance()
+            with budget.applied():
+                point = _Newton(lmi, first, point).advance()
             yield point.y
-    except np.linalg.LinAlgError:
-        # Rounding has reached the boundary of the cone, so the earlier points are all there is.
+    except np.linalg.LinAlgError, OutOfTime:
+        # The first means that rounding has reached the boundary of the cone.
         return
 
 
@@ -73,9 +75,11 @@ class _Newton:
 
     def __init__(self, lmi: LMI, first: Matrix, point: _Point) -> None:
         self.lmi, self.first, self.point = lmi, first, point
+        _poll()
         root = np.linalg.inv(np.linalg.cholesky(point.slack))
         self.inverse = root.T @ root
         self.reciprocals = np.where(lmi.nonnegative, 1 / point.y, 0.0)
+        _poll()
         terms = _pairings(first, lmi.second, point.dual, self.inverse)
         matrix = lmi.weights.T @ terms @ lmi.weights + np.diag(point.signs * self.reciprocals)
         self.scale = np.diag(matrix) ** -0.5
@@ -99,10 +103,12 @@ class _Newton:
     def _step(self, dual: Floats, signs: Floats) -> _Point:
         """Return the step whose duals would become `dual` and `signs` if y stood still."""
         lmi, point = self.lmi, self.point
+        _poll()
         traces = np.einsum("ti,ti->t", self.first @ _symmetric(dual), lmi.second)
         residual = signs - lmi.cost - lmi.weights.T @ traces
         y = self.scale * np.linalg.solve(self.matrix, self.scale * residual)
         slack = -_form(self.first, lmi.second, lmi.weights @ y)
+        _poll()
         dual = _symmetric(dual - point.dual @ slack @ self.inverse) - point.dual
         return _Point(y, slack, dual, signs - point.signs * (1 + self.reciprocals * y))
 
@@ -126,6 +132,7 @@ def _room(matrix: Floats, change: Floats, most: float, bisections: int) -> float
     """
 
     def inside(length: float) -> bool:
+        _poll()
         try:
             np.linalg.cholesky(matrix + length * change)
         except np.linalg.LinAlgError:
@@ -143,6 +150,11 @@ def _room(matrix: Floats, change: Floats, most: float, bisections: int) -> float
     return low
 
 
+def _poll() -> None:
+    """A step on a large matrix takes many seconds, so it may be abandoned half way."""
+    checkpoint("solving a semidefinite program")
+
+
 def _symmetric(matrix: Floats) -> Floats:
     return 0.5 * (matrix + matrix.T)
 
@@ -155,5 +167,6 @@ def _pairings(a: Matrix, b: Floats, left: Floats, right: Floats) -> Floats:
     """Return trace(A[s] @ left @ A[t] @ right) for the symmetric matrices A of all terms s, t."""
     left_b, right_b = left @ b.T, right @ b.T
     mixed = (a @ left_b) * (a @ right_b).T
+    _poll()
     straight = (a @ (a @ left).T) * (b @ right_b) + (b @ left_b) * (a @ (a @ right).T)
     return 0.25 * (mixed + mixed.T + straight)

@@ -14,7 +14,7 @@ from lyapcert.core.functions import FUNCTIONS
 from lyapcert.core.rational import evaluate_exactly, rationals
 from lyapcert.core.sets import Box
 from lyapcert.core.units import Smooth
-from tests.support.tangles import perceptron, random_box, tangle
+from tests.support.tangles import curved, perceptron, random_box, tangle
 
 METHODS = ("neuron", "layer", "closed-form", "norms")
 NORMS = (1, 2, np.inf)
@@ -22,7 +22,7 @@ NORMS = (1, 2, np.inf)
 
 @pytest.fixture(autouse=True)
 def short_climb(monkeypatch):
-    monkeypatch.setattr("lyapcert.analyses.lipschitz.climbing._WORK", 5e5)
+    monkeypatch.setattr("lyapcert.analyses.lipschitz.lower._WORK", 5e5)
 
 
 def sampled_slope(graph, norm, box, rng, count=3000):
@@ -52,6 +52,28 @@ def test_no_sampled_slope_exceeds_any_bound(seed):
     for method, region in [*product(METHODS, [box]), ("auto", None)]:
         found = lipschitz(graph, Budget(), norm, region, method).lipschitz
         assert max(found.lower, slope * (1 - 1e-5)) <= found.upper < np.inf
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_no_sampled_slope_of_any_function_or_product_exceeds_its_bound(name):
+    rng = np.random.default_rng(1)
+    graph, centre = curved(rng, name), rng.normal(size=3)
+    for method, radius in (("norms", 1.0), ("closed-form", 1.0), ("neuron", 1e-3)):
+        box = Box(centre - radius, centre + radius)
+        slope = sampled_slope(graph, 2, box, rng, 500)
+        found = lipschitz(graph, Budget(), 2, box, method).lipschitz
+        assert max(found.lower, slope * (1 - 1e-4)) <= found.upper < np.inf
+    assert found.upper < 1.05 * found.lower
+
+
+@pytest.mark.parametrize(
+    ("name", "constant"),
+    [("sin", 1), ("atan", 1), ("softplus", 1), ("erf", 2 / np.sqrt(np.pi)), ("exp", np.inf)],
+)
+def test_a_function_has_its_global_constant_or_none(name, constant):
+    result = lipschitz(smoothed(compose(*[affine_graph(np.eye(1))] * 2), name), Budget())
+    assert constant <= result.lipschitz.upper <= 1.0001 * constant
+    assert ("slope of exp" in result.summary) == (name == "exp") == (result.verdict == "unknown")
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -138,6 +160,12 @@ def test_an_expired_budget_still_gives_a_bound():
     hurried = lipschitz(graph, Budget(deadline=0.0))
     assert hurried.verdict == "proved"
     assert hurried.lipschitz.upper >= lipschitz(graph, Budget()).lipschitz.upper
+
+
+def test_a_program_too_large_for_the_time_left_is_not_begun():
+    graph = perceptron(np.random.default_rng(0), 4, 3000, 1)
+    result = lipschitz(graph, Budget().within(3), method="neuron")
+    assert (result.verdict, result.method) == ("proved", "norms")
 
 
 def test_an_overflow_is_unknown():

@@ -1,21 +1,20 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
+from lyapcert.core.balls import evaluate_in_balls
 from lyapcert.core.budget import Budget
 from lyapcert.core.builder import Builder
-from lyapcert.core.errors import InputError
+from lyapcert.core.expressions import Expression, functions
 from lyapcert.core.functions import FUNCTIONS
-from lyapcert.core.intervals import interval_bounds
+from lyapcert.core.intervals import interval_bounds, output_range
 from lyapcert.core.sets import Box
-from lyapcert.core.units import Smooth
 from lyapcert.encoders.relaxation import count_unstable
-from lyapcert.engines.bounds.condensing import condensed
-from lyapcert.engines.bounds.descent import optimised
-from lyapcert.engines.bounds.propagation import crown, relax, tightened
+from lyapcert.encoders.transforms.tangent import call_with_secant, call_with_tangent
+from lyapcert.engines.bounds.alpha_crown import optimised
+from lyapcert.engines.bounds.crown import condensed, crown, interval
+from lyapcert.engines.bounds.propagation import relax, tightened
 from tests.support.relaxed_lp import lp_optimum
-from tests.support.tangles import convolutional, perceptron, probes, random_box, tangle
+from tests.support.tangles import convolutional, curved, perceptron, probes, random_box, tangle
 
 
 def small_cnn(rng):
@@ -67,8 +66,41 @@ def test_an_expired_budget_leaves_interval_bounds():
     np.testing.assert_allclose(known.upper[3:-1], interval_bounds(graph, box).before.upper[3:-1])
 
 
-def test_smooth_units_are_refused():
-    graph = perceptron(np.random.default_rng(4), 1, 1)
-    graph = replace(graph, stages=(replace(graph.stages[0], unit=Smooth(FUNCTIONS["tanh"])),))
-    with pytest.raises(InputError, match="piecewise linear"):
-        relax(graph, Box(np.zeros(1), np.ones(1)), Budget())
+BOTH_WAYS = np.vstack([np.eye(2), -np.eye(2)])
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_every_function_and_a_product_stay_within_bounds_that_beat_intervals(name):
+    rng = np.random.default_rng(5)
+    graph, centre = curved(rng, name), rng.normal(size=3)
+    for radius in (2.0, 0.01):
+        box = Box(centre - radius, centre + radius)
+        upper = crown(relax(graph, box, Budget()).layers, BOTH_WAYS, Budget())
+        seen = (graph(probes(rng, box, 2000)) @ BOTH_WAYS.T).max(0)
+        assert (seen <= upper).all() and np.isfinite(upper).all()
+    assert upper.sum() < min(1.2 * seen.sum(), 2 * output_range(graph, box).radius.sum())
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_at_a_point_the_bounds_enclose_the_value_that_arb_gives(name):
+    rng = np.random.default_rng(6)
+    graph, x = curved(rng, name), rng.normal(size=3)
+    upper = crown(relax(graph, Box(x, x), Budget()).layers, BOTH_WAYS, Budget()).tolist()
+    for ball, most, against in zip(evaluate_in_balls(graph, x), upper[:2], upper[2:], strict=True):
+        assert -against < ball < most < 1e-8 - against
+
+
+@pytest.mark.parametrize("call", [call_with_tangent, call_with_secant])
+def test_gated_and_secant_units_stay_within_their_bounds(call):
+    rng, builder = np.random.default_rng(7), Builder(3)
+    graph = builder.finish(call(builder, tangle(rng), builder.input, builder.input[::-1])[1])
+    box = random_box(rng, 3)
+    upper = crown(relax(graph, box, Budget()).layers, BOTH_WAYS, Budget())
+    assert (graph(probes(rng, box, 2000)) @ BOTH_WAYS.T <= upper).all() and (upper < np.inf).all()
+
+
+def test_a_bounded_function_does_not_hide_an_undefined_one():
+    builder, f = Builder(1), functions()
+    graph = builder.finish(f.tanh(f.log(Expression.of(builder, builder.input))).signals)
+    layers = relax(graph, Box(-np.ones(1), np.ones(1)), Budget()).layers
+    assert interval(layers, np.eye(1), Budget())[0] == np.inf

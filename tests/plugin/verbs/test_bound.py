@@ -5,16 +5,19 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import lyapcert
 from lyapcert.adapters.onnx import model_from_graph, write_model
 from lyapcert.analyses.bounds import METHODS
+from lyapcert.cli import main
 from lyapcert.core.builder import affine_graph
 from lyapcert.core.network import Network
 from lyapcert.core.sets import Box
 from lyapcert.engines.pwl import milp
+from tests.support.models import mlp_model, saved
 from tests.support.optima import exact_maximum
-from tests.support.tangles import perceptron, probes, random_box, tangle
+from tests.support.tangles import curved, perceptron, probes, random_box, tangle
 
 GRAPH = perceptron(np.random.default_rng(3), 2, 6, 6, 1)
 SQUARE = Box(-np.ones(2), np.ones(2))
@@ -49,6 +52,32 @@ def test_a_linear_network_and_a_flat_box_are_bounded_tightly(method):
     point = bound(GRAPH, Box(SQUARE.upper, SQUARE.upper), method=method)
     assert [*point.lower, *point.upper] == pytest.approx([GRAPH(SQUARE.upper)[0]] * 2)
     assert linear.verdict == point.verdict == "proved"
+
+
+@pytest.mark.parametrize("method", ["interval", "crown", "alpha-crown"])
+def test_a_smooth_network_stays_inside(method):
+    rng = np.random.default_rng(0)
+    graph, box = curved(rng, "sin"), random_box(rng, 3)
+    result, values = bound(graph, box, method=method), graph(probes(rng, box, 2000))
+    assert result.verdict == "proved" and Box(result.lower, result.upper).contains(values).all()
+
+
+@pytest.mark.parametrize("method", ["admm", "sdp", "milp"])
+def test_piecewise_linear_methods_name_the_smooth_unit_and_the_method_to_use(method):
+    with pytest.raises(lyapcert.InputError, match=f"'{method}'.*has tanh.*'search'"):
+        lyapcert.bound(mlp_model([np.eye(1)] * 2, activation="Tanh"), -1, 1, method=method)
+
+
+def test_a_network_that_is_undefined_on_the_box_is_bad_input():
+    with pytest.raises(lyapcert.InputError, match=r"log.*undefined"):
+        lyapcert.bound(mlp_model([np.eye(1)] * 2, activation="Log"), -1, 2)
+
+
+def test_the_command_bounds_the_directions_that_it_is_given(tmp_path):
+    path = saved(mlp_model([np.array([[1.0, 2.0], [0.0, 1.0]])]), tmp_path / "net.onnx")
+    flags = ["--lower", "-1", "--upper", "1,2", "--direction", "1,-1", "--direction", "0,2"]
+    answer = json.loads(CliRunner().invoke(main, ["bound", str(path), *flags, "--json"]).stdout)
+    assert [*answer["lower"], *answer["upper"]] == pytest.approx([-2, -2, 3, 4])
 
 
 def test_dearer_methods_are_tighter():

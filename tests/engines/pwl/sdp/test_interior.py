@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from lyapcert.adapters.sdp import solve_lmi
-from lyapcert.analyses.lipschitz.semidefinite import least_shift
 from lyapcert.analyses.lipschitz.slopes import Slopes
+from lyapcert.analyses.lipschitz.upper import least_shift
 from lyapcert.core.budget import Budget
 from lyapcert.encoders.sdp.lipsdp import lipsdp
 from tests.support.tangles import perceptron, tangle

@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 
 from lyapcert.core.budget import Budget
-from lyapcert.engines.bounds.condensing import condensed
-from lyapcert.engines.bounds.propagation import crown, relax
+from lyapcert.engines.bounds.crown import condensed, crown
+from lyapcert.engines.bounds.propagation import relax
 from tests.support.relaxed_lp import lp_optimum
 from tests.support.tangles import convolutional, perceptron, random_box
 
 torch = pytest.importorskip("torch")
 
-from lyapcert.engines.pwl.admm import admm, splitting  # noqa: E402
+from lyapcert.engines.pwl.admm import admm  # noqa: E402
 
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 DEVICES = ["cpu", pytest.param("cuda", marks=NO_GPU)]
@@ -38,7 +38,7 @@ def test_dense_layers_reach_the_optimum_of_the_lp(device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_convolutions_reach_it_without_a_factorisation(device, monkeypatch):
-    monkeypatch.setattr(splitting, "_MOST_FACTORED_UNITS", 0)
+    monkeypatch.setattr("lyapcert.engines.pwl.admm._MOST_FACTORED_UNITS", 0)
     rng = np.random.default_rng(1)
     layers, optima = problem(convolutional(rng, 6, [(4, 3, 1), (4, 4, 2)], (12, 2)), rng, 0.2)
     assert_reaches(admm(layers, np.eye(2), Budget(), device=device, rounds=30), optima)

@@ -1,4 +1,4 @@
-"""Improving CROWN's multipliers by projected gradient descent on the bound.
+"""Alpha- and beta-CROWN (Xu et al., Wang et al., 2021): gradient descent on CROWN's multipliers.
 
 Three things are free: the slope of the line on each unit's open side, the multiplier of each sign
 that branching has fixed, and the weights with which several objectives are averaged. The gradient
@@ -14,10 +14,12 @@ from scipy.special import softmax
 from lyapcert.core.arrays import Floats, Matrix, dense
 from lyapcert.core.budget import Budget
 from lyapcert.encoders.relaxation import Layers, hidden_spans, hidden_vector
-from lyapcert.engines.bounds.dual import dual_bound
+from lyapcert.engines.bounds.crown import dual_bound
 
-_MIX_RATE, _PUSH_RATE, _WEIGHT_RATE = 0.4, 0.25, 0.7
+_ALPHA_RATE, _BETA_RATE, _WEIGHT_RATE = 0.4, 0.25, 0.7
+"""The first step of Adam in each kind of variable."""
 _DECAY = 0.93
+"""Each step is this share of the one before."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +47,7 @@ class Estimate:
     Attributes:
         x: (rows, inputs).
         coefficients, z: (rows, hidden units).
-        gaps: (rows, hidden units), the share of the bound that each unit's chord is to blame for.
+        gaps: (rows, hidden units), the share of the bound that each unit's chord accounts for.
         objectives: (rows, objectives), their values at that point.
     """
 
@@ -59,7 +61,7 @@ class Estimate:
 
 def crown_choice(layers: Layers, rows: int, objectives: int = 1) -> Choice:
     """Return CROWN's slopes, and equal weights."""
-    arms = hidden_vector(layers, lambda layer: layer.share > 0.5)
+    arms = hidden_vector(layers, lambda layer: layer.leans_right)
     mix = np.tile(arms, (rows, 1))
     return Choice(mix, np.zeros_like(mix), np.zeros((rows, objectives)))
 
@@ -112,7 +114,7 @@ def descend(
     choice, best = start, Choice(*(array.copy() for array in start))
     upper = np.full(len(start.mix), np.inf)
     bends = hidden_vector(layers, lambda layer: layer.bend)
-    mixes, pushes, weights = _Adam(_MIX_RATE), _Adam(_PUSH_RATE), _Adam(_WEIGHT_RATE)
+    alphas, betas, weights = _Adam(_ALPHA_RATE), _Adam(_BETA_RATE), _Adam(_WEIGHT_RATE)
     for step in range(steps + 1):
         at = estimate(layers, objectives, choice)
         better = at.upper < upper
@@ -122,9 +124,9 @@ def descend(
         if step == steps or budget.expired or (sides is not None and (upper < 0).all()):
             break
         tilt = np.minimum(at.coefficients * bends, 0.0) * at.z
-        choice = replace(choice, mix=(choice.mix - mixes.step(tilt)).clip(0, 1))
+        choice = replace(choice, mix=(choice.mix - alphas.step(tilt)).clip(0, 1))
         if sides is not None:
-            push = choice.push - _push_scale(layers, at) * pushes.step(at.z * np.abs(sides))
+            push = choice.push - _push_scale(layers, at) * betas.step(at.z * np.abs(sides))
             choice = replace(choice, push=np.where(push * sides > 0, push, 0.0))
         if choice.logits.shape[1] > 1:
             shares = softmax(choice.logits, axis=1)

@@ -5,9 +5,8 @@ from scipy.sparse import csr_array
 from lyapcert.core.budget import Budget
 from lyapcert.core.rational import evaluate_exactly, rationals
 from lyapcert.core.sets import Box
-from lyapcert.engines.bounds.condensing import condensed
-from lyapcert.engines.bounds.dual import dual_bound
-from lyapcert.engines.bounds.propagation import crown, relax
+from lyapcert.engines.bounds.crown import condensed, crown, dual_bound
+from lyapcert.engines.bounds.propagation import relax
 from tests.support.optima import exact_maximum
 from tests.support.tangles import convolutional, random_box, tangle
 

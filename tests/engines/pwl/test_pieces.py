@@ -8,8 +8,7 @@ from scipy.sparse import csr_array
 from lyapcert.core.builder import Builder, affine_graph
 from lyapcert.encoders.conditions.lyapunov import decrease
 from lyapcert.encoders.dynamics import Flow
-from lyapcert.engines.pwl.pieces import climb, held, parameter_gradients
-from lyapcert.engines.pwl.pieces.simplex import maximize_ratios
+from lyapcert.engines.pwl.pieces import climb, held, maximize_ratios, parameter_gradients
 
 COUNT = 15 + 5 + 20 + 4 + 4 + 1
 
