@@ -1,0 +1,1 @@
+"""The proof next to the equilibrium, where no box has a margin, for loops with smooth units."""

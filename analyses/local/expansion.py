@@ -1,0 +1,276 @@
+"""The first-order expansion of a graph about x*, kinks included, with a bound on the remainder.
+
+With d = x - x* and r = max |d_i| / shape_i, every signal is
+
+    its value at x*  +  h(d)  +  e,      |e| <= slope_error * r + offset.
+
+h is the directional derivative: a piecewise linear graph in which only the kinks through x* still
+bend. `slope_error` shrinks with the box, and `offset` is zero unless rounding makes a kink miss x*.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from lyapcert.analyses.local.derivatives import Derivatives, Interval, slopes_on
+from lyapcert.analyses.local.point import Point, varying
+from lyapcert.core.arrays import ROUNDOFF, Bools, Floats, Ints
+from lyapcert.core.builder import Builder
+from lyapcert.core.graph import Graph, Stage
+from lyapcert.core.problem import Problem
+from lyapcert.core.rounding import magnitude, stage_magnitudes
+from lyapcert.core.sets import Box
+from lyapcert.core.units import Gated, Product, Smooth, TwoSlope, Unit, partners, renumbered
+
+SCALES = np.concatenate(
+    [
+        4.0 ** np.arange(3, 0, -1),
+        np.outer(0.5 ** np.arange(-1, 12), [1, 0.75]).ravel(),
+        0.5 ** np.arange(12, 18),
+        0.25 ** np.arange(9, 25),
+    ]
+)
+"""The boxes that are tried, as multiples of the shape. Few bits keep each product exact."""
+
+_ROUNDINGS = 8
+"""How many roundings of each stored number may explain a miss."""
+CLOSE = 2.0**-16
+"""The share of the shape beyond which rounding explains no miss of a kink or a minimum."""
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """The boxes |x - x*| <= scale * shape, for each of the `SCALES`.
+
+    Attributes:
+        roundoff: The unit roundoff of the coarsest stored numbers.
+    """
+
+    x: Floats
+    shape: Floats
+    roundoff: float
+
+    @classmethod
+    def of(cls, problem: Problem, roundoff: float = ROUNDOFF) -> Frame:
+        """Take the shape from the region, rounded up to a few bits."""
+        x, region = problem.equilibrium, problem.region
+        shape = np.full(len(x), max(1.0, np.abs(x).max()))
+        if region is not None:
+            shape = np.maximum(x - region.lower, region.upper - x)
+        fractions, exponents = np.frexp(shape)
+        coarsest = max([roundoff, *(network.roundoff for network in problem.networks)])
+        return cls(x, np.ldexp(np.ceil(256 * fractions) / 256, exponents), coarsest)
+
+    def derivatives(self, graph: Graph, uncertainty: Box) -> Derivatives:
+        """Enclose the signals of `graph`, and their gradients, on every box."""
+        return Derivatives(graph, Interval.exact(self.x), np.outer(SCALES, self.shape), uncertainty)
+
+    def blurred(self, graph: Graph, centre: Interval, uncertainty: Box) -> Derivatives:
+        """Enclose what the signals would be at `centre` if each stored number were rounded anew."""
+        reach = np.zeros((1, len(centre.mid)))
+        return Derivatives(graph, centre, reach, uncertainty, doubt=_ROUNDINGS * self.roundoff)
+
+
+@dataclass(frozen=True, eq=False)
+class FirstOrder:
+    """The expansion of a graph's outputs. The arrays are (outputs, scales).
+
+    Attributes:
+        derivative: h, as a function of d / shape.
+        rate: Each output is within `rate * r + offset` of its value at x*.
+    """
+
+    derivative: Graph
+    slope_error: Floats
+    offset: Floats
+    rate: Floats
+
+
+class Expansion:
+    """A graph of (x, w) next to x*, for w in `uncertainty`."""
+
+    def __init__(self, graph: Graph, frame: Frame, uncertainty: Box) -> None:
+        self.graph, self.frame, self.uncertainty = graph, frame, uncertainty
+
+    @cached_property
+    def point(self) -> Point:
+        return Point(self.graph, self.frame.x, self.uncertainty)
+
+    @cached_property
+    def varying(self) -> Bools:
+        return varying(self.graph, len(self.frame.x))
+
+    @cached_property
+    def _whole(self) -> Derivatives:
+        return self.frame.derivatives(self.graph, self.uncertainty)
+
+    @cached_property
+    def kinks(self) -> Bools:
+        """Which signals are kinks through x*, or kinks that miss it by rounding alone."""
+        found = np.zeros(self.graph.signals, bool)
+        signals = self.graph.kink_signals[self.varying[self.graph.kink_signals]]
+        if len(signals):
+            found[signals] = self.vanish(signals)
+        return found
+
+    def vanish(self, signals: Ints) -> Bools:
+        """Test whether the inputs z of `signals` are zero at x*, up to rounding."""
+        whole, z = self._whole, self._whole.before[signals]
+        rates = whole.change(z)[:, -1] / SCALES[-1]
+        found = z[:, -1, 0].widened(CLOSE * rates).holds_zero
+        if not found.any():
+            return found
+        missed = self.point.input_miss(signals[found])
+        close = missed <= CLOSE * rates[found]
+        if missed[close].any():
+            blurred = self.frame.blurred(self.graph, Interval.exact(self.frame.x), self.uncertainty)
+            close &= blurred.before[signals[found], 0, 0].holds_zero
+        found[found] = close | (missed == 0)
+        return found
+
+    def derivatives(self, cell: Box) -> Derivatives:
+        """Enclose the signals on every box, for w in a part of `uncertainty`."""
+        return self._whole if cell is self.uncertainty else self.frame.derivatives(self.graph, cell)
+
+    @np.errstate(all="ignore")
+    def first_order(self, cell: Box) -> FirstOrder:
+        """Expand the outputs, for w in a part of `uncertainty`."""
+        return _Pass(self, self.derivatives(cell)).run()
+
+
+class _Pass:
+    """Builds h stage by stage, and beside it the two bounds on each signal's remainder.
+
+    Sums of positive numbers round by far less than the slack that callers leave.
+    """
+
+    def __init__(self, expansion: Expansion, ranges: Derivatives) -> None:
+        graph, shape = expansion.graph, expansion.frame.shape
+        self.expansion, self.ranges, self.builder = expansion, ranges, Builder(len(shape))
+        self.twins = np.empty(graph.signals, np.int64)
+        directions = np.eye(graph.inputs, len(shape)) * shape
+        self.twins[: graph.inputs] = self.builder.affine(self.builder.input, directions)
+        self.errors, self.input_errors = np.zeros((2, graph.signals, 2, len(SCALES)))
+
+    def run(self) -> FirstOrder:
+        graph, ranges = self.expansion.graph, self.ranges
+        for stage, span in zip(graph.stages, graph.spans, strict=True):
+            passed = magnitude(self.errors[stage.reads]).reshape(len(stage.reads), 2 * len(SCALES))
+            inherited = stage_magnitudes(stage)[0] @ passed
+            self.input_errors[span] = inherited.reshape(stage.size, 2, len(SCALES))
+            match unit := stage.unit:
+                case TwoSlope() | Gated():
+                    self._two_slope(stage, unit, span)
+                case Smooth():
+                    ends = ranges.range(ranges.before[span]).ends
+                    slope = np.nan_to_num(unit.function.slope(ranges.before.mid[span, -1, 0]))
+                    self._line(span, Interval.between(*unit.function.slopes(*ends)), slope)
+                    self.twins[span] = self._twin(stage, TwoSlope(slope, slope))
+                case Product():
+                    self._product(stage, unit, span)
+        errors, rates = self.errors[graph.outputs], self._rate(ranges.values[graph.outputs])
+        derivative = self.builder.finish(self.twins[graph.outputs])
+        return FirstOrder(derivative, errors[:, 0], errors[:, 1], rates)
+
+    def _two_slope(self, stage: Stage, unit: TwoSlope | Gated, span: slice) -> None:
+        if not unit.bends.any():
+            self.errors[span] = self.input_errors[span] * magnitude(unit.right)[:, None, None]
+            self.twins[span] = self._twin(stage, TwoSlope(unit.right, unit.right))
+            return
+        units = np.arange(span.start, span.stop)
+        gates = units if unit.gates is None else unit.gates
+        stays = self.expansion.kinks[gates]
+        if unit.gates is not None:
+            # The gate of h must flip exactly where the true one does.
+            stays &= ~self.input_errors[gates, :, -1].any(1) & self._hits(gates, stays)
+        deciding = self.ranges.before[gates]
+        slopes = slopes_on(unit, self.ranges.range(deciding))
+        slope = np.where(deciding.mid[:, -1, 0] < 0, unit.left, unit.right)
+        self._line(span, slopes, slope)
+        kept = self.input_errors[span] * magnitude(unit.steepest)[:, None, None]
+        self.errors[span] = np.where(stays[:, None, None], kept, self.errors[span])
+        jumps = np.broadcast_to(stays[:, None], slopes.rad.shape)
+        if unit.gates is not None:
+            jumps = jumps | (slopes.rad > 0)
+            self.errors[units[stays], 0] += np.where(
+                self.input_errors[gates[stays]].any(1), np.inf, 0
+            )
+        moved = jumps.any(1)
+        heights = np.abs(unit.right - unit.left)[moved] * self.expansion.point.input_miss(
+            units[moved]
+        )
+        self.errors[units[moved], 1] += np.where(jumps[moved], heights[:, None], 0.0)
+        left, right = (np.where(stays, side, slope) for side in (unit.left, unit.right))
+        if unit.gates is None:
+            self.twins[span] = self._twin(stage, TwoSlope(left, right))
+        else:
+            self.twins[span] = self._twin(stage, Gated(left, right, self.twins[gates]))
+
+    def _hits(self, signals: Ints, asked: Bools) -> Bools:
+        """Which of the `asked` signals have an input of exactly zero at x*."""
+        hits = asked.copy()
+        hits[asked] = self.expansion.point.input_miss(signals[asked]) == 0
+        return hits
+
+    def _product(self, stage: Stage, unit: Product, span: slice) -> None:
+        """The change of z w is (the change of z) w + z* (the change of w)."""
+        ranges, factors = self.ranges, unit.factors
+        z, w = ranges.before[span], ranges.values[factors]
+        first, second = (np.nan_to_num(side.mid[:, -1, 0]) for side in (w, z))
+        self._line(span, ranges.range(w), first)
+        self.errors[span] += _times(self.errors[factors], self._rate(w), z[..., 0], second)
+        change = self._twin(stage, TwoSlope.identity(stage.size))
+        self.twins[span] = self.builder.combine((first, change), (second, self.twins[factors]))
+
+    def _line(self, span: slice, slopes: Interval, slope: Floats) -> None:
+        """Bound the remainder of units whose `slopes` on each box are replaced by `slope`."""
+        rates = self._rate(self.ranges.before[span]) * self.expansion.varying[span, None]
+        self.errors[span] = _times(self.input_errors[span], rates, slopes, slope)
+
+    def _rate(self, signals: Interval) -> Floats:
+        return self.ranges.change(signals) / SCALES
+
+    def _twin(self, stage: Stage, unit: Unit) -> Ints:
+        exact = {name: array for name, array in stage.exact.items() if name != "bias"}
+        reads, bias = self.twins[stage.reads], np.zeros(stage.size)
+        twin = replace(stage, reads=reads, bias=bias, unit=unit, exact=exact, origin={})
+        return self.builder.add(twin)
+
+
+def _times(errors: Floats, rates: Floats, factors: Interval, factor: Floats) -> Floats:
+    """Return the `errors` of a change, at `rates`, once it is multiplied by one of the `factors`.
+
+    h multiplies it by `factor` instead.
+    """
+    gap = magnitude(np.abs(factors.mid - factor[:, None]) + factors.rad)
+    size, errors = magnitude(factor)[:, None], magnitude(errors)
+    return np.stack([size * errors[:, 0] + gap * rates, (size + gap) * errors[:, 1]], 1)
+
+
+def cut_at(graph: Graph, kinks: Bools, zeros: Bools) -> tuple[Graph, Graph]:
+    """Split a graph into v(x) and a graph U of v without the `kinks`, so that it is U(v(x)).
+
+    v is x, followed by the values of those kinks that U reads. The units `zeros` are always zero.
+    """
+    cut = np.flatnonzero(kinks)
+    used = np.zeros(graph.signals, bool)
+    used[graph.outputs] = True
+    for stage, span in zip(graph.stages[::-1], graph.spans[::-1], strict=True):
+        if (live := used[span] & ~kinks[span]).any():
+            used[stage.reads[live @ stage_magnitudes(stage)[0] > 0]] = True
+            used[partners(stage.unit)] = True
+    cut = cut[used[cut]]
+    builder = Builder(graph.inputs + len(cut))
+    numbers = np.empty(graph.signals, np.int64)
+    numbers[: graph.inputs] = builder.input[: graph.inputs]
+    for stage, span in zip(graph.stages, graph.spans, strict=True):
+        unit = renumbered(stage.unit, numbers)
+        if isinstance(unit, TwoSlope):
+            kept = (used & ~kinks & ~zeros)[span]
+            unit = TwoSlope(unit.left * kept, unit.right * kept)
+        numbers[span] = builder.add(replace(stage, reads=numbers[stage.reads], unit=unit))
+        here = (span.start <= cut) & (cut < span.stop)
+        numbers[cut[here]] = builder.input[graph.inputs :][here]
+    inner = replace(graph, outputs=np.append(np.arange(graph.inputs), cut))
+    return inner, builder.finish(numbers[graph.outputs])

@@ -1,0 +1,343 @@
+"""Proving a Lyapunov condition on a box about x*: Lyapunov's indirect method, with error bounds.
+
+Where x - x* lies on the boundary of r times a fixed box, a violation is r^k times its leading term,
+plus a remainder that shrinks faster. The leading term has a margin, so the condition holds on every
+box in which the remainder stays under it. k is 1 if V has a first-order term, and otherwise 2.
+
+Where rounding makes the stored numbers miss x*, the miss is at most (miss / core) * r outside a
+small *core*, r < core. There it counts as remainder, and the core gives the floor and the radius.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from lyapcert.analyses.local.derivatives import Derivatives, Interval
+from lyapcert.analyses.local.expansion import CLOSE, SCALES, Expansion, Frame
+from lyapcert.analyses.local.leading import (
+    Curvature,
+    LeadingTerm,
+    Quadratic,
+    always_negative,
+    first_order_term,
+)
+from lyapcert.core.arrays import Floats
+from lyapcert.core.balls import ball_trace, lower_end
+from lyapcert.core.budget import Budget
+from lyapcert.core.builder import Builder
+from lyapcert.core.graph import Graph
+from lyapcert.core.problem import Problem
+from lyapcert.core.query import Query, Witness
+from lyapcert.core.rational import rationals, round_down, round_up
+from lyapcert.core.result import Verdict
+from lyapcert.core.sets import NO_AXES, Box, Directions
+from lyapcert.core.units import Smooth
+from lyapcert.encoders.dynamics import Flow
+from lyapcert.engines import search
+
+_SLACK = 1.25
+"""The factor on each remainder. It covers their rounding, and leaves a checker room to differ."""
+_CORES = 0.5 ** np.arange(90, 1, -1)
+"""The cores that are tried, as shares of the box."""
+_ANGLE = 2.0**-12
+"""By how much a mode's boundary is tilted outwards, where it misses x* by rounding."""
+_NOISE = 1e-11
+"""A leading term this small, next to its own terms, counts as zero."""
+_MOST_CELLS = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class Neighbourhood:
+    """What is known of one condition next to x*.
+
+    Attributes:
+        verdict: Refuted means that it fails however close to x*.
+        box, reach, core: If proved, it holds in `box`, which lies within `reach` of x*, except
+            within `core * reach`. The core is 0 unless rounding makes something miss x*.
+        floor: V is no higher in the core or, in discrete time, one step after it.
+        radius: The core's extent in the 1-norm.
+        witness: If refuted, a point (x, w) of the condition's graph.
+    """
+
+    verdict: Verdict
+    box: Box | None = None
+    reach: Floats | None = None
+    core: float = 0.0
+    floor: float = 0.0
+    radius: float = 0.0
+    witness: Witness | None = None
+    reason: str = ""
+    nodes: int = 0
+
+
+@dataclass(frozen=True)
+class _Fit:
+    """A condition holds where core <= r <= scale."""
+
+    scale: float
+    core: float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class _Failure:
+    """No box was proved. The leading term peaks along `direction`, and may be `positive` there."""
+
+    reason: str
+    direction: Floats | None = None
+    positive: bool = False
+
+
+class Near:
+    """A loop and its V next to x*. It keeps what the proofs for different eps share.
+
+    Args:
+        lyapunov: V - V(x*).
+        roundoff: The unit roundoff of the coarsest numbers that V stores.
+    """
+
+    def __init__(
+        self, problem: Problem, lyapunov: Graph, flows: Sequence[Flow], roundoff: float
+    ) -> None:
+        self.problem, self.lyapunov = problem, lyapunov
+        self.flows = {flow.mode: flow for flow in flows}
+        self.frame = Frame.of(problem, roundoff)
+        self.curvature = Curvature(lyapunov, self.frame)
+        self._motions: dict[int | None, tuple[Expansion, Floats]] = {}
+
+    @property
+    def degree(self) -> int:
+        """1 if V has a kink at x*, and otherwise 2: the power of |x - x*|_1 in positivity."""
+        return 1 if self.curvature.kinked and not self.curvature.flat else 2
+
+    def prove(
+        self, condition: Any, box: Box, budget: Budget, level: float = math.inf
+    ) -> Neighbourhood:
+        """Decide `condition` next to x*. A witness lies in `box`, and has V <= `level`."""
+        attempts = _Attempts(self, condition, budget)
+        cells, fits = [condition.uncertainty], []
+        while cells:
+            cell = cells.pop()
+            if isinstance(found := attempts.on(cell), _Fit):
+                fits.append(found)
+                continue
+            widths = cell.radius / np.where(
+                condition.uncertainty.radius, condition.uncertainty.radius, 1
+            )
+            if widths.any():
+                found = attempts.on(Box(cell.centre, cell.centre))
+            if isinstance(found, _Fit) and (budget.expired or len(fits) > _MOST_CELLS):
+                found = _Failure("next to x* the margin is too thin for the ranges of parameters")
+            if isinstance(found, _Failure):
+                witness = self._witness(condition.graph, found, cell.centre, box, level)
+                verdict = Verdict.REFUTED if witness else Verdict.UNKNOWN
+                reason = "" if witness else budget.reason if budget.expired else found.reason
+                return Neighbourhood(verdict, witness=witness, reason=reason, nodes=attempts.nodes)
+            cells += _halves(cell, int(widths.argmax()))
+        fit = _Fit(min(fit.scale for fit in fits), max(fit.core for fit in fits))
+        return replace(self._proved(fit, self.flows.get(condition.mode)), nodes=attempts.nodes)
+
+    def motion(self, mode: int | None) -> tuple[Expansion, Floats]:
+        """Return the expansion of `Curvature.motion`, and bounds on its s at x*."""
+        if mode not in self._motions:
+            flow = None if mode is None else self.flows[mode]
+            graph = self.curvature.motion(flow, self.problem.discrete)
+            motion = Expansion(graph, self.frame, flow.uncertainty if flow else NO_AXES)
+            steps = np.split(graph.outputs, 2)[1]
+            self._motions[mode] = motion, motion.point.miss(steps) if flow else 0.0 * steps
+        return self._motions[mode]
+
+    def _proved(self, fit: _Fit, flow: Flow | None) -> Neighbourhood:
+        x, reach = self.frame.x, fit.scale * self.frame.shape
+        lower = np.array([round_up(end) for end in rationals(x) - rationals(reach)])
+        upper = np.array([round_down(end) for end in rationals(x) + rationals(reach)])
+        if 2 * fit.core > fit.scale or not ((lower < x) & (x < upper)).all():
+            return Neighbourhood(Verdict.UNKNOWN, reason=_TOO_COARSE)
+        proved = Neighbourhood(Verdict.PROVED, Box(lower, upper), reach)
+        if not fit.core:
+            return proved
+        core = round_up(rationals(fit.core).item() / rationals(fit.scale).item())
+        inner = image = core * reach * (1 + CLOSE)
+        if flow is not None and self.problem.discrete:
+            step = Derivatives(flow.field, Interval.exact(x), inner[None], flow.uncertainty)
+            successors = step.range(step.values[flow.field.outputs])[:, 0]
+            image = np.maximum(inner, (successors + Interval.exact(-x)).size)
+        heights = Derivatives(self.lyapunov, Interval.exact(x), image[None])
+        floor = float(heights.change(heights.values[self.lyapunov.outputs])[0, 0])
+        if not math.isfinite(floor):
+            return Neighbourhood(Verdict.UNKNOWN, reason=_TOO_COARSE)
+        return replace(proved, core=core, floor=floor, radius=float(inner.sum()))
+
+    def _witness(
+        self, graph: Graph, failure: _Failure, w: Floats, box: Box, level: float
+    ) -> Witness | None:
+        """Follow the failure's direction out from x*, to where the violation is largest."""
+        if failure.direction is None:
+            return None
+        offsets = np.outer(SCALES, failure.direction * self.frame.shape)
+        points = np.hstack([self.frame.x + offsets, np.tile(w, (len(SCALES), 1))])
+        states = points[:, : len(self.frame.x)]
+        # A leading term of zero leaves the sign to higher ones, which only exact values show.
+        if (
+            not failure.positive
+            and _replay(graph, points[np.searchsorted(-SCALES, -CLOSE)]) is None
+        ):
+            return None
+        with np.errstate(all="ignore"):
+            rows = graph(points)
+            allowed = box.contains(states) & (self.lyapunov(states)[:, 0] <= level * (1 - CLOSE))
+        allowed &= (states != self.frame.x).any(1)
+        failing = allowed & (rows[:, 0] > 0) & (rows[:, 1:] <= 0).all(1)
+        largest = np.flatnonzero(failing)[np.argsort(-rows[failing, 0])]
+        tried = points[np.append(largest[:2], np.flatnonzero(allowed)[::-3])]
+        return next(filter(None, (_replay(graph, point) for point in tried)), None)
+
+
+_TOO_COARSE = "rounding makes the stored numbers miss x* by more than the margin there allows"
+
+
+class _Attempts:
+    """Proofs of one condition, each for the w of one cell."""
+
+    def __init__(self, near: Near, condition: Any, budget: Budget) -> None:
+        self.near, self.budget, self.nodes = near, budget, 0
+        self.flow = flow = near.flows.get(condition.mode)
+        self.guard = None
+        if flow is not None and len(flow.guard.outputs):
+            self.guard = Expansion(flow.guard, near.frame, NO_AXES)
+        self.leading: Quadratic | Expansion
+        if near.curvature.flat:
+            eps, half = condition.eps or 0.0, 0.5 * near.problem.discrete
+            terms = (0.0, -1.0, eps) if flow is None else (half, eps, 0.0)
+            self.leading = Quadratic(near.curvature, *near.motion(condition.mode), *terms)
+        else:
+            self.leading = Expansion(condition.graph, near.frame, condition.uncertainty)
+
+    def on(self, cell: Box) -> _Fit | _Failure:
+        if self.guard is not None and (clear := _clearance(self.guard)):
+            return _Fit(clear)
+        if isinstance(self.leading, Expansion):
+            return self._on_faces(first_order_term(self.leading, cell), self.leading)
+        quadratic, found = self.leading, None
+        if not quadratic.curvature.kinked:
+            found = self._by_matrix(quadratic, cell)
+            if isinstance(found, _Fit) and found.scale > CLOSE:
+                return found
+            if not (quadratic.eps1 or self.guard or quadratic.motion.kinks.any()):
+                return found
+        return self._on_faces(quadratic.term(cell), quadratic.motion)
+
+    def _by_matrix(self, quadratic: Quadratic, cell: Box) -> _Fit | _Failure:
+        """Test one interval matrix. It ignores the guard, and gives a kink both slopes."""
+        jacobians = quadratic.motion.derivatives(cell).jacobian
+
+        def holds(i: int, core: float, slack: float) -> bool:
+            return always_negative(quadratic.matrix(jacobians, i, core), slack)
+
+        if found := _largest_fit(holds, quadratic.exact):
+            return found
+        shape = self.near.frame.shape
+        matrix = quadratic.matrix(jacobians, -1, math.inf) * Interval.exact(np.outer(shape, shape))
+        if not np.isfinite(matrix.size).all():
+            return _Failure(self._singularity(quadratic.motion))
+        values, vectors = np.linalg.eigh(matrix.mid + matrix.mid.T)
+        direction = vectors[:, -1] / np.abs(vectors[:, -1]).max()
+        positive = values[-1] > 4 * matrix.rad.sum() + _NOISE * np.abs(values).max()
+        return _Failure(self._no_margin(), direction, bool(positive))
+
+    def _on_faces(self, term: LeadingTerm, expansion: Expansion) -> _Fit | _Failure:
+        """Find the margin of the leading term by a search over directions."""
+        least = term.remainder(-1, math.inf)
+        if not math.isfinite(least):
+            return _Failure(self._singularity(expansion))
+        graph, least_core = self._guarded(term.graph)
+        faces = Directions(graph.inputs).faces()
+        noise = least + _NOISE * np.abs(term.graph([face.centre for face in faces])).max()
+        queries = [Query(graph, face) for face in faces]
+        peak = search.maximize(queries, self.budget, absolute=noise, relative=0.5)
+        self.nodes += peak.nodes
+
+        def holds(i: int, core: float, slack: float) -> bool:
+            return core >= least_core and slack * term.remainder(i, core) < -peak.upper
+
+        found = _largest_fit(holds, term.exact and not least_core)
+        return found or _Failure(self._no_margin(), peak.x, peak.lower > 2 * noise)
+
+    def _guarded(self, term: Graph) -> tuple[Graph, float]:
+        """Constrain `term` by the boundaries through x*. Return too the core that this needs."""
+        if self.guard is None:
+            return term, 0.0
+        rows, model = self.guard.graph.outputs, self.guard.first_order(NO_AXES)
+        misses, through = self.guard.point.miss(rows), self.guard.vanish(rows)
+        tilts = np.where(misses > 0, _ANGLE * model.rate[:, -1], 0.0)
+        builder = Builder(term.inputs)
+        heights = builder.call(model.derivative, builder.input)
+        constraints = builder.combine((1.0, heights), bias=-tilts)[through]
+        cores = _SLACK * misses[through & (misses > 0)] / tilts[through & (misses > 0)]
+        graph = builder.finish(builder.call(term, builder.input), constraints)
+        return graph, float(cores.max(initial=0.0))
+
+    def _singularity(self, expansion: Expansion) -> str:
+        """Name a unit that has no derivative at x*."""
+        for source in (self.near.curvature.expansion, expansion):
+            ranges = source.derivatives(source.uncertainty).values.size[:, -1]
+            for stage, span in zip(source.graph.stages, source.graph.spans, strict=True):
+                if isinstance(stage.unit, Smooth) and not np.isfinite(ranges[span]).all():
+                    return f"the {stage.unit} has no derivative at x*"
+        return "a kink of V passes through x* after a smooth unit, or too close to it"
+
+    def _no_margin(self) -> str:
+        """Say why the leading term gives no box."""
+        flow, problem = self.flow, self.near.problem
+        if flow is None:
+            power = "|x - x*|" if self.near.degree == 1 else "|x - x*|^2"
+            return f"next to x*, V does not grow like {power} with a margin, in some direction"
+        ranges = self.near.frame.derivatives(flow.at(flow.uncertainty.centre).field, NO_AXES)
+        jacobian = ranges.jacobian[-1]
+        if self.guard is None and (jacobian.rad <= _NOISE * (1 + np.abs(jacobian.mid))).all():
+            poles = np.linalg.eigvals(jacobian.mid)
+            slowest = np.abs(poles).max() if problem.discrete else poles.real.max()
+            if slowest > problem.discrete - math.sqrt(_NOISE):
+                size = "modulus" if problem.discrete else "real part"
+                return (
+                    "the loop does not converge exponentially: its linearisation at x* has an "
+                    f"eigenvalue of {size} {round(slowest, 6) + 0.0:g}"
+                )
+        return "next to x*, V does not fall at an exponential rate with a margin, in some direction"
+
+
+def _largest_fit(holds: Callable[[int, float, float], bool], exact: bool) -> _Fit | None:
+    """Bisect for the largest box, and then the smallest core, for which `holds(i, core, slack)`."""
+    slack = _SLACK if exact else 2 * _SLACK
+    i = bisect_left(range(len(SCALES)), True, key=lambda i: holds(i, math.inf, slack))
+    if i == len(SCALES):
+        return None
+    if exact:
+        return _Fit(SCALES[i])
+    cores = SCALES[i] * _CORES
+    j = bisect_left(cores, True, key=lambda core: holds(i, core, _SLACK))
+    return _Fit(SCALES[i], cores[j] if j < len(cores) else math.inf)
+
+
+def _clearance(guard: Expansion) -> float:
+    """Return the largest scale at which a mode that is well apart from x* never acts, or 0."""
+    ranges, rows = guard.derivatives(NO_AXES), guard.graph.outputs
+    lower, _ = ranges.range(ranges.values[rows[~guard.vanish(rows)]]).ends
+    return SCALES[(lower > 0).any(0)].max(initial=0.0)
+
+
+def _halves(cell: Box, axis: int) -> list[Box]:
+    lower, upper = cell.lower.copy(), cell.upper.copy()
+    lower[axis] = upper[axis] = cell.centre[axis]
+    return [Box(cell.lower, upper), Box(lower, cell.upper)]
+
+
+def _replay(graph: Graph, point: Floats) -> Witness | None:
+    """Return a witness if ball arithmetic shows that `point` is feasible, and violates."""
+    violation, *rows = ball_trace(graph, point)[1][graph.outputs]
+    if violation > 0 and all(row <= 0 for row in rows):
+        return Witness(rationals(point), lower_end(violation))
+    return None
