@@ -49,7 +49,7 @@ def fold_smooth_constants(tape: Tape, outputs: Ints) -> None:
     Otherwise they stay, so that a term such as f(x) - f(0) is exactly zero at 0.
     """
     smooth = {
-        index: tape.starts[index] + np.arange(tape.stages[index].size)
+        index: tape.units_of(index)
         for index in needed_stages(tape, outputs)
         if not isinstance(tape.stages[index].unit, TwoSlope)
     }
@@ -119,9 +119,9 @@ def _evaluate(tape: Tape, graph: Graph) -> tuple[Rationals, Any]:
         numbers, irrational = evaluate_exactly(piecewise_linear(graph), []), graph.irrational
     bits = max(number.denominator.bit_length() for number in numbers)
     limits.require(bits, limits.FRACTION_BITS, "bits in a computed constant")
-    values, errors = rounding_errors(graph, np.empty((1, 0)), tape.coarsest, tape.drift)
+    values, errors = rounding_errors(graph, np.empty((1, 0)), tape.coarsest, tape.constant_error)
     relative = errors / np.maximum(np.abs(values), float(tape.coarsest.tiny))
-    tape.drift = max(tape.drift, float(relative.max()))
+    tape.constant_error = max(tape.constant_error, float(relative.max()))
     return numbers, irrational
 
 

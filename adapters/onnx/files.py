@@ -1,4 +1,4 @@
-"""ONNX files: plain or gzipped, with their external data."""
+"""Model files: reading them within the limits, inlining their functions, and writing them."""
 
 import gzip
 import os
@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import onnx
+import onnx.inliner
 from google.protobuf.message import DecodeError
 from onnx.external_data_helper import ExternalDataInfo, load_external_data_for_tensor
 
@@ -19,9 +20,9 @@ _CHUNK = 2**20
 
 def load_model(path: Path) -> tuple[onnx.ModelProto, tuple[str, ...]]:
     """Return the model in the file, with any external data brought into it, and the files read."""
-    model = onnx.ModelProto()
+    model, size = onnx.ModelProto(), limits.Allowance(limits.BYTES, "bytes")
     try:
-        model.ParseFromString(_contents(path))
+        model.ParseFromString(_contents(path, size))
     except FileNotFoundError:
         raise InputError("no such file; check the path") from None
     except OSError as error:
@@ -31,7 +32,6 @@ def load_model(path: Path) -> tuple[onnx.ModelProto, tuple[str, ...]]:
             "not an ONNX model, or a truncated or corrupt one; export or copy it again"
         ) from error
     limits.require(len(model.graph.node), limits.NODES, "nodes")
-    size = limits.Allowance(limits.BYTES, "bytes of external data")
     external = (t for t in _tensors(model) if t.data_location == onnx.TensorProto.EXTERNAL)
     files = [path.absolute(), *(_load_external(tensor, path.parent, size) for tensor in external)]
     return model, tuple(dict.fromkeys(map(str, files)))
@@ -52,9 +52,9 @@ def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
                 yield from nested_nodes(attribute.g.node)
 
 
-def _contents(path: Path) -> memoryview:
+def _contents(path: Path, size: limits.Allowance) -> memoryview:
     limits.require(path.stat().st_size, limits.BYTES, "bytes")
-    size, contents = limits.Allowance(limits.BYTES, "bytes"), bytearray()
+    contents = bytearray()
     with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as stream:
         while chunk := stream.read(_CHUNK):
             size.spend(len(chunk))
@@ -88,3 +88,19 @@ def _load_external(tensor: onnx.TensorProto, folder: Path, size: limits.Allowanc
     tensor.data_location = onnx.TensorProto.DEFAULT
     del tensor.external_data[:]
     return file
+
+
+def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Return `model` without calls. Nested calls multiply, so the result is counted first."""
+    bodies = {(f.domain, f.name, f.overload): f.node for f in model.functions}
+    count = limits.Allowance(limits.NODES, "nodes")
+
+    def visit(nodes: Iterable[onnx.NodeProto], depth: int) -> None:
+        limits.require(depth, limits.CALL_DEPTH, "nested function calls")
+        for node in nested_nodes(nodes):
+            count.spend(1)
+            if body := bodies.get((node.domain, node.op_type, node.overload)):
+                visit(body, depth + 1)
+
+    visit(model.graph.node, 0)
+    return onnx.inliner.inline_local_functions(model) if bodies else model

@@ -51,14 +51,14 @@ _MALFORMED = (
 
 
 @contextmanager
-def blaming(culprit: str) -> Iterator[None]:
-    """Turn whatever a bad model causes into an `InputError` that names `culprit`."""
+def naming(place: str) -> Iterator[None]:
+    """Turn whatever a bad model causes into an `InputError` that names `place`."""
     try:
         yield
     except InputError as error:
-        raise InputError(f"{culprit}: {error}") from error.__cause__
+        raise InputError(f"{place}: {error}") from error.__cause__
     except _MALFORMED as error:
-        raise InputError(f"{culprit}: malformed ({error}); export the model again") from error
+        raise InputError(f"{place}: malformed ({error}); export the model again") from error
 
 
 class Interpreter:
@@ -67,6 +67,7 @@ class Interpreter:
     def __init__(self, tape: Tape, name: str) -> None:
         self._tape = tape
         self._name = name
+        self._owners: dict[int, np.ndarray] = {}
         self._elements = limits.Allowance(limits.ALL_ELEMENTS, "elements in all tensors")
 
     def run(
@@ -90,20 +91,22 @@ class Interpreter:
 
     def _stored(self, name: str, tensor: onnx.TensorProto) -> Value | _Unread:
         try:
-            with blaming(f"tensor {name!r}"):
+            with naming(f"tensor {name!r}"):
                 array = stored_array(tensor)
         except InputError as error:
             return _Unread(error)
         if array.dtype.kind != "f":
             return discrete(array)
-        return Value(self._tape.pool.add_tensor(name, array), array.dtype)
+        refs = self._tape.pool.add_tensor(name, array)
+        self._owners[id(_owner(refs))] = refs
+        return Value(refs, array.dtype)
 
     def _outputs(
         self, nodes: Sequence[onnx.NodeProto], scope: Scope, outputs: Sequence[str]
     ) -> list[Value]:
         for node in _ancestors(nodes, outputs):
             limits.poll()
-            with blaming(_title(node)):
+            with naming(_title(node)):
                 # Outputs that an operator does not give stay undefined, and fail if they are read.
                 for name, value in zip(node.output, self._results(node, scope), strict=False):
                     if name:
@@ -122,7 +125,7 @@ class Interpreter:
         error = next((o.error for o in operands if isinstance(o, _Unread)), None)
         if error is None:
             try:
-                with blaming(_title(node)):
+                with naming(_title(node)):
                     return self._apply(node, operands, scope)
             except InputError as refusal:
                 error = refusal
@@ -165,7 +168,8 @@ class Interpreter:
             raise ValueError(f"{name!r} is defined twice")
         scope[name] = value
         if isinstance(value, Value):
-            self._elements.spend(value.data.size)
+            # A stored tensor has its own limit, and so has a view of it, such as its transpose.
+            self._elements.spend(0 if id(_owner(value.data)) in self._owners else value.data.size)
             if value.real and value.dtype.itemsize < self._tape.coarsest.dtype.itemsize:
                 self._tape.coarsest = np.finfo(value.dtype)
 
@@ -180,6 +184,10 @@ def _ancestors(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[
                 wanted.update(inner.input)
                 wanted.update(info.name for a in inner.attribute for info in a.g.output)
     return kept[::-1]
+
+
+def _owner(array: np.ndarray) -> object:
+    return array if array.base is None else array.base
 
 
 def _title(node: onnx.NodeProto) -> str:

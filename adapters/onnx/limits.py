@@ -17,11 +17,15 @@ BYTES = 2**31
 """The most that a protocol buffer, and so one ONNX file, can hold."""
 NODES = 100_000
 CALL_DEPTH = 64
+STORED = BYTES // 2
+"""The numbers in such a file, if all are float16."""
 TENSOR_ELEMENTS = 2**26
+"""In a tensor that a node computes."""
 ALL_ELEMENTS = 2**28
 STAGES = 2**18
 UNITS = 2**22
 WEIGHTS = 2**27
+"""Beyond those that the file stores: a convolution repeats its kernel at each pixel."""
 FRACTIONS = 2**22
 FRACTION_BITS = 2**13
 EXPONENT = 2**10
@@ -54,12 +58,12 @@ def require(count: int, limit: int, what: str) -> None:
         raise InputError(f"it needs more than the limit of {limit:,} {what}; use a smaller model")
 
 
-def elements(shape: Iterable[int]) -> int:
+def elements(shape: Iterable[int], limit: int = TENSOR_ELEMENTS) -> int:
     """Return the size of a tensor of this shape, which must be within the limit."""
     sizes = [int(size) for size in shape]
     if min(sizes, default=0) < 0:
         raise ValueError(f"the shape {sizes} has a negative size")
-    require(math.prod(size or 1 for size in sizes), TENSOR_ELEMENTS, "elements in one tensor")
+    require(math.prod(size or 1 for size in sizes), limit, "elements in one tensor")
     return math.prod(sizes)
 
 

@@ -6,17 +6,16 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import onnx
 
 from lyapcert.adapters.onnx import limits
-from lyapcert.adapters.onnx.assembly import assemble
-from lyapcert.adapters.onnx.batches import restricted
+from lyapcert.adapters.onnx.assembly import assemble, restricted
 from lyapcert.adapters.onnx.constants import fold_smooth_constants
-from lyapcert.adapters.onnx.files import load_model
-from lyapcert.adapters.onnx.functions import inlined
-from lyapcert.adapters.onnx.interpreter import STANDARD_DOMAINS, Interpreter, blaming
+from lyapcert.adapters.onnx.files import inlined, load_model
+from lyapcert.adapters.onnx.interpreter import STANDARD_DOMAINS, Interpreter, naming
 from lyapcert.adapters.onnx.runtime import check_import
 from lyapcert.adapters.onnx.source import Port, Source, stored_tensors
 from lyapcert.adapters.onnx.tape import Tape
@@ -29,6 +28,8 @@ from lyapcert.core.network import Network
 OLDEST_OPSET, NEWEST_OPSET = 6, 29
 """A later opset may give an operator another meaning, as 29 did to Gemm."""
 _NEWEST_ML_OPSET = 5
+_LARGE_ORIGIN = 2**16
+"""Longer arrays of origins stay in 32 bits."""
 
 type Shape = tuple[int, ...]
 
@@ -52,7 +53,7 @@ def read_network(
         name: What messages call a model that is not a file.
     """
     name = name if isinstance(source, onnx.ModelProto) else os.fspath(source)
-    with blaming(name), limits.reading(name), np.errstate(all="ignore"):
+    with naming(name), limits.reading(name), np.errstate(all="ignore"):
         model, files = (
             (copy.copy(source), ())
             if isinstance(source, onnx.ModelProto)
@@ -63,33 +64,34 @@ def read_network(
         limits.require(size, limits.UNITS, "inputs")
         if not size:
             raise InputError("its inputs are empty; export it again")
-        tape = Tape(size, _opset(model))
-        graph, outputs = _lower(model, tape, ports, _chosen(model.graph, output), name)
-        whole = Source(model, ports, outputs, 1, tape.coarsest.dtype, tape.drift)
-        parameters, tensors, positions = tape.pool.parameters()
-        graph, record = _checked(graph, whole, inputs if shapes is None else size, positions)
-    return Network(graph, name, float(tape.coarsest.eps) / 2, parameters, tensors, record, files)
+        network, positions = _lowered(model, ports, _chosen(model.graph, output), name)
+        return _checked(
+            replace(network, files=files), inputs if shapes is None else size, positions
+        )
 
 
-def _checked(
-    graph: Graph, whole: Source, inputs: int | None, positions: Ints
-) -> tuple[Graph, Source]:
-    """Return the function of one sample, once a runtime has agreed with it."""
+def _checked(whole: Network, inputs: int | None, positions: Ints) -> Network:
+    """Return the function of one sample, once a runtime has agreed with it.
 
-    def agreed(graph: Graph, source: Source) -> tuple[Graph, Source]:
-        graph = _with_origins(graph, positions)
+    Args:
+        whole: The function of all the model's inputs. Its origins count entries of the pool.
+        positions: The place of each of those entries among the parameters, or -1.
+    """
+
+    def agreed(graph: Graph, source: Source) -> Network:
+        _renumber_origins(graph, positions)
         check_import(graph, source)
-        return graph, source
+        return replace(whole, graph=graph, model=source)
 
-    batch = _fixed_batch(whole)
-    if batch > 1 and inputs != graph.inputs:
+    batch = _fixed_batch(whole.model)
+    if batch > 1 and inputs != whole.graph.inputs:
         try:
-            return agreed(*_one_sample(graph, whole, batch))
+            return agreed(*_one_sample(whole.graph, whole.model, batch))
         except InputError:
             # Unless the caller expects one, an axis that is no batch belongs to the sample.
-            if inputs == graph.inputs // batch:
+            if inputs == whole.graph.inputs // batch:
                 raise
-    return agreed(graph, whole)
+    return agreed(whole.graph, whole.model)
 
 
 def _chosen(graph: onnx.GraphProto, output: str | int | None) -> list[str]:
@@ -131,7 +133,7 @@ def _sizes(info: onnx.ValueInfoProto) -> list[int]:
 
 
 def _port(info: onnx.ValueInfoProto, inputs: int | None, shape: Shape | None) -> Port:
-    with blaming(f"input {info.name!r}"):
+    with naming(f"input {info.name!r}"):
         dtype = numpy_type(info.type.tensor_type.elem_type)
         if dtype.kind != "f":
             raise InputError(f"it is of type {dtype}; export with floating-point inputs")
@@ -205,26 +207,40 @@ def _opset(model: onnx.ModelProto) -> int:
     return version
 
 
-def _lower(
-    model: onnx.ModelProto, tape: Tape, ports: tuple[Port, ...], names: list[str], label: str
-) -> tuple[Graph, tuple[Port, ...]]:
+def _lowered(
+    model: onnx.ModelProto, ports: tuple[Port, ...], names: list[str], name: str
+) -> tuple[Network, Ints]:
+    """Run the model on a tape as far as the outputs `names`. Return the arguments of `_checked`."""
     stored = stored_tensors(model.graph)
-    results = Interpreter(tape, Path(label).name).run(inlined(model).graph, ports, stored, names)
-    outputs = tuple(
-        Port(name, value.shape, value.dtype) for name, value in zip(names, results, strict=True)
-    )
+    count = sum(max(math.prod(tensor.dims), 0) for tensor in stored.values())
+    limits.require(count, limits.STORED, "stored numbers")
+    tape = Tape(sum(port.size for port in ports), _opset(model), count)
+    results = Interpreter(tape, Path(name).name).run(inlined(model).graph, ports, stored, names)
+    outputs = tuple(Port(n, v.shape, v.dtype) for n, v in zip(names, results, strict=True))
     if not 0 < sum(port.size for port in outputs) <= limits.UNITS:
         raise InputError(f"it must have from 1 to {limits.UNITS:,} outputs; export it again")
-    signals = tape.signals(np.concatenate([value.refs.ravel() for value in results]))
+    signals = tape.as_signals(np.concatenate([value.refs.ravel() for value in results]))
     fold_smooth_constants(tape, signals)
-    return assemble(tape, signals, tape.inputs), outputs
+    graph, roundoff = assemble(tape, signals, tape.inputs), float(tape.coarsest.eps) / 2
+    source = Source(model, ports, outputs, 1, tape.coarsest.dtype, tape.constant_error)
+    parameters, tensors, positions = tape.pool.parameters()
+    return Network(graph, name, roundoff, parameters, tensors, source), positions
 
 
-def _with_origins(graph: Graph, positions: Ints) -> Graph:
-    """Return `graph` with origins among the parameters, and none for arrays that copy none."""
-    stages = []
-    for stage in graph.stages:
+def _renumber_origins(graph: Graph, positions: Ints) -> None:
+    """Make the origins of a new graph count parameters, and drop those that name none.
+
+    This is done in place, since they may fill gigabytes. Stages may share their table of origins.
+    """
+    tables = {id(stage.origin): stage.origin for stage in graph.stages}
+    shared: dict[int, Ints] = {}
+    for table in cast(list[dict[str, Ints]], tables.values()):
         limits.poll()
-        origin = {name: positions[at] for name, at in stage.origin.items()}
-        stages.append(replace(stage, origin={n: at for n, at in origin.items() if (at >= 0).any()}))
-    return replace(graph, stages=tuple(stages))
+        for name, old in list(table.items()):
+            if len(old) <= _LARGE_ORIGIN:
+                table[name] = positions[old].astype(np.int64)
+            elif id(old) not in shared:
+                old[:] = positions[old]
+                shared[id(old)] = old
+            if table[name].max(initial=-1) < 0:
+                del table[name]

@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import onnx
 import onnxruntime
+from google.protobuf.message import EncodeError
 from numpy.typing import ArrayLike
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
@@ -38,6 +39,7 @@ _REFUSALS = (
     native.RuntimeException,
     RuntimeError,
     UnicodeDecodeError,
+    EncodeError,
 )
 _PROBE_SCALES = np.array([[0.125], [1.0], [8.0], [512.0]])
 _MANY_NODES = 5000
@@ -118,11 +120,11 @@ def irregular(rows: int, columns: int) -> Floats:
 
 
 def discrepancy(
-    graph: Graph, x: Floats, theirs: Floats, precision: np.finfo, drift: float
+    graph: Graph, x: Floats, theirs: Floats, precision: np.finfo, constant_error: float
 ) -> tuple[str, str] | None:
     """Return what the graph gives and what `theirs` has, if rounding cannot explain their gap."""
     with np.errstate(all="ignore"):
-        ours, errors = rounding_errors(graph, x, precision, drift)
+        ours, errors = rounding_errors(graph, x, precision, constant_error)
         if ours.shape != theirs.shape:
             return f"{ours.shape[1]} outputs", str(theirs.shape[1])
         # A runtime may overflow inside a smooth function whose value is finite, as in softplus.
@@ -140,7 +142,7 @@ def _compare(graph: Graph, runtime: _Runtime, x: Floats) -> None:
         theirs = runtime(x)
     except _REFUSALS as error:
         raise InputError(f"{runtime.name} fails on some of its inputs ({error})") from error
-    if found := discrepancy(graph, x, theirs, np.finfo(source.precision), source.drift):
+    if found := discrepancy(graph, x, theirs, np.finfo(source.precision), source.constant_error):
         raise InputError(
             f"the imported network gives {found[0]}, where {runtime.name} gives {found[1]}; if "
             "the model treats each sample of a batch alone, please report this as a bug"
@@ -148,23 +150,24 @@ def _compare(graph: Graph, runtime: _Runtime, x: Floats) -> None:
 
 
 def rounding_errors(
-    graph: Graph, x: Floats, precision: np.finfo, drift: float
+    graph: Graph, x: Floats, precision: np.finfo, constant_error: float
 ) -> tuple[Floats, Floats]:
     """Return the outputs at the rows `x`, and how far from them a runtime's can lie.
 
     This is the running error bound of sums in any order, with room for the few extra operations
-    that an operator may take. Weights are off by a relative `drift`. Overflow makes it infinite.
+    that an operator may take. Weights are off by a relative `constant_error`. Overflow makes it
+    infinite.
     """
     start = np.stack([x.T, np.abs(x.T) * float(precision.eps)], 1)
-    outputs = propagate(graph, _RunningError(precision, drift), start)[1][graph.outputs]
+    outputs = propagate(graph, _RunningError(precision, constant_error), start)[1][graph.outputs]
     return outputs[:, 0].T, np.where(np.isnan(outputs[:, 1]), np.inf, outputs[:, 1]).T
 
 
 class _RunningError(Domain[Floats]):
     """Arrays of shape (signals, 2, batch): each value, and a bound on a runtime's error in it."""
 
-    def __init__(self, precision: np.finfo, drift: float) -> None:
-        self._drift, self._eps = drift, float(precision.eps)
+    def __init__(self, precision: np.finfo, constant_error: float) -> None:
+        self._constant_error, self._eps = constant_error, float(precision.eps)
         self._least, self._most = float(precision.smallest_subnormal), float(precision.max)
 
     def allocate(self, signals: int, x: Floats) -> Floats:
@@ -175,7 +178,7 @@ class _RunningError(Domain[Floats]):
         weight = with_entries(stage.weight, np.abs(entries(stage.weight)))
         steps, carried = longest_row(weight) + 4, weight @ operand[:, 1]
         size = weight @ np.abs(operand[:, 0]) + np.abs(stage.bias)[:, None] + carried
-        error = carried + size * (np.expm1(steps * self._eps) + 2 * self._drift)
+        error = carried + size * (np.expm1(steps * self._eps) + 2 * self._constant_error)
         error += steps * self._least * (size > 0)
         return self._joined(FloatDomain().affine(stage, operand[:, 0]), error, size)
 

@@ -34,7 +34,7 @@ class Source:
         proto: The model as stored, external data included.
         inputs, outputs: In the order in which the graph joins them.
         batch: How many samples the model takes at once: above 1 only for a fixed batch axis.
-        precision, drift: What a runtime's rounding depends on; see `runtime.rounding_errors`.
+        precision, constant_error: The arguments of `runtime.rounding_errors`.
         module: For the export of a torch module, `runtime.check_states` against the module itself.
             It returns False once the module is no longer this network.
     """
@@ -44,7 +44,7 @@ class Source:
     outputs: tuple[Port, ...]
     batch: int
     precision: np.dtype[Any]
-    drift: float
+    constant_error: float
     module: Callable[[Network, Floats], bool] | None = None
 
     def __getstate__(self) -> dict[str, Any]:

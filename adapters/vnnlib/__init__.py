@@ -1,8 +1,13 @@
 """VNN-LIB properties, and the files of VNN-COMP."""
 
-from lyapcert.adapters.vnnlib.competition import Instance, read_instances, table_text
+from lyapcert.adapters.vnnlib.competition import (
+    Instance,
+    assignment_text,
+    read_instances,
+    table_text,
+    violation_text,
+)
 from lyapcert.adapters.vnnlib.reader import read_property
-from lyapcert.adapters.vnnlib.writer import assignment_text, violation_text
 
 __all__ = [
     "Instance",

@@ -8,32 +8,19 @@ from collections.abc import Callable
 from typing import Any
 
 from lyapcert.adapters.onnx.operators import (
+    activations,
     arithmetic,
-    indexing,
-    kinks,
+    conditions,
     layers,
-    logic,
     reductions,
     shapes,
-    smooth,
     types,
     windows,
 )
 
 OPERATORS: dict[str, Callable[..., Any]] = {
     name: operator
-    for module in (
-        arithmetic,
-        indexing,
-        kinks,
-        layers,
-        logic,
-        reductions,
-        shapes,
-        smooth,
-        types,
-        windows,
-    )
+    for module in (activations, arithmetic, conditions, layers, reductions, shapes, types, windows)
     for name, operator in module.OPERATORS.items()
 }
 TAKE_SIGN_TESTS = frozenset({"Cast", "Identity", "Not", "Where"})

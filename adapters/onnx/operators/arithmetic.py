@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 
 from lyapcert.adapters.onnx import limits
 from lyapcert.adapters.onnx.constants import exact_values, folded, reciprocal, square_root
-from lyapcert.adapters.onnx.pool import MINUS_ONE, ONE
 from lyapcert.adapters.onnx.tape import Tape
-from lyapcert.adapters.onnx.values import Value, broadcast, same_kind
+from lyapcert.adapters.onnx.values import MINUS_ONE, ONE, Value, broadcast, same_kind
 from lyapcert.core.arrays import Ints, Rationals
 
 Rule = Callable[[Tape, NDArray[Any], NDArray[Any]], NDArray[Any]]
@@ -29,17 +28,17 @@ def plus(tape: Tape, a: Ints, b: Ints) -> Ints:
     if (a < 0).all():
         a, b = b, a
     if not (b < 0).all():
-        return tape.combine((ONE, a), (ONE, b))
-    if tape.stage_of(a.max(initial=-1)) in tape.products:
+        return tape.weighted_sum((ONE, a), (ONE, b))
+    if tape.stage_of(a.max(initial=-1)) in tape.layers:
         tape.pool.mark_trainable(b)
-    return tape.bend(a, bias=b)
+    return tape.two_slope(a, bias=b)
 
 
 def minus(tape: Tape, a: Ints, b: Ints) -> Ints:
     """Return references to a - b. A stored b is read as a signal, so that it keeps its origin."""
     if (a < 0).all():
-        return tape.combine((MINUS_ONE, b), bias=a)
-    return tape.combine((ONE, a), (MINUS_ONE, b))
+        return tape.weighted_sum((MINUS_ONE, b), bias=a)
+    return tape.weighted_sum((ONE, a), (MINUS_ONE, b))
 
 
 def times(tape: Tape, a: Ints, b: Ints) -> Ints:
@@ -50,7 +49,7 @@ def times(tape: Tape, a: Ints, b: Ints) -> Ints:
     weights, operands = np.where(first < second, a, b), np.where(first < second, b, a)
     signals = (first == second) & (first >= SMOOTH_CONSTANT)
     if not signals.any():
-        return tape.combine((folded(tape, weights), operands))
+        return tape.weighted_sum((folded(tape, weights), operands))
     result = np.empty(a.shape, np.int64)
     result[signals] = tape.multiply(a[signals], b[signals])
     result[~signals] = times(tape, a[~signals], b[~signals])
@@ -65,7 +64,7 @@ def variability(tape: Tape, refs: Ints) -> Ints:
 def over(tape: Tape, a: Ints, b: Ints) -> Ints:
     """Return references to a / b."""
     if (variability(tape, b) < SMOOTH_CONSTANT).all():
-        return tape.combine((reciprocal(tape, b), a))
+        return tape.weighted_sum((reciprocal(tape, b), a))
     return times(tape, a, inverted(tape, b))
 
 
@@ -135,7 +134,7 @@ def mod(tape: Tape, a: Value, b: Value, *, fmod: int = 0) -> Value:
 
 
 def neg(tape: Tape, x: Value) -> Value:
-    return x.like(tape.combine((MINUS_ONE, x.refs)) if x.real else -x.integers)
+    return x.like(tape.weighted_sum((MINUS_ONE, x.refs)) if x.real else -x.integers)
 
 
 def sum_(tape: Tape, *terms: Value) -> Value:

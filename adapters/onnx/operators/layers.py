@@ -15,24 +15,35 @@ from lyapcert.adapters.onnx.operators.arithmetic import (
     times,
     variability,
 )
-from lyapcert.adapters.onnx.pool import ONE
-from lyapcert.adapters.onnx.tape import Tape, positions
-from lyapcert.adapters.onnx.values import Value
+from lyapcert.adapters.onnx.tape import Tape
+from lyapcert.adapters.onnx.values import ONE, Value, positions
 from lyapcert.core.arrays import Ints
 from lyapcert.core.errors import InputError
 
 _FLOAT32_EPSILON = float(np.float32(1e-5))
+_LARGE_MATRIX = 2**18
 _GEMM_KEEPS_AXES = 29
 """From this opset on, Gemm's first operand may have any rank, as MatMul's may."""
 
 
 def layer(tape: Tape, operand: Ints, columns: Ints, weights: Ints) -> Ints:
-    """Return `Tape.sums` for a layer. Its weights are trainable if they meet the input."""
-    result = tape.sums(operand, columns, folded(tape, weights))
+    """Return `Tape.linear` for a layer."""
+    return _as_layer(tape, tape.linear(operand, columns, folded(tape, weights)), weights)
+
+
+def _as_layer(tape: Tape, result: Ints, weights: Ints) -> Ints:
+    """Return the result of a layer, whose weights are trainable if they meet the input."""
     if tape.varies(result).any():
         tape.pool.mark_trainable(weights)
-        tape.products.add(len(tape.stages) - 1)
+        tape.layers |= tape.stages_of(result.ravel())
     return result
+
+
+def _weighted(tape: Tape, operand: Ints, weights: Ints) -> Ints:
+    """Return operand @ weights. A large matrix is not repeated for each row of the operand."""
+    rows = operand.reshape(math.prod(operand.shape[:-1]), operand.shape[-1])
+    result = _as_layer(tape, tape.dense(rows, folded(tape, weights).T), weights)
+    return result.reshape(*operand.shape[:-1], -1)
 
 
 def _product(tape: Tape, a: Ints, b: Ints) -> Ints:
@@ -40,10 +51,14 @@ def _product(tape: Tape, a: Ints, b: Ints) -> Ints:
     if a.shape[-1] != b.shape[-2]:
         raise InputError(f"shapes {a.shape} and {b.shape} do not multiply; check the layers' sizes")
 
-    first, second = (variability(tape, refs).max(initial=0) for refs in (a, b))
+    first, second = (0 if (r < 0).all() else variability(tape, r).max() for r in (a, b))
     if first == second >= SMOOTH_CONSTANT:
         terms = times(tape, a[..., None, :], b.mT[..., None, :, :])
-        return terms[..., 0] if a.shape[-1] == 1 else tape.sums(terms, positions(terms), ONE)
+        return terms[..., 0] if a.shape[-1] == 1 else tape.linear(terms, positions(terms), ONE)
+    if first > second and b.ndim == 2 and b.size >= _LARGE_MATRIX:
+        return _weighted(tape, a, b)
+    if second > first and a.ndim == 2 and a.size >= _LARGE_MATRIX:
+        return _weighted(tape, b.mT, a.T).mT
     if (first, -a.size) >= (second, -b.size):
         return layer(tape, a, positions(a)[..., None, :], b.mT[..., None, :, :])
     return layer(tape, b, positions(b).mT[..., None, :, :], a[..., None, :])

@@ -9,11 +9,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from lyapcert.adapters.onnx import limits
+from lyapcert.adapters.onnx.operators.activations import extreme
 from lyapcert.adapters.onnx.operators.arithmetic import over, root, times
-from lyapcert.adapters.onnx.operators.kinks import extreme
-from lyapcert.adapters.onnx.pool import MINUS_ONE, ONE
-from lyapcert.adapters.onnx.tape import Tape, positions
-from lyapcert.adapters.onnx.values import Value, listed
+from lyapcert.adapters.onnx.tape import Tape
+from lyapcert.adapters.onnx.values import MINUS_ONE, ONE, Value, listed, positions
 from lyapcert.core.arrays import Ints
 
 Rule = Callable[[Tape, Ints], Ints]
@@ -29,7 +28,7 @@ def tournament(tape: Tape, refs: Ints, sign: int = 1) -> Ints:
 
 
 def _total(tape: Tape, refs: Ints) -> Ints:
-    return tape.sums(refs, positions(refs), ONE)
+    return tape.linear(refs, positions(refs), ONE)
 
 
 def _average(tape: Tape, refs: Ints) -> Ints:
@@ -37,7 +36,7 @@ def _average(tape: Tape, refs: Ints) -> Ints:
 
 
 def _norm(tape: Tape, refs: Ints) -> Ints:
-    return _total(tape, tape.bend(refs, MINUS_ONE))
+    return _total(tape, tape.two_slope(refs, MINUS_ONE))
 
 
 def _sum_of_squares(tape: Tape, refs: Ints) -> Ints:
@@ -85,7 +84,7 @@ def cumulative_sum(
     limits.elements([*rows.shape, rows.shape[-1]])
     earlier = np.tri(rows.shape[-1], k=-bool(exclusive), dtype=bool)
     columns = np.where(earlier.T if reverse else earlier, positions(rows)[..., None, :], -1)
-    return x.like(np.moveaxis(tape.sums(rows, columns, ONE), -1, along))
+    return x.like(np.moveaxis(tape.linear(rows, columns, ONE), -1, along))
 
 
 def _global_pool(rule: Rule) -> Callable[..., Value]:

@@ -9,9 +9,8 @@ from lyapcert.adapters.onnx import limits
 from lyapcert.adapters.onnx.operators.arithmetic import over, plus
 from lyapcert.adapters.onnx.operators.layers import layer
 from lyapcert.adapters.onnx.operators.reductions import tournament
-from lyapcert.adapters.onnx.pool import MINUS_INFINITY, ONE
 from lyapcert.adapters.onnx.tape import Tape
-from lyapcert.adapters.onnx.values import Value
+from lyapcert.adapters.onnx.values import MINUS_INFINITY, ONE, Value
 from lyapcert.core.arrays import Ints
 
 Integers = list[int] | None
@@ -193,7 +192,7 @@ def average_pool(
 ) -> Value:
     axes = _axes(x, kernel_shape, strides, dilations, pads, auto_pad)
     taps = [axis.taps(ceil_mode) for axis in axes]
-    totals = _image(tape.sums(x.refs, _windows(x, taps), ONE), taps)
+    totals = _image(tape.linear(x.refs, _windows(x, taps), ONE), taps)
     counts = np.ones((), np.int64)
     for axis, tap in zip(axes, taps, strict=True):
         before, after = (axis.before, axis.after) if count_include_pad else (0, 0)

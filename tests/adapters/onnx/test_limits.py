@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
-from lyapcert.adapters.onnx import limits, read_network
+from lyapcert.adapters.onnx import limits, read_network, updated_model
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError, OutOfTime
-from tests.support.sketches import Sketch
+from tests.support.sketches import Sketch, run_model
 
 HUGE = 10**6
 
@@ -103,3 +103,22 @@ def test_a_long_reading_stops_with_the_budget_and_a_short_one_ends(monkeypatch):
         monkeypatch.setattr(limits, "GRACE_SECONDS", -1)
         with pytest.raises(OutOfTime, match="time ran out while reading the ONNX model"):
             read_network(model)
+
+
+@pytest.mark.parametrize("weight_first", [False, True])
+def test_a_large_matrix_is_held_once_and_raises_the_limits(weight_first, monkeypatch):
+    s = Sketch((1, 2, 512))
+    weight, x = s.store(s.random(512, 512)), s.random(1, 2, 512).astype(np.float32)
+    y = (
+        s.MatMul(weight, s.Transpose("x", perm=[0, 2, 1]))
+        if weight_first
+        else s.MatMul("x", weight)
+    )
+    monkeypatch.setattr(limits, "WEIGHTS", 300_000)
+    monkeypatch.setattr(limits, "ALL_ELEMENTS", 10_000)
+    network = read_network(s.model(s.Relu(y)))
+    first, second, _ = network.graph.stages
+    assert first.weight is second.weight and network.tensors[0].trainable
+    tuned = network.with_parameters(network.parameters[::-1])
+    (theirs,) = run_model(updated_model(tuned), {"x": x})
+    assert tuned.graph(x.ravel()) == pytest.approx(theirs.ravel(), abs=1e-3)

@@ -5,7 +5,7 @@ import pytest
 
 from lyapcert.adapters.networks import cross_check
 from lyapcert.adapters.onnx import read_network, runner
-from lyapcert.adapters.onnx.operators import OPERATORS, kinks
+from lyapcert.adapters.onnx.operators import OPERATORS, activations
 from lyapcert.core.errors import InputError
 from lyapcert.core.sets import Box
 from tests.support.models import mlp_model, random_mlp
@@ -18,7 +18,7 @@ from tests.support.sketches import Sketch
 )
 def test_a_wrong_operator_is_caught_at_any_scale(monkeypatch, dtype, slope, scale):
     def wrong(tape, x, *, alpha=0.0):
-        return kinks.leaky_relu(tape, x, alpha=slope)
+        return activations.leaky_relu(tape, x, alpha=slope)
 
     monkeypatch.setitem(OPERATORS, "LeakyRelu", wrong)
     model = random_mlp([2, 4, 1], activation="LeakyRelu", bias=False, dtype=dtype, scale=scale)

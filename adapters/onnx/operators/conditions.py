@@ -1,4 +1,4 @@
-"""Lowering Where on a sign test, with an exact proof that the result is continuous.
+"""Comparisons and Where: on constants, or on a sign test with an exact proof of continuity.
 
 Let d be the tested difference and g the first branch minus the second. The result is the second
 branch plus g where d > 0. We expand both in rational arithmetic until
@@ -9,14 +9,27 @@ a function of d alone. It is continuous if and only if g(0) = 0, and then the re
 branch plus g(max(d, 0)). The sum is empty for a leaky ReLU; a nested Where or Clip fills it.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
 from lyapcert.adapters.onnx.constants import exact_values
-from lyapcert.adapters.onnx.pool import MINUS_ONE, ONE, ZERO
-from lyapcert.adapters.onnx.tape import Tape, positions
+from lyapcert.adapters.onnx.operators.arithmetic import aligned
+from lyapcert.adapters.onnx.tape import Tape
+from lyapcert.adapters.onnx.values import (
+    MINUS_ONE,
+    ONE,
+    ZERO,
+    SignTest,
+    Value,
+    discrete,
+    positions,
+    same_kind,
+)
+from lyapcert.adapters.onnx.values import broadcast as common
 from lyapcert.core.arrays import Ints
 from lyapcert.core.errors import InputError
 from lyapcert.core.rational import rationals
@@ -68,17 +81,17 @@ def continuous_choice(tape: Tape, above: Ints, below: Ints, then: Ints, otherwis
     def numbers(records: list[_Choice] | list[_Term], name: str) -> Ints:
         return tape.pool.add_fractions(rationals([getattr(record, name) for record in records]))
 
-    excess = tape.bend(tape.combine((ONE, above), (MINUS_ONE, below)), ZERO).ravel()
-    inputs = tape.combine(
+    excess = tape.two_slope(tape.weighted_sum((ONE, above), (MINUS_ONE, below)), ZERO).ravel()
+    inputs = tape.weighted_sum(
         (numbers(terms, "gain"), np.repeat(excess, counts)), bias=numbers(terms, "offset")
     )
     present = np.arange(counts.max(initial=0)) < counts[:, None]
     units, weights = np.repeat(excess[:, None], present.shape[1], 1), np.full(present.shape, ZERO)
-    units[present] = tape.bend(inputs, numbers(terms, "left"), numbers(terms, "right"))
+    units[present] = tape.two_slope(inputs, numbers(terms, "left"), numbers(terms, "right"))
     weights[present] = numbers(terms, "weight")
     operands = np.column_stack([[choice.base for choice in choices], excess, units])
     factors = np.column_stack([np.full(len(choices), ONE), numbers(choices, "gain"), weights])
-    total = tape.sums(operands, positions(operands), factors, numbers(choices, "offset"))
+    total = tape.linear(operands, positions(operands), factors, numbers(choices, "offset"))
     return total.reshape(then.shape)
 
 
@@ -162,7 +175,7 @@ class _Expander:
         if signal not in self._inputs:
             index = self._tape.stage_of(signal)
             stage, unit = self._tape.stages[index], signal - self._tape.starts[index]
-            if index in self._tape.copies:
+            if index in self._tape.elementwise:
                 reads, weights = stage.reads[[unit]], np.array([ONE])
             elif isinstance(stage.weight, np.ndarray):
                 reads, weights = stage.reads, ~stage.origin["weight"].reshape(stage.size, -1)[unit]
@@ -203,7 +216,7 @@ class _Expander:
             refs = np.array([ref])
             if ref >= 0:
                 index = self._tape.stage_of(ref)
-                refs = self._tape.starts[index] + np.arange(self._tape.stages[index].size)
+                refs = self._tape.units_of(index)
             self._constants.update(zip(refs.tolist(), exact_values(self._tape, refs), strict=True))
         return self._constants[ref]
 
@@ -215,3 +228,47 @@ def _as_line(form: Form, test: Form) -> tuple[Fraction, Fraction] | None:
     if any(form.get(s, 0) != gain * test.get(s, 0) for s in (form.keys() | test.keys()) - {ONE}):
         return None
     return gain, form.get(ONE, 0) - gain * test.get(ONE, 0)
+
+
+def _comparison(function: Callable[..., Any], sign: int = 0) -> Callable[..., Value | SignTest]:
+    """`sign` is that of a - b where `function` holds, if it is an inequality."""
+
+    def operator(
+        tape: Tape, a: Value, b: Value, *, axis: int | None = None, broadcast: int = 0
+    ) -> Value | SignTest:
+        operands = common(*aligned(a, b, axis))
+        if not a.real:
+            return discrete(function(*operands))
+        if not any(tape.varies(refs).any() for refs in operands):
+            return discrete(function(*(exact_values(tape, refs) for refs in operands)))
+        if not sign:
+            raise InputError("it tests a function of the input for equality; use an inequality")
+        return SignTest(*operands[::sign])
+
+    return operator
+
+
+def not_(tape: Tape, x: Value | SignTest) -> Value | SignTest:
+    if isinstance(x, SignTest):
+        return SignTest(x.below, x.above)
+    return discrete(np.logical_not(x.integers))
+
+
+def where(tape: Tape, condition: Value | SignTest, then: Value, otherwise: Value) -> Value:
+    if isinstance(condition, Value):
+        return then.like(np.where(*common(condition.integers, *same_kind(then, otherwise))))
+    operands = common(condition.above, condition.below, then.refs, otherwise.refs)
+    return then.like(continuous_choice(tape, *operands))
+
+
+OPERATORS = {
+    "And": _comparison(np.logical_and),
+    "Equal": _comparison(np.equal),
+    "Greater": _comparison(np.greater, 1),
+    "GreaterOrEqual": _comparison(np.greater_equal, 1),
+    "Less": _comparison(np.less, -1),
+    "LessOrEqual": _comparison(np.less_equal, -1),
+    "Not": not_,
+    "Or": _comparison(np.logical_or),
+    "Where": where,
+}
