@@ -48,6 +48,10 @@ class Places:
         return ~((upper - lower < 1.99 * self.period) & (np.abs(lower) < _FARTHEST_PERIOD))
 
 
+def _everywhere(m: Any, lower: Any, upper: Any) -> float:
+    return 1.0
+
+
 @dataclass(frozen=True, eq=False)
 class Function:
     """A function that is smooth inside its domain. Its bounds are infinite where it is undefined.
@@ -77,12 +81,17 @@ class Function:
     most: float = math.inf
     turns: Places | None = None
     inflections: Places | None = None
-    clearance: Callable[[Any, Any, Any], Any] = lambda m, lower, upper: 1.0
+    clearance: Callable[[Any, Any, Any], Any] = _everywhere
     difference: Callable[[Any, Any, Any, Any], Any] | None = None
     operation: str | None = None
 
     def __str__(self) -> str:
         return self.operation or self.name
+
+    @property
+    def partial(self) -> bool:
+        """Whether it is undefined somewhere."""
+        return self.clearance is not _everywhere
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _named, (self.name,)

@@ -1,77 +1,105 @@
-"""Getting the kernel compiled while the clock and Ctrl-C still work.
+"""Compiling a search once for each machine, while the clock and Ctrl-C still work.
 
 LLVM cannot be interrupted, so a process of its own fills numba's cache. If the budget ends first,
-that process finishes alone, and the next run finds the kernel ready.
+that process finishes alone, and the next run finds the kernel ready. Where nothing can be written,
+each run compiles on a thread.
 """
 
+import hashlib
 import subprocess
 import sys
 import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-import numpy as np
+from numba import njit
 from numba.core import event
+from numba.core.caching import FunctionCache
 
 from lyapcert.core.budget import Budget
-from lyapcert.core.builder import affine_graph
-from lyapcert.core.sets import Box
-from lyapcert.engines.search.entry import run_walk, search_box
-from lyapcert.engines.search.programs import allocate, compile_graph
-from lyapcert.engines.search.tree import PROVE, Goal
 
 _LOCK = threading.Lock()
+_SHARED_SOURCES = [Path(__file__).with_name(name) for name in ("simd.py", "walks.py")]
+
+
+class _Cache(FunctionCache):
+    """numba's cache, which also watches the files that a kernel calls, and survives damage."""
+
+    def __init__(self, function: Callable[..., Any], sources: Sequence[Path]) -> None:
+        super().__init__(function)
+        texts = b"".join(source.read_bytes() for source in sources)
+        self._cache_file._source_stamp = hashlib.sha256(texts).digest()
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:  # A truncated file fails in many ways, and each means "compile again".
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with suppress(OSError):
+            super().save_overload(signature, compiled)
 
 
 class _NotCached(Exception):
     pass
 
 
-class _RefuseToCompile(event.Listener):
+class Kernel(event.Listener):
+    """The entry point of compiled code.
+
+    Args:
+        function: What numba compiles. Its module must have a function `first_walk` that calls it.
+        sources: The files of its own package that it runs, and any others.
+    """
+
+    def __init__(self, function: Callable[..., Any], sources: Sequence[Path]) -> None:
+        self.run = njit(nogil=True, error_model="numpy")(function)
+        self._module, self._cached = function.__module__, False
+        self._compiling: threading.Thread | None = None
+        with suppress(RuntimeError):  # numba found no folder that it can write
+            self.run._cache = _Cache(function, [*_SHARED_SOURCES, *sources])
+            self._cached = True
+
     def on_start(self, started: Any) -> None:
-        if started.data["dispatcher"] is run_walk:
+        if started.data["dispatcher"] is self.run:
             raise _NotCached
 
     def on_end(self, ended: Any) -> None:
         pass
 
+    def load(self) -> bool:
+        """Load the kernel from the cache. Return False if it is not there."""
+        with suppress(_NotCached), event.install_listener("numba:compile", self):
+            sys.modules[self._module].first_walk()
+        return bool(self.run.signatures)
 
-def load_cached() -> bool:
-    """Load the kernel from numba's cache. Return False if it is not there."""
-    try:
-        with event.install_listener("numba:compile", _RefuseToCompile()):
-            first_walk()
-    except _NotCached:
-        return False
-    return True
+    def start(self) -> threading.Thread | None:
+        """Start compiling, unless that is done or under way. Return the thread to wait for."""
+        with _LOCK:
+            if self._compiling is None and not self.run.signatures and not self.load():
+                self._compiling = threading.Thread(target=self._compile, daemon=True)
+                self._compiling.start()
+        return self._compiling
 
+    def ready(self, budget: Budget) -> bool:
+        """Load the kernel, compiling it if need be. Return False if the budget ended first."""
+        thread = self.start()
+        while thread is not None and thread.is_alive():
+            if budget.expired:
+                return False
+            budget.progress("Compiling the search. This happens once, and takes about 20 s.")
+            thread.join(0.1)
+        return True
 
-def kernel_ready(budget: Budget) -> bool:
-    """Load the kernel, compiling it if need be. Return False if the budget ended first."""
-    with _LOCK:
-        if run_walk.signatures or load_cached():
-            return True
-        if finished := _compile_elsewhere(budget):
-            first_walk()
-        return finished
-
-
-def first_walk() -> None:
-    """Search a trivial query, which makes numba load or compile the kernel."""
-    program = compile_graph(affine_graph(np.zeros((1, 1)), -1.0), 1)
-    work, goal = allocate([program], np.zeros(1, np.int64)), Goal(0.0, 0.0, 0.0, 0.0, PROVE, 1, 1)
-    search_box(work, program, Box(np.zeros(1), np.ones(1)), 0.0, goal)
-
-
-def _compile_elsewhere(budget: Budget) -> bool:
-    quiet = subprocess.DEVNULL
-    code = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as m; m.first_walk()"
-    command = [sys.executable, "-P", "-c", code, *map(str, sys.path)]
-    child = subprocess.Popen(
-        command, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True
-    )
-    waiter = threading.Thread(target=child.wait, daemon=True)
-    waiter.start()
-    while waiter.is_alive() and not budget.expired:
-        budget.progress("Compiling the search. This happens once, and takes about 20 s.")
-        waiter.join(0.1)
-    return not waiter.is_alive()
+    def _compile(self) -> None:
+        if self._cached:
+            code = f"import sys; sys.path[:] = sys.argv[1:]; import {self._module} as m; "
+            command = [sys.executable, "-P", "-c", f"{code}m.first_walk()", *map(str, sys.path)]
+            quiet = subprocess.DEVNULL
+            subprocess.run(command, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True)
+        sys.modules[self._module].first_walk()

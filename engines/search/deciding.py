@@ -15,15 +15,18 @@ from lyapcert.core.query import Decision, Query, Witness
 from lyapcert.core.rational import rationals
 from lyapcert.core.result import Verdict
 from lyapcert.core.sets import Box, Directions
-from lyapcert.engines.pwl.exact import OutOfReach, best_vertex, confirm, replay
+from lyapcert.engines.pwl.exact import OutOfReach, best_vertex, confirm
 from lyapcert.engines.pwl.shallow import Settled, Shortcuts
 from lyapcert.engines.search.basis import choose_basis, in_basis
-from lyapcert.engines.search.entry import Outcome
+from lyapcert.engines.search.linear.tree import exact_cost
 from lyapcert.engines.search.rounds import Rounds, free_coordinates
 from lyapcert.engines.search.tasks import Subtree, Task
-from lyapcert.engines.search.tree import OPEN, PROVE, REFUTE, Goal, exact_cost
+from lyapcert.engines.search.walks import OPEN, PROVE, REFUTE, Goal, Outcome
+from lyapcert.engines.witnesses import examine, replay
 
 _IRRATIONAL = "the margin is within rounding, and a square root in the network has no exact value"
+_MAX_TIES = 64
+"""After so many smooth boxes have stalled, the search for a counterexample elsewhere ends."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,9 +112,9 @@ class _Decider(Rounds):
             self.plant(index, record) for index in range(len(queries))
         ]
         self.shares = [rest.proof.shares for rest in resume] or [None] * len(queries)
-        self.shortcuts = [Shortcuts(query) for query in queries]
+        self.shortcuts = [None if q.graph.smooth else Shortcuts(q) for q in queries]
         self.listing_cost = cache(_listing_cost)
-        self.stalls = [0] * len(queries)
+        self.stalls, self.ties = [0] * len(queries), 0
         self.best = [-math.inf] * len(queries)
         self.obstacle: tuple[int, str] | None = None
 
@@ -134,7 +137,7 @@ class _Decider(Rounds):
             for task, outcome in walks:
                 if witness := self.absorb(task, outcome):
                     return Decision(Verdict.REFUTED, task.index, witness, nodes=sum(self.nodes))
-                if sum(self.nodes) >= pause:
+                if sum(self.nodes) >= pause or self.ties >= _MAX_TIES:
                     break
         nodes, tasks = sum(self.nodes), self.open_tasks()
         if self.obstacle is None and not tasks:
@@ -178,10 +181,12 @@ class _Decider(Rounds):
         """Decide exactly what the walk stalled on, or the whole query if that is now cheaper."""
         index, stalled = task.index, self.stalled(task, outcome)
         query, overhead = self.asked[index], self.limits(task)[1]
+        if (shortcuts := self.shortcuts[index]) is None:
+            return self.finish_smooth(task, outcome)
         self.stalls[index] += len(stalled)
         # A stall is the sign of a tie, and one tie seldom comes alone.
         worth = self.nodes[index] + (overhead * (64 + self.stalls[index]) if stalled else 0)
-        settled = self.shortcuts[index].within(self.seconds(task, worth), self.budget)
+        settled = shortcuts.within(self.seconds(task, worth), self.budget)
         if settled is None and worth > overhead and worth > overhead + self.listing_cost(query):
             settled = Settled(self.exactly(index, query, query.domain))
         if settled is not None:
@@ -192,6 +197,19 @@ class _Decider(Rounds):
             if vertex := self.exactly(index, self.queries[index], leftover.box):
                 x = self.unturned(index, vertex.x)
                 return self.replayed(index, vertex.x) or Witness(x, vertex.value)
+        self.reopen(task, outcome)
+        return None
+
+    def finish_smooth(self, task: Task, outcome: Outcome) -> Witness | None:
+        """No exact arithmetic stands behind a smooth walk, so a box that stalls stays undecided."""
+        for leftover in self.stalled(task, outcome):
+            bounded = leftover.bound < math.inf
+            if witness := examine(self.asked[task.index], leftover.box, bounded):
+                return witness
+            cause = "the margin is within rounding" if bounded else "the numbers overflow"
+            place = ", ".join(f"{value:.6g}" for value in leftover.box.centre)
+            self.obstacle = self.obstacle or (task.index, f"{cause} near ({place})")
+            self.ties += 1
         self.reopen(task, outcome)
         return None
 

@@ -9,10 +9,10 @@ from lyapcert.core.budget import Budget
 from lyapcert.core.query import Maximum, Query
 from lyapcert.core.rational import round_up
 from lyapcert.engines.pwl.exact import OutOfReach, best_vertex
-from lyapcert.engines.search.entry import Leftover
 from lyapcert.engines.search.rounds import Rounds
 from lyapcert.engines.search.tasks import Task
-from lyapcert.engines.search.tree import MAXIMISE, Goal
+from lyapcert.engines.search.walks import MAXIMISE, Goal, Leftover
+from lyapcert.engines.witnesses import examine
 
 
 def maximize(
@@ -44,13 +44,16 @@ class _Maximizer(Rounds):
     ) -> None:
         super().__init__(queries, budget, best_first=True)
         self.absolute, self.relative, self.found = absolute, relative, start
+        self.stalled_at = -math.inf
+        """A bound that splitting cannot lower, so that no box under it is worth more work."""
         for index in range(len(queries)):
             self.plant(index)
 
     def goal(self, task: Task) -> Goal:
         best = self.found.lower
         slack = max(self.absolute, self.relative * abs(best)) if best > -math.inf else 0.0
-        return Goal(best + slack, best, self.absolute, self.relative, MAXIMISE, *self.limits(task))
+        threshold = max(best + slack, self.stalled_at)
+        return Goal(threshold, best, self.absolute, self.relative, MAXIMISE, *self.limits(task))
 
     def maximize(self) -> Maximum:
         for task, outcome in self.walks():
@@ -69,6 +72,13 @@ class _Maximizer(Rounds):
 
     def exactly(self, index: int, leftover: Leftover) -> None:
         graph = self.queries[index].graph
+        if graph.smooth:
+            examine(self.queries[index], leftover.box, leftover.bound < math.inf)
+            self.note(index, -math.inf, None, leftover.bound)
+            self.stalled_at = max(self.stalled_at, leftover.bound + 1e-6 * abs(leftover.bound))
+            if leftover.bound == math.inf:
+                self.drop(index)
+            return
         try:
             vertex = best_vertex(graph, leftover.box, self.budget)
         except OutOfReach:

@@ -5,21 +5,24 @@ from collections.abc import Generator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 
+import numpy as np
+
 from lyapcert.core.budget import Budget
+from lyapcert.core.graph import Graph
 from lyapcert.core.query import Query
 from lyapcert.core.sets import Box, Directions
-from lyapcert.engines.search.compiling import kernel_ready
-from lyapcert.engines.search.entry import Leftover, Outcome
-from lyapcert.engines.search.layout import MAX_NODES
-from lyapcert.engines.search.programs import Program, compile_graph
+from lyapcert.engines.search.linear.packing import pack
+from lyapcert.engines.search.quadratic.assembly import Instructions, assemble
 from lyapcert.engines.search.tasks import Frontier, Subtree, Task
-from lyapcert.engines.search.tree import OPEN, Goal
-from lyapcert.engines.search.workers import Job, Workers
+from lyapcert.engines.search.walks import MAX_NODES, OPEN, Goal, Leftover, Outcome
+from lyapcert.engines.search.workers import Job, Program, Workers, kernels_ready
 
 _ROUND = 256
 _FIRST_EFFORT = 8e6
 """A walk's effort is its nodes times its program's weights. This much takes about 10 ms."""
 _FEWEST_NODES = 64
+_FINEST = 2.0**-56
+"""The smooth search splits a coordinate down to this share of its largest magnitude."""
 
 
 def root_boxes(query: Query) -> list[Box]:
@@ -58,21 +61,21 @@ class Rounds(ABC):
 
     def limits(self, task: Task) -> tuple[int, int]:
         """Return the nodes that a walk may take, and what it costs to start the exact path."""
-        weights = len(self._program(task).weights)
+        weights = self._program(task).cost
         nodes = int(_FIRST_EFFORT * 8 ** min(task.generation, 2) / weights)
         never = self.queries[task.index].graph.irrational
         return min(max(nodes, _FEWEST_NODES), MAX_NODES), 2**40 if never else 1000 + weights // 2
 
     def seconds(self, task: Task, nodes: int) -> float:
         """Estimate the time of `nodes` like those of `task`. A clock would make runs differ."""
-        return 0.01 * nodes * len(self._program(task).weights) / _FIRST_EFFORT
+        return 0.01 * nodes * self._program(task).cost / _FIRST_EFFORT
 
     def walks(self) -> Generator[tuple[Task, Outcome]]:
         """Yield finished walks until no task or no time is left. Small searches use no threads."""
-        if not kernel_ready(self.budget):
-            return
         programs = list(self._programs.values())
-        quick = all(_FEWEST_NODES * len(program.weights) < _FIRST_EFFORT for program in programs)
+        if not kernels_ready(programs, self.budget):
+            return
+        quick = all(_FEWEST_NODES * program.cost < _FIRST_EFFORT for program in programs)
         with Workers(programs, self.budget) as workers:
             while self.frontier and not self.budget.expired:
                 small = quick and self._effort < _FIRST_EFFORT
@@ -86,7 +89,7 @@ class Rounds(ABC):
                         return
                     del self._running[task]
                     self.nodes[task.index] += outcome.nodes
-                    self._effort += outcome.nodes * len(self._program(task).weights)
+                    self._effort += outcome.nodes * self._program(task).cost
                     yield task, outcome
                     if not small:
                         waiting = len(self.frontier) + len(self._running)
@@ -128,12 +131,21 @@ class Rounds(ABC):
 
 def _compile(queries: Sequence[Query]) -> dict[tuple[int, bool], Program]:
     """Lay out each query's graph, and its secant form. Queries on one graph share its program."""
-    programs, shared = {}, {}
+    programs = {}
+    shared: dict[tuple[Graph, int], Program] = {}
     for index, query in enumerate(queries):
         for secant, graph in ((False, query.graph), (True, query.secant)):
             if graph is not None:
                 key = graph, free_coordinates(query)
                 if key not in shared:
-                    shared[key] = compile_graph(*key)
+                    shared[key] = _assemble(graph, queries) if query.graph.smooth else pack(*key)
                 programs[index, secant] = shared[key]
     return programs
+
+
+def _assemble(graph: Graph, queries: Sequence[Query]) -> Instructions:
+    boxes = [query.domain for query in queries if graph in (query.graph, query.secant)]
+    if not all(isinstance(box, Box) for box in boxes):
+        raise TypeError("A smooth graph is not homogeneous, so its domain must be a box.")
+    corners = [corner for box in boxes for corner in (box.lower, box.upper)]  # type: ignore[union-attr]
+    return assemble(graph, _FINEST * np.abs(corners).max(0))

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lyapcert.core.sets import Box
-from lyapcert.engines.search.tree import OPEN, PLAIN, STALLED
+from lyapcert.engines.search.walks import OPEN, PLAIN, STALLED
 
 _MAX_BEST_FIRST = 100_000
 """Past this many open boxes the order is depth first, which bounds their number."""

@@ -6,28 +6,61 @@ answer does not depend on the number of threads or on their timing.
 
 import threading
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from importlib.metadata import version
 from typing import Any
 from weakref import WeakSet
 
 import numpy as np
 
+from lyapcert.core.arrays import Ints
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
 from lyapcert.core.sets import Box
-from lyapcert.engines.search.entry import Outcome, search_box
-from lyapcert.engines.search.programs import Program, allocate
-from lyapcert.engines.search.tree import Goal
+from lyapcert.engines.search.linear import entry as linear
+from lyapcert.engines.search.linear.layout import Workspace
+from lyapcert.engines.search.linear.packing import PackedGraph, allocate
+from lyapcert.engines.search.quadratic import tree as quadratic
+from lyapcert.engines.search.quadratic.assembly import Instructions
+from lyapcert.engines.search.walks import Goal, Outcome
 
+type Program = PackedGraph | Instructions
+"""A graph as the piecewise linear or the smooth search reads it."""
 type Job = tuple[Program, Box, float, Goal]
-"""The arguments of `search_box`, after the workspace."""
+"""A walk: its program, its box, a bound on the objective there, and its goal."""
 
 _POLL_SECONDS = 0.05
 _PARCELS = 8
 """Tasks in one round for each thread of a cluster."""
 _MEMORY = 600e6
 """Bytes that the threads' workspaces may take together."""
+
+
+def kernels_ready(programs: list[Program], budget: Budget) -> bool:
+    """Load or compile what `programs` need. Return False if the budget ended first."""
+    if all(isinstance(program, PackedGraph) for program in programs):
+        return linear.KERNEL.ready(budget)
+    # A smooth proof asks piecewise linear questions too, so the two compile side by side.
+    linear.KERNEL.start()
+    if not quadratic.KERNEL.ready(budget):
+        return False
+    return all(isinstance(p, Instructions) for p in programs) or linear.KERNEL.ready(budget)
+
+
+class _Walker:
+    """Runs walks on one thread, and gives up when `abort` is set."""
+
+    def __init__(self, programs: list[Program], abort: Ints) -> None:
+        self._programs, self._abort = programs, abort
+
+    @cached_property
+    def _workspace(self) -> Workspace:
+        return allocate([p for p in self._programs if isinstance(p, PackedGraph)], self._abort)
+
+    def __call__(self, program: Program, box: Box, bound: float, goal: Goal) -> Outcome | None:
+        if isinstance(program, PackedGraph):
+            return linear.search_box(self._workspace, program, box, bound, goal)
+        return quadratic.search_box(self._abort, program, box, bound, goal)
 
 
 class Workers:
@@ -39,7 +72,7 @@ class Workers:
         self._shared: dict[Program, object] = {}
         self._parcels: WeakSet[Future[Any]] = WeakSet()
         self._local = threading.local()
-        largest = max(program.weights.nbytes for program in programs)
+        largest = max(1, *(program.weights.nbytes for program in programs))
         self._pool = ThreadPoolExecutor(max(1, min(budget.threads, int(_MEMORY / (4 * largest)))))
 
     def __enter__(self) -> Workers:
@@ -52,9 +85,9 @@ class Workers:
         self._pool.shutdown(cancel_futures=True)
 
     def _run(self, job: Job) -> Outcome | None:
-        if not hasattr(self._local, "work"):
-            self._local.work = allocate(self._programs, self._abort)
-        return search_box(self._local.work, *job)
+        if not hasattr(self._local, "walker"):
+            self._local.walker = _Walker(self._programs, self._abort)
+        return self._local.walker(*job)
 
     def start(self, jobs: list[Job], here: bool) -> list[Future[Outcome | None]]:
         """Start walks. `here` runs them on this thread, which then cannot watch the budget."""
@@ -104,8 +137,8 @@ def _run_remotely(
 ) -> list[Outcome | None]:
     if release != _release():
         raise InputError("A worker has another release of lyapcert. Install the same one on all.")
-    work = allocate(programs, np.zeros(1, np.int64))
-    return [search_box(work, program, *walk) for program, walk in zip(programs, walks, strict=True)]
+    walker = _Walker(programs, np.zeros(1, np.int64))
+    return [walker(program, *walk) for program, walk in zip(programs, walks, strict=True)]
 
 
 def _unpack(futures: list[Future[Outcome | None]], parcel: Future[list[Outcome | None]]) -> None:

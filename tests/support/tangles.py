@@ -9,6 +9,9 @@ from scipy.sparse import csr_array, eye_array, kron
 
 from lyapcert.core.builder import Builder
 from lyapcert.core.expressions import Expression, functions
+
+
+from lyapcert.core.functions import FUNCTIONS
 from lyapcert.core.rational import rationals
 from lyapcert.core.sets import Box
 
@@ -51,6 +54,39 @@ def curved(rng, name, inputs=3, width=4):
         z = 0.2 + f.sigmoid(z)
     y = getattr(f, name)(z)
     return builder.finish(layer(np.append((y * gain).signals, y.signals), 2).signals)
+
+
+def smooth_tangle(rng, inputs=3, stages=4, width=4, outputs=2):
+    """A tangle with smooth functions and products. Each function is kept inside its domain."""
+    builder, f = Builder(inputs), functions("a test")
+    signals = np.concatenate([builder.input, builder.constant(rng.normal(size=1))])
+    for _ in range(stages):
+        reads = np.concatenate([signals[-width:], rng.choice(signals, 2)])
+        weight = rng.normal(size=(width, len(reads))) / 2
+        if rng.random() < 0.3:
+            weight = csr_array(weight * (rng.random(weight.shape) < 0.6))
+        z = Expression.of(builder, builder.affine(reads, weight, rng.normal(size=width) / 2))
+        kind, name = rng.random(), rng.choice(list(FUNCTIONS))
+        if kind < 0.2:
+            y = z.bent(*rng.choice(SLOPES))
+        elif kind < 0.4:
+            y = z * Expression.of(builder, rng.choice(signals, width))
+        elif name in ("tan", "exp"):
+            y = getattr(f, name)(f.tanh(z) * Fraction(4, 3))
+        else:
+            y = getattr(f, name)(z * z + 0.25 if FUNCTIONS[name].partial else z)
+        signals = np.concatenate([signals, y.signals])
+    reads = signals[-2 * width :]
+    return builder.finish(builder.affine(reads, rng.normal(size=(outputs, len(reads)))))
+
+
+def changing(graph, rng, call):
+    """The change of `graph` along an affine field, as a tangent or a secant `call` gives it."""
+    builder, size = Builder(graph.inputs), graph.inputs
+    step = builder.affine(
+        builder.input, rng.normal(size=(size, size)) / 8, rng.normal(size=size) / 8
+    )
+    return builder.finish(call(builder, graph, builder.input, step)[1])
 
 
 def perceptron(rng, *widths):

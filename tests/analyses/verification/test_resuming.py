@@ -11,7 +11,7 @@ from lyapcert.analyses.verification.analysis import verify
 from lyapcert.analyses.verification.resuming import Checkpoint
 from lyapcert.core.budget import Budget
 from lyapcert.engines import search
-from lyapcert.engines.search.tree import CLOSED, OPEN, SPLIT, STALLED
+from lyapcert.engines.search.walks import CLOSED, OPEN, SPLIT, STALLED
 from lyapcert.inputs import load_network
 from tests.support.searches import long_proof
 

@@ -10,8 +10,9 @@ from lyapcert.core.query import Query
 from lyapcert.core.rational import evaluate_exactly
 from lyapcert.core.sets import Box
 from lyapcert.engines.pwl.exact import best_vertex
-from lyapcert.engines.search import decide, maximize, programs
-from lyapcert.engines.search.tree import CLOSED, SPLIT, STALLED
+from lyapcert.engines.search import decide, maximize
+from lyapcert.engines.search.linear import packing
+from lyapcert.engines.search.walks import CLOSED, SPLIT, STALLED
 from tests.support.tangles import perceptron, random_box, tangle
 
 
@@ -92,6 +93,6 @@ def test_nothing_is_sought_below_the_floor(hard):
 
 
 def test_a_graph_past_the_size_limit_is_refused(hard, monkeypatch):
-    monkeypatch.setattr(programs, "MAX_WEIGHTS", 1000)
+    monkeypatch.setattr(packing, "MAX_WEIGHTS", 1000)
     with pytest.raises(InputError, match="limit is 1,000"):
         decide([Query(*hard[:2])], Budget())

@@ -1,9 +1,10 @@
 """How the compiled search holds a graph and its own state in flat arrays.
 
-A *system* is a graph over one box. Its units come in blocks, and a block's matrix is dense, column
-by column, with the rows padded to a multiple of 8. The first `width` columns are for the box's free
-coordinates and the constant 1; the others are for the units `first_read` to `last_read`, padded to
-a multiple of 4. The last block holds the outputs, all signed so that a negative one closes a node.
+A `NodeGraph` is the graph over one box, less the units that are linear there. Its units come in
+blocks, and a block's matrix is dense, column by column, with the rows padded to a multiple of 8.
+The first `width` columns are for the box's free coordinates and the constant 1; the others are for
+the units `first_read` to `last_read`, padded to a multiple of 4. The last block holds the outputs,
+all signed so that a negative one closes a node.
 """
 
 from typing import Any, NamedTuple
@@ -13,11 +14,9 @@ LEFT, RIGHT, ERROR, UNIT_FIELDS = range(4)
 NONE = -1
 
 MAX_DEPTH = 320
-MAX_NODES = 2**16
-"""The most nodes in one call of the kernel."""
 
 
-class System(NamedTuple):
+class NodeGraph(NamedTuple):
     """Pointers into the workspace.
 
     `gates` holds two units for each: the one whose input chooses its slope (itself for a plain
@@ -34,7 +33,7 @@ class System(NamedTuple):
 
 
 class Workspace(NamedTuple):
-    """The arrays of one thread. The first four are stacks of systems, the whole graph lowest."""
+    """The arrays of one thread. The first four are stacks of graphs, the whole graph lowest."""
 
     weights: Any
     blocks: Any
@@ -46,7 +45,7 @@ class Workspace(NamedTuple):
     ceilings: Any  # by depth: the bound on the objective that the node inherits
     relaxation: Any  # by unit: upper and lower slope, upper and lower offset
     gaps: Any  # by unit: the widest gap between its two lines
-    leverage: Any  # by unit and coordinate: how far it moves z
+    sensitivity: Any  # by unit and coordinate: how far it moves z
     sizes: Any  # by column: bound on its magnitude
     coefficients: Any  # by column and lane
     scaled: Any  # by unit and lane
@@ -57,11 +56,11 @@ class Workspace(NamedTuple):
     centre: Any
     radius: Any
     planes: Any  # by output: its linear upper bound
-    blame: Any  # by output and coordinate: share of the relaxation's gap
+    gap_shares: Any  # by output and coordinate: share of the relaxation's gap
     tableau: Any
     owners: Any  # the constraint of the pivot row, and from `outputs` on, of each column
     scales: Any  # by output
-    mixture: Any
+    lagrangian: Any
     multipliers: Any
     best: Any  # the best point
     log: Any

@@ -1,21 +1,8 @@
-"""Evaluating a system at eight points of the box, in search of a large feasible objective."""
+"""Evaluating a graph at eight points of the box, in search of a large feasible objective."""
 
 import math
 
-from lyapcert.engines.search.lanes import (
-    Lanes,
-    Pointer,
-    at,
-    by_sign,
-    fused,
-    inlined,
-    kernel,
-    load,
-    magnitude,
-    splat,
-    store,
-)
-from lyapcert.engines.search.layout import (
+from lyapcert.engines.search.linear.layout import (
     BLOCK_FIELDS,
     FIRST,
     FIRST_READ,
@@ -27,22 +14,35 @@ from lyapcert.engines.search.layout import (
     RIGHT,
     STRIDE,
     UNIT_FIELDS,
+    NodeGraph,
     Shape,
-    System,
     Workspace,
 )
-from lyapcert.engines.search.mixing import optimum
+from lyapcert.engines.search.linear.node_lp import optimum
+from lyapcert.engines.search.simd import (
+    Lanes,
+    Pointer,
+    at,
+    fused,
+    inlined,
+    kernel,
+    load,
+    magnitude,
+    splat,
+    store,
+    where,
+)
 
 
 @kernel
 def probe(
-    work: Workspace, system: System, shape: Shape, box: Pointer, seed: int, best: float
+    work: Workspace, graph: NodeGraph, shape: Shape, box: Pointer, seed: int, best: float
 ) -> float:
     """Return the larger of `best` and the best objective found, whose point goes to `work.best`."""
     _place_points(work, shape, box, seed)
-    for index in range(system.block_count):
-        _evaluate(work, system, shape, at(system.blocks, BLOCK_FIELDS * index))
-    outputs = at(work.scaled, 8 * (system.unit_count - shape.outputs))
+    for index in range(graph.block_count):
+        _evaluate(work, graph, shape, at(graph.blocks, BLOCK_FIELDS * index))
+    outputs = at(work.scaled, 8 * (graph.unit_count - shape.outputs))
     for lane in range(8):
         feasible = best < outputs[lane] < math.inf
         for row in range(1, shape.outputs):
@@ -71,12 +71,12 @@ def _place_points(work: Workspace, shape: Shape, box: Pointer, seed: int) -> Non
 
 
 @inlined
-def _evaluate(work: Workspace, system: System, shape: Shape, block: Pointer) -> None:
+def _evaluate(work: Workspace, graph: NodeGraph, shape: Shape, block: Pointer) -> None:
     """Put the inputs z of a block in `scaled`, and its values in `coefficients`."""
     stride, low, width = block[STRIDE], block[FIRST_READ], shape.width
     values = at(work.coefficients, 8 * width)
     for start in range(block[FIRST], block[LAST], 4):
-        entry = at(system.weights, block[OFFSET] + start - block[FIRST])
+        entry = at(graph.weights, block[OFFSET] + start - block[FIRST])
         a = b = c = d = splat(0.0)
         for step in range(shape.free + 1 + block[LAST_READ] - low):
             column = step if step <= shape.free else step + width - shape.free - 1
@@ -90,20 +90,22 @@ def _evaluate(work: Workspace, system: System, shape: Shape, block: Pointer) -> 
         store(work.scaled, 8 * start + 16, c)
         store(work.scaled, 8 * start + 24, d)
     for unit in range(block[FIRST], block[LAST]):
-        store(values, 8 * unit, _activate(work, system, unit))
+        store(values, 8 * unit, _activate(work, graph, unit))
 
 
 @inlined
-def _activate(work: Workspace, system: System, unit: int) -> Lanes:
+def _activate(work: Workspace, graph: NodeGraph, unit: int) -> Lanes:
     """Return the values of a unit whose input is in `scaled`."""
-    row, z = at(system.units, UNIT_FIELDS * unit), load(work.scaled, 8 * unit)
-    left, right, gate = splat(row[LEFT]), splat(row[RIGHT]), system.gates[2 * unit]
+    row, z = at(graph.units, UNIT_FIELDS * unit), load(work.scaled, 8 * unit)
+    left, right, gate = splat(row[LEFT]), splat(row[RIGHT]), graph.gates[2 * unit]
     if gate == NONE or gate == unit:  # noqa: SIM109  # a tuple would be built
-        return z * by_sign(z, right, left)
+        return z * where(z > 0.0, right, left)
     start = load(work.scaled, 8 * gate)
-    slope = by_sign(start, right, left)
-    if system.gates[2 * unit + 1] == unit:
+    slope = where(start > 0.0, right, left)
+    if graph.gates[2 * unit + 1] == unit:
         end = start + z
-        return fused(end, by_sign(end, right, left), splat(-1.0) * start * slope)
+        return fused(end, where(end > 0.0, right, left), splat(-1.0) * start * slope)
     # Exactly on a kink, slopes chosen one by one may belong to no piece: void the point.
-    return z * by_sign(magnitude(start), slope, by_sign(magnitude(z), splat(math.nan), slope))
+    return z * where(
+        magnitude(start) > 0.0, slope, where(magnitude(z) > 0.0, splat(math.nan), slope)
+    )

@@ -1,6 +1,6 @@
 """Dropping the units that a box has fixed, so that the nodes inside it cost less."""
 
-from lyapcert.engines.search.bounding import (
+from lyapcert.engines.search.linear.bounding import (
     add_rounding,
     limit_size,
     set_line,
@@ -8,17 +8,7 @@ from lyapcert.engines.search.bounding import (
     slope_of,
     sweep,
 )
-from lyapcert.engines.search.lanes import (
-    Pointer,
-    any_nonzero,
-    at,
-    inlined,
-    kernel,
-    load,
-    splat,
-    store,
-)
-from lyapcert.engines.search.layout import (
+from lyapcert.engines.search.linear.layout import (
     BLOCK_FIELDS,
     ERROR,
     FIRST,
@@ -31,25 +21,35 @@ from lyapcert.engines.search.layout import (
     RIGHT,
     STRIDE,
     UNIT_FIELDS,
+    NodeGraph,
     Shape,
-    System,
     Workspace,
+)
+from lyapcert.engines.search.simd import (
+    Pointer,
+    any_lane,
+    at,
+    inlined,
+    kernel,
+    load,
+    splat,
+    store,
 )
 
 
 @kernel
-def room_needed(system: System, width: int, unsettled: int, outputs: int) -> int:
+def room_needed(graph: NodeGraph, width: int, unsettled: int, outputs: int) -> int:
     """Return a bound on the weights that `compact` writes."""
-    return (unsettled + outputs + 7 * system.block_count) * (width + unsettled + 4)
+    return (unsettled + outputs + 7 * graph.block_count) * (width + unsettled + 4)
 
 
 @kernel
-def compact(work: Workspace, old: System, shape: Shape, bounds: Pointer) -> System:
-    """Stack on `old` a system of its unsettled units and outputs, and renumber `bounds` to match.
+def compact(work: Workspace, old: NodeGraph, shape: Shape, bounds: Pointer) -> NodeGraph:
+    """Stack on `old` a graph of its unsettled units and outputs, and renumber `bounds` to match.
 
     A new row is a sweep that passes through the settled units and stops at the others.
     """
-    new = System(
+    new = NodeGraph(
         at(old.weights, old.weight_count),
         at(old.blocks, BLOCK_FIELDS * old.block_count),
         at(old.units, UNIT_FIELDS * old.unit_count),
@@ -82,11 +82,13 @@ def compact(work: Workspace, old: System, shape: Shape, bounds: Pointer) -> Syst
             for unit in range(first, last):
                 limit_size(work, new, shape.width, bounds, unit)
             blocks, first = blocks + 1, last
-    return System(new.weights, new.blocks, new.units, new.gates, blocks, kept, offset)
+    return NodeGraph(new.weights, new.blocks, new.units, new.gates, blocks, kept, offset)
 
 
 @inlined
-def _keep_units(work: Workspace, old: System, new: System, shape: Shape, bounds: Pointer) -> int:
+def _keep_units(
+    work: Workspace, old: NodeGraph, new: NodeGraph, shape: Shape, bounds: Pointer
+) -> int:
     """Copy the units that stay. `renumber` maps old numbers to new, and after that new to old."""
     kept = 0
     for unit in range(old.unit_count):
@@ -108,7 +110,7 @@ def _keep_units(work: Workspace, old: System, new: System, shape: Shape, bounds:
 
 @inlined
 def _fill_block(
-    work: Workspace, old: System, new: System, width: int, index: int, block: Pointer
+    work: Workspace, old: NodeGraph, new: NodeGraph, width: int, index: int, block: Pointer
 ) -> None:
     """Write the rows of a new block, with a column for every earlier unit."""
     sources, stride = at(work.renumber, old.unit_count), block[STRIDE]
@@ -131,10 +133,10 @@ def _fill_block(
 
 
 @inlined
-def _trim_block(system: System, width: int, block: Pointer) -> int:
+def _trim_block(graph: NodeGraph, width: int, block: Pointer) -> int:
     """Drop the leading and trailing columns of zeros, and return the block's weight count."""
     stride = block[STRIDE]
-    columns = at(system.weights, block[OFFSET] + width * stride)
+    columns = at(graph.weights, block[OFFSET] + width * stride)
     low, high = 0, block[FIRST]
     while low < high and _is_zero(at(columns, low * stride), stride):
         low += 1
@@ -150,6 +152,6 @@ def _trim_block(system: System, width: int, block: Pointer) -> int:
 @inlined
 def _is_zero(column: Pointer, length: int) -> bool:
     row = 0
-    while row < length and not any_nonzero(load(column, row)):
+    while row < length and not any_lane(load(column, row) != 0.0):
         row += 8
     return row >= length

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from lyapcert.core.sets import Box
-from lyapcert.engines.search.entry import search_box
-from lyapcert.engines.search.programs import allocate, compile_graph
-from lyapcert.engines.search.tree import OPEN, PROVE, Goal
+from lyapcert.engines.search.linear.entry import search_box
+from lyapcert.engines.search.linear.packing import allocate, pack
+from lyapcert.engines.search.walks import OPEN, PROVE, Goal
 from tests.support.tangles import perceptron, probes, random_box, tangle
 
 
@@ -29,7 +29,7 @@ def back_substitute(graph, box):
 
 
 def walk(graph, box, threshold, nodes):
-    program = compile_graph(graph, graph.inputs)
+    program = pack(graph, graph.inputs)
     work = allocate([program], np.zeros(1, np.int64))
     return search_box(
         work, program, box, np.inf, Goal(threshold, -np.inf, 0.0, 0.0, PROVE, nodes, 10**9)

@@ -10,26 +10,26 @@ from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph, Stage, piecewise_linear
 from lyapcert.core.rational import integer_product
 from lyapcert.core.units import Secant, TwoSlope
-from lyapcert.engines.search.layout import (
+from lyapcert.engines.search.linear.layout import (
     BLOCK_FIELDS,
     LEFT,
     MAX_DEPTH,
-    MAX_NODES,
     NONE,
     RIGHT,
     UNIT_FIELDS,
     Workspace,
 )
+from lyapcert.engines.search.walks import MAX_NODES
 
 MAX_WEIGHTS = 2**24
-"""The most matrix entries in one system, once dense: 128 MB."""
+"""The most matrix entries in one graph, once dense: 128 MB."""
 _ARENA = 2**19
 _MAX_BOXES = 2 * MAX_DEPTH
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
-    """A query graph in the layout of a system, whose first block reads the inputs."""
+class PackedGraph:
+    """A query graph in the layout of a `NodeGraph`, whose first block reads the inputs."""
 
     inputs: int
     outputs: int
@@ -39,11 +39,16 @@ class Program:
     units: Floats
     gates: Ints
 
+    @property
+    def cost(self) -> int:
+        """The time of one node, in weights."""
+        return len(self.weights)
 
-def compile_graph(graph: Graph, free: int) -> Program:
+
+def pack(graph: Graph, free: int) -> PackedGraph:
     """Lay out `graph` for boxes with up to `free` coordinates that are not fixed."""
     if graph.smooth:
-        piecewise_linear(graph)
+        piecewise_linear(graph, "A linear bound")
     width, count = _padded(free + 1, 4), len(graph.outputs)
     signs = -np.eye(count)
     signs[0, 0] = 1.0
@@ -70,11 +75,11 @@ def compile_graph(graph: Graph, free: int) -> Program:
     units[graph.inputs :, LEFT] = np.concatenate([stage.unit.left for stage in stages])
     units[graph.inputs :, RIGHT] = np.concatenate([stage.unit.right for stage in stages])
     gates = _gates(graph, units[:, LEFT] != units[:, RIGHT])
-    return Program(graph.inputs, count, width, weights, np.array(blocks), units, gates)
+    return PackedGraph(graph.inputs, count, width, weights, np.array(blocks), units, gates)
 
 
 def _gates(graph: Graph, bends: Bools) -> Ints:
-    """Return `System.gates`."""
+    """Return `NodeGraph.gates`."""
     gates = np.full((len(bends), 2), NONE)
     gates[bends, 0] = bends.nonzero()[0]
     for stage, span in zip(graph.stages, graph.spans, strict=True):
@@ -109,7 +114,7 @@ def _padded(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
-def allocate(programs: list[Program], abort: Ints) -> Workspace:
+def allocate(programs: list[PackedGraph], abort: Ints) -> Workspace:
     """Return a workspace in which any of `programs` can run. Unused pages are never touched."""
     units = 16 + max(len(program.units) for program in programs)
     blocks = max(len(program.blocks) for program in programs)
@@ -117,7 +122,7 @@ def allocate(programs: list[Program], abort: Ints) -> Workspace:
     outputs = 8 + max(program.outputs for program in programs)
     largest = max(len(program.weights) for program in programs)
     capacity = _ARENA + largest + min(16 * largest, MAX_WEIGHTS // 2)
-    depth, systems = MAX_DEPTH + 2, 32
+    depth, graphs = MAX_DEPTH + 2, 32
 
     def floats(*shape: int) -> Floats:
         return np.empty(shape).ravel()
@@ -127,16 +132,16 @@ def allocate(programs: list[Program], abort: Ints) -> Workspace:
 
     return Workspace(
         weights=floats(capacity),
-        blocks=ints(systems, blocks, BLOCK_FIELDS),
-        units=floats(systems, units, UNIT_FIELDS),
-        gates=ints(systems, units, 2),
+        blocks=ints(graphs, blocks, BLOCK_FIELDS),
+        units=floats(graphs, units, UNIT_FIELDS),
+        gates=ints(graphs, units, 2),
         bounds=floats(depth, units, 2),
         boxes=floats(depth, 4, width),
         levels=ints(depth, 16),
         ceilings=floats(depth),
         relaxation=floats(units, 4),
         gaps=floats(units),
-        leverage=floats(units, width),
+        sensitivity=floats(units, width),
         sizes=floats(width + units),
         coefficients=floats(width + units, 8),
         scaled=floats(units, 8),
@@ -147,17 +152,17 @@ def allocate(programs: list[Program], abort: Ints) -> Workspace:
         centre=floats(width),
         radius=floats(width),
         planes=floats(outputs, width),
-        blame=floats(outputs, width),
+        gap_shares=floats(outputs, width),
         tableau=floats(outputs + width, width),
         owners=ints(outputs + width),
         scales=floats(outputs),
-        mixture=floats(width),
+        lagrangian=floats(width),
         multipliers=floats(outputs),
         best=floats(width),
         log=np.empty(4 * MAX_NODES, np.int32),
         leftovers=floats(_MAX_BOXES, 2 + 2 * width),
         abort=abort,
         capacity=capacity,
-        unit_capacity=systems * units,
-        block_capacity=systems * blocks,
+        unit_capacity=graphs * units,
+        block_capacity=graphs * blocks,
     )

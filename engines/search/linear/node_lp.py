@@ -10,8 +10,8 @@ and the other columns their rates along the quantities that are now zero.
 
 import math
 
-from lyapcert.engines.search.lanes import Pointer, at, inlined, kernel
-from lyapcert.engines.search.layout import Shape, Workspace
+from lyapcert.engines.search.linear.layout import Shape, Workspace
+from lyapcert.engines.search.simd import Pointer, at, inlined, kernel
 
 _PIVOTS = 24
 _NEGLIGIBLE = 1e-11
@@ -27,10 +27,10 @@ def peak(work: Workspace, free: int, plane: Pointer) -> float:
 
 
 @kernel
-def mix(work: Workspace, shape: Shape) -> float:
+def solve_node_lp(work: Workspace, shape: Shape) -> float:
     """Bound the objective where the constraints hold; -inf if they cannot.
 
-    The sum of planes that gives the bound is left in `mixture`.
+    The sum of planes that gives the bound is left in `lagrangian`.
     """
     for row in range(1, shape.outputs):
         if peak(work, shape.free, at(work.planes, shape.width * row)) < 0:
@@ -120,15 +120,15 @@ def _add_planes(work: Workspace, shape: Shape, row: int) -> float:
         if owner > 0 and rate < 0:
             work.multipliers[owner] = -rate * work.scales[owner]
     for column in range(shape.free + 1):
-        work.mixture[column] = 0.0
+        work.lagrangian[column] = 0.0
     for output in range(shape.outputs):
         if work.multipliers[output] > 0:
             for column in range(shape.free + 1):
                 term = work.multipliers[output] * work.planes[width * output + column]
-                work.mixture[column] += term
+                work.lagrangian[column] += term
                 size += abs(term) * work.sizes[column]
-    work.mixture[0] += shape.gamma * size + 2.0**-600
-    bound = peak(work, shape.free, work.mixture)
+    work.lagrangian[0] += shape.gamma * size + 2.0**-600
+    bound = peak(work, shape.free, work.lagrangian)
     return bound if size < math.inf else math.inf
 
 

@@ -6,17 +6,10 @@ each free coordinate, and has room in it for the rounding of being evaluated.
 
 import math
 
-from lyapcert.engines.search.lanes import Pointer, at, inlined
-from lyapcert.engines.search.layout import Shape, Workspace
-from lyapcert.engines.search.mixing import peak
-
-SIXTEENTHS = 16
-
-
-@inlined
-def cut_point(lower: float, upper: float, sixteenths: int) -> float:
-    """Return the place of a cut. A certificate's reader repeats exactly these operations."""
-    return min(max(lower + (upper - lower) * (sixteenths / SIXTEENTHS), lower), upper)
+from lyapcert.engines.search.linear.layout import Shape, Workspace
+from lyapcert.engines.search.linear.node_lp import peak
+from lyapcert.engines.search.simd import Pointer, at, inlined
+from lyapcert.engines.search.walks import SIXTEENTHS, cut_point
 
 
 @inlined
@@ -48,7 +41,7 @@ def choose_axis(work: Workspace, shape: Shape, box: Pointer, threshold: float) -
     free, width = shape.free, shape.width
     row, nearest = 0, math.inf
     for other in range(shape.outputs if shape.outputs > 1 else 0):
-        plane, gap = at(work.planes, width * other), work.blame[width * other]
+        plane, gap = at(work.planes, width * other), work.gap_shares[width * other]
         distance = (peak(work, free, plane) - (0.0 if other else threshold)) / gap
         if distance < nearest:
             row, nearest = other, distance
@@ -57,7 +50,7 @@ def choose_axis(work: Workspace, shape: Shape, box: Pointer, threshold: float) -
         lower, upper = box[axis], box[width + axis]
         if lower < cut_point(lower, upper, SIXTEENTHS // 2) < upper:
             slope = abs(work.planes[width * row + axis])
-            rate = work.blame[width * row + axis] / work.radius[axis] + 0.1 * slope + 2.0**-600
+            rate = work.gap_shares[width * row + axis] / work.radius[axis] + 0.1 * slope + 2.0**-600
             # A slight pull towards the axes that were split least keeps any from starving.
             share = (upper - lower) / (start[width + axis] - start[axis])
             score = rate * (upper - lower) * math.sqrt(math.sqrt(share))

@@ -1,4 +1,4 @@
-"""Linear bounds on a system over one box, with the rounding error included.
+"""Linear bounds on a graph over one box, with the rounding error included.
 
 Each unit's stored row gives its true input z to within the unit's ERROR. That number also holds
 `gamma` times the row's size, the sum of |weight| |column| over the box. Substituting the row into a
@@ -9,22 +9,7 @@ NaN fails every test that would close a node or fix a unit.
 
 import math
 
-from lyapcert.engines.search.lanes import (
-    Lanes,
-    Pointer,
-    any_nonzero,
-    at,
-    by_sign,
-    fused,
-    gather,
-    inlined,
-    kernel,
-    load,
-    magnitude,
-    splat,
-    store,
-)
-from lyapcert.engines.search.layout import (
+from lyapcert.engines.search.linear.layout import (
     BLOCK_FIELDS,
     ERROR,
     FIRST,
@@ -37,9 +22,24 @@ from lyapcert.engines.search.layout import (
     RIGHT,
     STRIDE,
     UNIT_FIELDS,
+    NodeGraph,
     Shape,
-    System,
     Workspace,
+)
+from lyapcert.engines.search.simd import (
+    Lanes,
+    Pointer,
+    any_lane,
+    at,
+    fused,
+    gather,
+    inlined,
+    kernel,
+    load,
+    magnitude,
+    splat,
+    store,
+    where,
 )
 
 _FLOOR = 2.0**-600
@@ -70,14 +70,14 @@ def accumulate(
 
 
 @kernel
-def sweep(work: Workspace, system: System, width: int, index: int) -> int:
+def sweep(work: Workspace, graph: NodeGraph, width: int, index: int) -> int:
     """Bound sign * z from above for the eight `targets` of block `index`, by back-substitution.
 
     Leaves each column's coefficient in `coefficients` and the lines' offsets in `totals`. Returns
     the first unit whose coefficient is set; those before it are zero.
     """
-    block = at(system.blocks, BLOCK_FIELDS * index)
-    matrix, stride = at(system.weights, block[OFFSET]), block[STRIDE]
+    block = at(graph.blocks, BLOCK_FIELDS * index)
+    matrix, stride = at(graph.weights, block[OFFSET]), block[STRIDE]
     t, signs, start = work.targets, load(work.signs, 0), block[FIRST]
     rows = (t[0], t[1], t[2], t[3], t[4], t[5], t[6], t[7])
     low, high = block[FIRST_READ], block[LAST_READ]
@@ -95,7 +95,7 @@ def sweep(work: Workspace, system: System, width: int, index: int) -> int:
     for unit in range(high, start + 3):
         store(of_units, 8 * unit, zero)
     for earlier in range(index - 1, -1, -1):
-        block = at(system.blocks, BLOCK_FIELDS * earlier)
+        block = at(graph.blocks, BLOCK_FIELDS * earlier)
         first, last = block[FIRST], block[LAST]
         if last <= low:
             break
@@ -105,14 +105,14 @@ def sweep(work: Workspace, system: System, width: int, index: int) -> int:
         used = zero
         for unit in range(first, last):
             coefficient, lines = load(of_units, 8 * unit), at(work.relaxation, 4 * unit)
-            scaled = coefficient * by_sign(coefficient, splat(lines[0]), splat(lines[1]))
-            offset = by_sign(coefficient, splat(lines[2]), splat(lines[3]))
+            scaled = coefficient * where(coefficient > 0.0, splat(lines[0]), splat(lines[1]))
+            offset = where(coefficient > 0.0, splat(lines[2]), splat(lines[3]))
             total = fused(coefficient, offset, total)
             used = used + magnitude(scaled)
             store(work.scaled, 8 * (unit - first), scaled)
-        if not any_nonzero(used):
+        if not any_lane(used != 0.0):
             continue
-        matrix, stride = at(system.weights, block[OFFSET] + first - block[FIRST]), block[STRIDE]
+        matrix, stride = at(graph.weights, block[OFFSET] + first - block[FIRST]), block[STRIDE]
         accumulate(of_inputs, matrix, stride, width, work.scaled, last - first)
         begin, count = block[FIRST_READ], block[LAST_READ] - block[FIRST_READ]
         if count:
@@ -138,10 +138,10 @@ def _largest(work: Workspace, free: int) -> Lanes:
 
 
 @kernel
-def add_rounding(work: Workspace, system: System, shape: Shape, index: int) -> None:
+def add_rounding(work: Workspace, graph: NodeGraph, shape: Shape, index: int) -> None:
     """Add gamma times each row's size to the errors of a block, and bound its units' sizes."""
-    block = at(system.blocks, BLOCK_FIELDS * index)
-    matrix, stride, low = at(system.weights, block[OFFSET]), block[STRIDE], block[FIRST_READ]
+    block = at(graph.blocks, BLOCK_FIELDS * index)
+    matrix, stride, low = at(graph.weights, block[OFFSET]), block[STRIDE], block[FIRST_READ]
     sizes = at(work.sizes, shape.width)
     for start in range(block[FIRST], block[LAST], 8):
         total, rows = splat(0.0), at(matrix, start - block[FIRST])
@@ -152,7 +152,7 @@ def add_rounding(work: Workspace, system: System, shape: Shape, index: int) -> N
             total = fused(magnitude(entries), splat(sizes[unit]), total)
         store(work.totals, 0, total)
         for unit in range(start, min(start + 8, block[LAST])):
-            row, size = at(system.units, UNIT_FIELDS * unit), work.totals[unit - start]
+            row, size = at(graph.units, UNIT_FIELDS * unit), work.totals[unit - start]
             steepest = max(abs(row[LEFT]), abs(row[RIGHT]))
             if not (size < _LARGEST and steepest * size < _LARGEST):
                 size = math.inf
@@ -161,9 +161,9 @@ def add_rounding(work: Workspace, system: System, shape: Shape, index: int) -> N
 
 
 @inlined
-def side_of(system: System, bounds: Pointer, unit: int) -> int:
+def side_of(graph: NodeGraph, bounds: Pointer, unit: int) -> int:
     """Return -1 or 1 if `unit` keeps its left or its right slope on the whole box, else 0."""
-    gate, step = system.gates[2 * unit], system.gates[2 * unit + 1]
+    gate, step = graph.gates[2 * unit], graph.gates[2 * unit + 1]
     if gate == NONE:
         return 1
     lower, upper = bounds[2 * gate], bounds[2 * gate + 1]
@@ -173,8 +173,8 @@ def side_of(system: System, bounds: Pointer, unit: int) -> int:
 
 
 @inlined
-def slope_of(system: System, unit: int, side: int) -> float:
-    return system.units[UNIT_FIELDS * unit + (RIGHT if side > 0 else LEFT)]
+def slope_of(graph: NodeGraph, unit: int, side: int) -> float:
+    return graph.units[UNIT_FIELDS * unit + (RIGHT if side > 0 else LEFT)]
 
 
 @inlined
@@ -188,14 +188,14 @@ def set_line(work: Workspace, unit: int, slope: float, error: float) -> None:
 
 
 @inlined
-def _relax(work: Workspace, system: System, bounds: Pointer, gamma: float, unit: int) -> None:
+def _relax(work: Workspace, graph: NodeGraph, bounds: Pointer, gamma: float, unit: int) -> None:
     """Enclose a unit that may take either slope between two lines.
 
     Its output is right * z or left * z. A chord lies beyond the larger (or smaller) of the two,
     and any slope between them gives a line through the origin on the other side. A gated unit may
     take either at any z, so it needs the chord on both sides.
     """
-    row, lines = at(system.units, UNIT_FIELDS * unit), at(work.relaxation, 4 * unit)
+    row, lines = at(graph.units, UNIT_FIELDS * unit), at(work.relaxation, 4 * unit)
     lower, upper = bounds[2 * unit], bounds[2 * unit + 1]
     least, most = min(row[LEFT], row[RIGHT]), max(row[LEFT], row[RIGHT])
     pad = max(most, -least) * (row[ERROR] + gamma * (abs(upper) + abs(lower))) + _FLOOR
@@ -205,7 +205,7 @@ def _relax(work: Workspace, system: System, bounds: Pointer, gamma: float, unit:
     chord = (most - least) * share
     lean = min(max(0.5 + _LEAN * (share - 0.5), 0.0), 1.0)
     tangent = row[LEFT] + lean * (row[RIGHT] - row[LEFT])
-    if system.gates[2 * unit] != unit:
+    if graph.gates[2 * unit] != unit:
         lines[0], lines[2] = least + chord, rise + pad
         lines[1], lines[3] = most - chord, -rise - pad
         work.gaps[unit] = (most - least) * (above + below) * 0.5
@@ -221,113 +221,117 @@ def _relax(work: Workspace, system: System, bounds: Pointer, gamma: float, unit:
 
 @inlined
 def _tighten(
-    work: Workspace, system: System, shape: Shape, bounds: Pointer, index: int, count: int
+    work: Workspace, graph: NodeGraph, shape: Shape, bounds: Pointer, index: int, count: int
 ) -> None:
     """Bound the first `count` targets, up to four, on both sides, and relax them."""
     for lane in range(4):
         work.targets[lane] = work.targets[lane + 4] = work.targets[min(lane, count - 1)]
-    sweep(work, system, shape.width, index)
+    sweep(work, graph, shape.width, index)
     store(work.totals, 0, _largest(work, shape.free))
     for lane in range(count):
         unit = work.targets[lane]
-        row = at(system.units, UNIT_FIELDS * unit)
+        row = at(graph.units, UNIT_FIELDS * unit)
         upper, lower = work.totals[lane] + row[ERROR], -work.totals[lane + 4] - row[ERROR]
         if -math.inf < upper < bounds[2 * unit + 1]:
             bounds[2 * unit + 1] = upper
         if bounds[2 * unit] < lower < math.inf:
             bounds[2 * unit] = lower
-        side = side_of(system, bounds, unit)
+        side = side_of(graph, bounds, unit)
         if side:
-            set_line(work, unit, slope_of(system, unit, side), row[ERROR])
+            set_line(work, unit, slope_of(graph, unit, side), row[ERROR])
             continue
-        _relax(work, system, bounds, shape.gamma, unit)
-        leverage, total = at(work.leverage, shape.width * unit), _FLOOR
+        _relax(work, graph, bounds, shape.gamma, unit)
+        sensitivity, total = at(work.sensitivity, shape.width * unit), _FLOOR
         for axis in range(1, shape.free + 1):
             pair = at(work.coefficients, 8 * axis + lane)
-            leverage[axis] = (abs(pair[0]) + abs(pair[4])) * work.radius[axis]
-            total += leverage[axis]
-        leverage[0] = 1 / total
+            sensitivity[axis] = (abs(pair[0]) + abs(pair[4])) * work.radius[axis]
+            total += sensitivity[axis]
+        sensitivity[0] = 1 / total
 
 
 @inlined
-def limit_size(work: Workspace, system: System, width: int, bounds: Pointer, unit: int) -> None:
+def limit_size(work: Workspace, graph: NodeGraph, width: int, bounds: Pointer, unit: int) -> None:
     """Lower the bound on a unit's magnitude to what the bounds on its input allow."""
-    row = at(system.units, UNIT_FIELDS * unit)
+    row = at(graph.units, UNIT_FIELDS * unit)
     size = max(abs(row[LEFT]), abs(row[RIGHT])) * max(-bounds[2 * unit], bounds[2 * unit + 1])
     if size < work.sizes[width + unit]:
         work.sizes[width + unit] = size + _FLOOR
 
 
 @kernel
-def bound_units(work: Workspace, system: System, shape: Shape, bounds: Pointer, fresh: bool) -> int:
+def bound_units(
+    work: Workspace, graph: NodeGraph, shape: Shape, bounds: Pointer, fresh: bool
+) -> int:
     """Tighten `bounds` and relax every unit. Return how many may still take either slope.
 
-    The errors of a `fresh` system do not hold its rounding yet.
+    The errors of a `fresh` graph do not hold its rounding yet.
     """
     for lane in range(8):
         work.signs[lane] = 1.0 if lane < 4 else -1.0
     unsettled = 0
-    for index in range(system.block_count):
-        block, count = at(system.blocks, BLOCK_FIELDS * index), 0
+    for index in range(graph.block_count):
+        block, count = at(graph.blocks, BLOCK_FIELDS * index), 0
         if fresh:
-            add_rounding(work, system, shape, index)
+            add_rounding(work, graph, shape, index)
         for unit in range(block[FIRST], block[LAST]):
-            row, side = at(system.units, UNIT_FIELDS * unit), side_of(system, bounds, unit)
+            row, side = at(graph.units, UNIT_FIELDS * unit), side_of(graph, bounds, unit)
             if side:
-                set_line(work, unit, slope_of(system, unit, side), row[ERROR])
+                set_line(work, unit, slope_of(graph, unit, side), row[ERROR])
             else:
                 work.targets[count] = unit
                 count += 1
             if count == 4 or (count and unit + 1 == block[LAST]):
                 if work.abort[0]:
                     return 0
-                _tighten(work, system, shape, bounds, index, count)
+                _tighten(work, graph, shape, bounds, index, count)
                 count = 0
         for unit in range(block[FIRST], block[LAST]):
-            unsettled += side_of(system, bounds, unit) == 0
+            unsettled += side_of(graph, bounds, unit) == 0
             if fresh:
-                limit_size(work, system, shape.width, bounds, unit)
+                limit_size(work, graph, shape.width, bounds, unit)
     return unsettled
 
 
 @kernel
-def bound_outputs(work: Workspace, system: System, shape: Shape) -> None:
-    """Fill `planes` with each output's linear upper bound, and `blame` with what loosens it.
+def bound_outputs(work: Workspace, graph: NodeGraph, shape: Shape) -> None:
+    """Fill `planes` with each output's linear upper bound, and `gap_shares` with what loosens it.
 
     Each relaxed unit's gap is shared among the coordinates that move its input (or its gate's).
-    blame[0] is the sum.
+    gap_shares[0] is the sum.
     """
-    first, width = system.unit_count - shape.outputs, shape.width
+    first, width = graph.unit_count - shape.outputs, shape.width
     for start in range(0, shape.outputs, 8):
         count = min(8, shape.outputs - start)
         for lane in range(8):
             work.targets[lane], work.signs[lane] = first + start + min(lane, count - 1), 1.0
-        low = sweep(work, system, width, system.block_count - 1)
+        low = sweep(work, graph, width, graph.block_count - 1)
         for lane in range(count):
             plane = at(work.planes, width * (start + lane))
             for column in range(shape.free + 1):
                 plane[column] = work.coefficients[8 * column + lane]
-            plane[0] += work.totals[lane] + system.units[UNIT_FIELDS * work.targets[lane] + ERROR]
+            plane[0] += work.totals[lane] + graph.units[UNIT_FIELDS * work.targets[lane] + ERROR]
         for column in range(shape.free + 1):
             store(work.coefficients, 8 * column, splat(0.0))
         for unit in range(low, first):
             if work.gaps[unit] > 0:
-                _share_gap(work, system, shape, unit)
+                _share_gap(work, graph, shape, unit)
         for lane in range(count):
             for column in range(shape.free + 1):
-                work.blame[width * (start + lane) + column] = work.coefficients[8 * column + lane]
+                work.gap_shares[width * (start + lane) + column] = work.coefficients[
+                    8 * column + lane
+                ]
 
 
 @inlined
-def _share_gap(work: Workspace, system: System, shape: Shape, unit: int) -> None:
+def _share_gap(work: Workspace, graph: NodeGraph, shape: Shape, unit: int) -> None:
     coefficient = load(work.coefficients, 8 * (shape.width + unit))
     lines = at(work.relaxation, 4 * unit)
-    offset = by_sign(coefficient, splat(lines[2]), splat(-lines[3]))
+    offset = where(coefficient > 0.0, splat(lines[2]), splat(-lines[3]))
     gap = magnitude(coefficient) * fused(splat(0.7), offset, splat(0.3 * work.gaps[unit]))
     store(work.coefficients, 0, load(work.coefficients, 0) + gap)
-    gate = system.gates[2 * unit]
-    leverage = at(work.leverage, shape.width * (gate if work.gaps[gate] > 0 else unit))
-    gap = gap * splat(leverage[0])
+    gate = graph.gates[2 * unit]
+    sensitivity = at(work.sensitivity, shape.width * (gate if work.gaps[gate] > 0 else unit))
+    gap = gap * splat(sensitivity[0])
     for axis in range(1, shape.free + 1):
-        total = fused(gap, splat(leverage[axis]), load(work.coefficients, 8 * axis))
+        total = fused(gap, splat(sensitivity[axis]), load(work.coefficients, 8 * axis))
         store(work.coefficients, 8 * axis, total)

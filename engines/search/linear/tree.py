@@ -1,60 +1,42 @@
-"""Depth-first branch and bound on one box, for a limited number of nodes.
-
-The walk writes a log of its tree in preorder. Each entry is
-`kind | upper << 3 | sixteenths << 4 | axis << 8`, where `axis` counts the free coordinates from 1.
-A SPLIT halves the axis and is followed by two subtrees, the upper half first if `upper` is set. A
-CLIP cuts at `sixteenths` of the axis and goes on with the upper or lower part; the node's own
-bounds closed the other. CLOSED, STALLED and OPEN are leaves. In a joined log, PLAIN says that the
-subtree after it left the query's secant form for its plain graph.
-"""
+"""The walk on a piecewise linear graph: depth-first branch and bound, with clipping."""
 
 import math
-from typing import NamedTuple
 
-from lyapcert.engines.search.bounding import bound_outputs, bound_units
-from lyapcert.engines.search.compaction import compact, room_needed
-from lyapcert.engines.search.lanes import Pointer, at, inlined, kernel
-from lyapcert.engines.search.layout import (
+from lyapcert.engines.search.linear.bounding import bound_outputs, bound_units
+from lyapcert.engines.search.linear.clipping import choose_axis, clearance
+from lyapcert.engines.search.linear.compaction import compact, room_needed
+from lyapcert.engines.search.linear.layout import (
     BLOCK_FIELDS,
     ERROR,
     MAX_DEPTH,
-    MAX_NODES,
     UNIT_FIELDS,
+    NodeGraph,
     Shape,
-    System,
     Workspace,
 )
-from lyapcert.engines.search.mixing import mix, peak
-from lyapcert.engines.search.planes import SIXTEENTHS, choose_axis, clearance, cut_point
-from lyapcert.engines.search.probing import probe
-
-CLOSED, STALLED, OPEN, SPLIT, CLIP, PLAIN = range(6)
-"""A STALLED leaf is for exact arithmetic; an OPEN one was not reached."""
-
-MAXIMISE, REFUTE, PROVE = range(3)
+from lyapcert.engines.search.linear.node_lp import peak, solve_node_lp
+from lyapcert.engines.search.linear.probing import probe
+from lyapcert.engines.search.simd import Pointer, at, inlined, kernel
+from lyapcert.engines.search.walks import (
+    CLIP,
+    CLOSED,
+    MAX_NODES,
+    MAXIMISE,
+    OPEN,
+    PROVE,
+    REFUTE,
+    SIXTEENTHS,
+    SPLIT,
+    STALLED,
+    Goal,
+    cut_point,
+)
 
 _WEIGHTS, _BLOCKS, _UNITS, _BLOCK_COUNT, _UNIT_COUNT, _WEIGHT_COUNT = range(6)
 _AXIS, _PENDING, _LOGGED, _LEFT_OVER, _COST, _PATIENCE = range(6, 12)
 _LEVEL = 16
 _COMPACT_BELOW = 0.8
 _MAX_STALLED = MAX_DEPTH // 2
-
-
-class Goal(NamedTuple):
-    """When a node closes, and when the walk stops.
-
-    A node closes below `threshold`. To MAXIMISE, the threshold follows the best objective, above it
-    by the tolerance. To REFUTE, the walk stops at an objective above it. To PROVE, no points are
-    tried.
-    """
-
-    threshold: float
-    best: float
-    absolute: float
-    relative: float
-    aim: int
-    nodes: int
-    exact_overhead: int
 
 
 @kernel
@@ -68,8 +50,8 @@ def exact_cost(kinks: int, free: int, overhead: int) -> int:
 
 
 @inlined
-def _system(work: Workspace, level: Pointer) -> System:
-    return System(
+def _graph_at(work: Workspace, level: Pointer) -> NodeGraph:
+    return NodeGraph(
         at(work.weights, level[_WEIGHTS]),
         at(work.blocks, BLOCK_FIELDS * level[_BLOCKS]),
         at(work.units, UNIT_FIELDS * level[_UNITS]),
@@ -81,33 +63,33 @@ def _system(work: Workspace, level: Pointer) -> System:
 
 
 @inlined
-def _shrink_system(
+def _shrink_graph(
     work: Workspace, shape: Shape, level: Pointer, bounds: Pointer, unsettled: int
 ) -> None:
-    """Compact the level's system, if enough of it has settled and there is room."""
-    system = _system(work, level)
-    weights = system.weight_count + room_needed(system, shape.width, unsettled, shape.outputs)
+    """Compact the level's graph, if enough of it has settled and there is room."""
+    graph = _graph_at(work, level)
+    weights = graph.weight_count + room_needed(graph, shape.width, unsettled, shape.outputs)
     if (
-        unsettled + 1 <= _COMPACT_BELOW * (system.unit_count - shape.outputs)
+        unsettled + 1 <= _COMPACT_BELOW * (graph.unit_count - shape.outputs)
         and level[_WEIGHTS] + weights <= work.capacity
-        and level[_UNITS] + 2 * system.unit_count <= work.unit_capacity
-        and level[_BLOCKS] + 2 * system.block_count <= work.block_capacity
+        and level[_UNITS] + 2 * graph.unit_count <= work.unit_capacity
+        and level[_BLOCKS] + 2 * graph.block_count <= work.block_capacity
     ):
-        level[_WEIGHTS] += system.weight_count
-        level[_BLOCKS] += system.block_count
-        level[_UNITS] += system.unit_count
-        system = compact(work, system, shape, bounds)
-        level[_BLOCK_COUNT], level[_UNIT_COUNT] = system.block_count, system.unit_count
-        level[_WEIGHT_COUNT] = system.weight_count
+        level[_WEIGHTS] += graph.weight_count
+        level[_BLOCKS] += graph.block_count
+        level[_UNITS] += graph.unit_count
+        graph = compact(work, graph, shape, bounds)
+        level[_BLOCK_COUNT], level[_UNIT_COUNT] = graph.block_count, graph.unit_count
+        level[_WEIGHT_COUNT] = graph.weight_count
 
 
 @inlined
-def _count_kinks(system: System, bounds: Pointer) -> int:
+def _count_kinks(graph: NodeGraph, bounds: Pointer) -> int:
     """Count the units whose kinks cross the box by more than rounding."""
     kinks = 0
-    for unit in range(system.unit_count):
-        row = at(system.units, UNIT_FIELDS * unit)
-        if system.gates[2 * unit] == unit:
+    for unit in range(graph.unit_count):
+        row = at(graph.units, UNIT_FIELDS * unit)
+        if graph.gates[2 * unit] == unit:
             kinks += not min(-bounds[2 * unit], bounds[2 * unit + 1]) <= 4 * row[ERROR]
     return kinks
 
@@ -128,7 +110,7 @@ def _clip(
 ) -> int:
     """Cut from `box` the slabs that a plane closes. Return the new length of the log."""
     for row in range(shape.outputs):
-        plane = at(work.planes, shape.width * row) if row else work.mixture
+        plane = at(work.planes, shape.width * row) if row else work.lagrangian
         excess = peak(work, shape.free, plane) if row else bound - threshold
         for axis in range(1, shape.free + 1):
             sixteenths = clearance(work, shape, plane, excess, box, axis)
@@ -201,7 +183,7 @@ def _closes(bound: float, threshold: float) -> bool:
 def walk(
     work: Workspace, shape: Shape, goal: Goal, blocks: int, units: int, weights: int
 ) -> tuple[int, int, int, float, float, bool]:
-    """Search the box at level 0 on the system at the bottom of the stacks.
+    """Search the box at level 0 on the graph at the bottom of the stacks.
 
     Returns the counts of nodes, log entries and leftover boxes, the best objective, a bound on the
     objective outside the leftovers, and whether it stopped to refute.
@@ -215,16 +197,16 @@ def walk(
     nodes = logged = left_over = depth = 0
     while depth >= 0 and nodes < goal.nodes and left_over < _MAX_STALLED:
         level, box = at(work.levels, _LEVEL * depth), at(work.boxes, 4 * width * depth)
-        system, bounds, nodes = _system(work, level), at(work.bounds, stride * depth), nodes + 1
+        graph, bounds, nodes = _graph_at(work, level), at(work.bounds, stride * depth), nodes + 1
         _enter(work, shape, box)
-        unsettled = bound_units(work, system, shape, bounds, depth == 0)
+        unsettled = bound_units(work, graph, shape, bounds, depth == 0)
         if work.abort[0]:
             break
-        bound_outputs(work, system, shape)
-        bound = mix(work, shape)
+        bound_outputs(work, graph, shape)
+        bound = solve_node_lp(work, shape)
         if goal.aim != PROVE and not _closes(bound, threshold):
-            best = probe(work, system, shape, box, nodes, best)
-            error = system.units[UNIT_FIELDS * (system.unit_count - shape.outputs) + ERROR]
+            best = probe(work, graph, shape, box, nodes, best)
+            error = graph.units[UNIT_FIELDS * (graph.unit_count - shape.outputs) + ERROR]
             if goal.aim == REFUTE and best > threshold + error:
                 return nodes, logged, left_over, best, ceiling, True
             slack = max(goal.absolute, goal.relative * abs(best), 16 * error)
@@ -235,16 +217,16 @@ def walk(
             logged, depth = logged + 1, _backtrack(work, shape, depth, stride)
             continue
         level[_LOGGED], level[_LEFT_OVER] = logged, left_over
-        _remember(work, shape, goal, depth, nodes, _count_kinks(system, bounds))
+        _remember(work, shape, goal, depth, nodes, _count_kinks(graph, bounds))
         logged = _clip(work, shape, box, bound, threshold, logged)
         ceiling = max(ceiling, threshold) if logged > level[_LOGGED] else ceiling
         axis = choose_axis(work, shape, box, threshold)
         if axis and depth < MAX_DEPTH and bound < math.inf and nodes <= level[_PATIENCE]:
-            upper = work.mixture[axis] > 0
+            upper = work.lagrangian[axis] > 0
             work.log[logged] = SPLIT | upper << 3 | axis << 8
             level[_AXIS], level[_PENDING] = axis, -1 if upper else 1
             work.ceilings[depth + 1] = min(bound, work.ceilings[depth])
-            _shrink_system(work, shape, level, bounds, unsettled)
+            _shrink_graph(work, shape, level, bounds, unsettled)
             _descend(work, shape, depth, stride, upper)
             logged, depth = logged + 1, depth + 1
             continue

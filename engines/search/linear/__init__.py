@@ -1,0 +1,1 @@
+"""The search on piecewise linear graphs: CROWN's linear bounds, and a small LP at each node."""
