@@ -23,7 +23,7 @@ from lyapcert.core.problem import Problem
 from lyapcert.core.result import Verdict
 from lyapcert.core.sets import Box
 from lyapcert.engines import search
-from lyapcert.engines.search import tree
+from lyapcert.engines.search import walks
 
 if TYPE_CHECKING:
     from lyapcert.analyses.attraction.analysis import Attraction
@@ -33,11 +33,11 @@ type _Proofs = Sequence[tuple[Obligation, search.Proof]]
 recording_search = partial(search.decide, record=True)
 
 _STEPS = {
-    tree.CLOSED: Step.BOUND,
-    tree.STALLED: Step.ENUMERATE,
-    tree.SPLIT: Step.SPLIT,
-    tree.CLIP: Step.CLIP,
-    tree.PLAIN: Step.PLAIN,
+    walks.CLOSED: Step.BOUND,
+    walks.STALLED: Step.ENUMERATE,
+    walks.SPLIT: Step.SPLIT,
+    walks.CLIP: Step.CLIP,
+    walks.PLAIN: Step.PLAIN,
 }
 _LOOKUP = np.array([_STEPS.get(kind, 7) for kind in range(8)])
 _WHOLE = np.array([Step.ENUMERATE], np.uint32)
