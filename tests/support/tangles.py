@@ -9,8 +9,6 @@ from scipy.sparse import csr_array, eye_array, kron
 
 from lyapcert.core.builder import Builder
 from lyapcert.core.expressions import Expression, functions
-
-
 from lyapcert.core.functions import FUNCTIONS
 from lyapcert.core.rational import rationals
 from lyapcert.core.sets import Box

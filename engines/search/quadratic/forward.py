@@ -67,7 +67,8 @@ _INNER_NODE = math.sqrt(0.5)
 _INTERPOLATION = 0.117 / 120
 """The peak on [-1, 1] of the product of (z - node) over the five nodes, over 5!, rounded up."""
 _NARROWEST = 2.0**-30
-"""The least half-width of an interpolation, relative to its middle."""
+_SMALLEST = 2.0**-200
+"""An interpolation is at least `_NARROWEST` times as wide as its place, or as `_SMALLEST`."""
 _MISPLACED = 2.0**-43
 """What the rounding of the nodes does, per unit of |middle| / half-width and of the polynomial's
 size: 2**-51 for a node, 16 for Markov's bound on the slope, and 16 for its effect on the rest."""
@@ -313,9 +314,8 @@ def _function(
     c: Context, y: Pointer, p: Pointer, code: int, monotone: int, limits: Pointer
 ) -> None:
     """Interpolate at five Chebyshev-Lobatto nodes, and keep the terms up to the second degree."""
-    least_half = _NARROWEST * magnitude(p[MIDDLE])
-    lower = minimum(p[LOWER], p[MIDDLE] - least_half)
-    upper = maximum(p[UPPER], p[MIDDLE] + least_half)
+    lower = p[LOWER]
+    upper = maximum(p[UPPER], lower + _NARROWEST * (magnitude(lower) + _SMALLEST))
     middle, half = 0.5 * (lower + upper), 0.5 * (upper - lower)
     first, last, central = _value(code, lower), _value(code, upper), _value(code, middle)
     left, right = (
@@ -331,7 +331,6 @@ def _function(
     inverse, swing = 1.0 / half, magnitude(c1) + magnitude(c2)
     error += _MISPLACED * (magnitude(middle) * inverse + 1.0) * (swing + error)
     error += 16 * VALUE_ERROR * (magnitude(c0) + swing + error) + FLOOR
-    error = where(half > 1 / LARGEST, error, math.inf)
     if monotone:
         pad_first = 2 * VALUE_ERROR * magnitude(first) + FLOOR
         pad_last = 2 * VALUE_ERROR * magnitude(last) + FLOOR
