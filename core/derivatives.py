@@ -4,6 +4,7 @@ import numpy as np
 
 from lyapcert.core.arrays import Floats
 from lyapcert.core.graph import Graph, Stage
+from lyapcert.core.propagate import poll
 from lyapcert.core.units import Gated, Product, Secant, Smooth, TwoSlope
 
 
@@ -39,6 +40,7 @@ class Linearisation:
         dz, change = np.zeros((2, graph.signals, dx.shape[1]))
         change[: graph.inputs] = dx
         for stage, span in zip(graph.stages, graph.spans, strict=True):
+            poll(stage)
             dz[span] = stage.weight @ change[stage.reads]
             change[span] = self.slopes[span] * dz[span]
             if isinstance(stage.unit, Product):
@@ -64,6 +66,7 @@ class Linearisation:
 
 def pull_back(stage: Stage, on_z: Floats, gradient: Floats) -> None:
     """Add to `gradient`, (signals, batch), what weights on the z of `stage` give its operands."""
+    poll(stage)
     if stage.reads_once:
         gradient[stage.reads] += stage.weight.T @ on_z
     else:

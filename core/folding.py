@@ -7,13 +7,11 @@ import numpy as np
 from scipy.sparse import csr_array, diags_array, hstack, vstack
 
 from lyapcert.core.arrays import Bools, Floats, Ints, Matrix, dense
-from lyapcert.core.budget import checkpoint
 from lyapcert.core.graph import Graph, Stage
+from lyapcert.core.propagate import poll
 from lyapcert.core.rounding import growth, longest_row, matrix_magnitude, stage_magnitudes
 from lyapcert.core.units import Product, Smooth, TwoSlope, Unit, partners, renumbered, selected
 
-QUICK_WEIGHTS = 2**20
-"""A pass over a stage of up to this size is so quick that it may run after the budget ends."""
 _DENSE_SHARE = 0.25
 _DENSE_SIZE = 4096
 """A matrix is held densely if more than that share of it is filled, or it has this few entries."""
@@ -69,8 +67,7 @@ def _folded(graph: Graph) -> Folded:
     parts = []
     for stage, span in zip(graph.stages, graph.spans, strict=True):
         stays, unit = kept[span], stage.unit
-        if stage.weight.size > QUICK_WEIGHTS:
-            checkpoint("multiplying out the linear layers")
+        poll(stage)
         if stage.size and stays.all() and _is_folded(stage, kept):
             parts.append(_unchanged(stage, numbers))
             blocks.append(_identities(numbers[span], width))

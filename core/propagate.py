@@ -11,10 +11,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lyapcert.core.arrays import Floats
+from lyapcert.core.budget import checkpoint
 from lyapcert.core.units import Gated, Product, Secant, Smooth, TwoSlope
 
 if TYPE_CHECKING:
     from lyapcert.core.graph import Graph, Stage
+
+_QUICK_WEIGHTS = 2**20
+"""A pass over a stage of up to this size is so quick that it may run after the budget ends."""
 
 
 class Domain[V](ABC):
@@ -62,6 +66,7 @@ def propagate[V](
     values: Any = domain.allocate(graph.signals, x)
     before[: graph.inputs] = values[: graph.inputs] = x
     for stage, span in zip(graph.stages, graph.spans, strict=True):
+        poll(stage)
         z = domain.affine(stage, values[stage.reads])
         before[span] = z = z if refine is None else refine(span, z)
         match unit := stage.unit:
@@ -77,6 +82,12 @@ def propagate[V](
                 value = domain.product(z, values[unit.factors])
         values[span] = value
     return before, values
+
+
+def poll(stage: Stage) -> None:
+    """Raise `OutOfTime` before a pass over a large stage, if the applied budget has ended."""
+    if stage.weight.size > _QUICK_WEIGHTS:
+        checkpoint("working through a large layer")
 
 
 class FloatDomain(Domain[Floats]):

@@ -14,7 +14,7 @@ from lyapcert.analyses.lipschitz.upper import METHODS, UpperBound, best_bound
 from lyapcert.core.arrays import Floats
 from lyapcert.core.balls import Undefined
 from lyapcert.core.budget import Budget
-from lyapcert.core.errors import InputError
+from lyapcert.core.errors import InputError, OutOfTime
 from lyapcert.core.graph import Graph
 from lyapcert.core.result import Bracket, Result, Verdict
 from lyapcert.core.rounding import growth
@@ -55,9 +55,11 @@ def lipschitz(
         raise InputError(f"the method 'search' does not apply, as {obstacle}. Use the default.")
     if box is not None:
         refuse_undefined(graph, box)
-    pair = _attained(graph, norm, box, budget.within(0.25 * budget.remaining))
-    slopes = Slopes.on_box(graph, box, budget.within(0.5 * budget.remaining))
-    upper = _from_slopes(slopes, norm, method, budget)
+    pair = _attained(graph, norm, box, budget.within(0.4 * budget.remaining))
+    upper, unbounded = UpperBound(math.inf, method), None
+    with suppress(OutOfTime):
+        slopes = Slopes.on_box(graph, box, budget.within(0.5 * budget.remaining))
+        upper, unbounded = _from_slopes(slopes, norm, method, budget), slopes.unbounded
     loose = upper.value > (1 + exact.TOLERANCE) * pair.slope(norm)
     if box is not None and loose and not obstacle and method in ("auto", "search"):
         patient = method == "search" or math.isfinite(budget.deadline)
@@ -68,13 +70,17 @@ def lipschitz(
             upper = min(upper, UpperBound(max(value, 0.0), "search"))
             found = _attained(graph, norm, box, budget, seeds)
             pair = max(pair, found, key=lambda p: p.slope(norm))
-    return _report(pair, upper, slopes.unbounded, norm, box, budget)
+    return _report(pair, upper, unbounded, norm, box, budget)
 
 
 def _attained(
     graph: Graph, norm: float, box: Box | None, budget: Budget, seeds: Floats | None = None
 ) -> Pair:
-    return steepest_pair(graph, *steepest(graph, norm, box, budget, seeds), norm, box)
+    """Climb for half of the budget. On a large network, the enclosure may need the rest."""
+    with suppress(OutOfTime), budget.applied():
+        x, direction = steepest(graph, norm, box, budget.within(budget.remaining / 2), seeds)
+        return steepest_pair(graph, x, direction, norm, box)
+    return Pair.twice(graph, np.zeros(graph.inputs) if box is None else box.lower)
 
 
 def _from_slopes(slopes: Slopes, norm: float, method: str, budget: Budget) -> UpperBound:

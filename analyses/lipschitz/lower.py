@@ -44,6 +44,12 @@ class Pair:
         ends = (np.array([rounded(v) for v in rise]) for rounded in (round_down, round_up))
         return cls(points, run, Box(*ends))
 
+    @classmethod
+    def twice(cls, graph: Graph, x: Floats) -> Pair:
+        """Return the pair of `x` with itself, which shows a slope of 0."""
+        origin, still = np.zeros(len(x)), np.zeros(len(graph.outputs))
+        return cls(np.array([x, x]), Box(origin, origin), Box(still, still))
+
     def slope(self, norm: float) -> float:
         """Return a proved lower bound on |rise| / |run|."""
         rise = length(np.clip(0.0, self.rise.lower, self.rise.upper), norm)
@@ -81,8 +87,7 @@ def steepest_pair(graph: Graph, x: Floats, direction: Floats, norm: float, box: 
     slopes = (length(rises, norm) - length(noise, norm)) / length(others - x, norm)
     usable = np.isfinite(slopes)
     if not usable.any():
-        origin, still = np.zeros(len(x)), np.zeros(len(graph.outputs))
-        return Pair(np.array([x, x]), Box(origin, origin), Box(still, still))
+        return Pair.twice(graph, x)
     return Pair.of(graph, np.array([x, others[usable][slopes[usable].argmax()]]))
 
 

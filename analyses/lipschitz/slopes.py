@@ -14,10 +14,9 @@ from lyapcert.core.arrays import Floats, Matrix, dense
 from lyapcert.core.budget import Budget
 from lyapcert.core.builder import Builder, affine_graph, compose
 from lyapcert.core.definite import largest_eigenvalue
-from lyapcert.core.folding import QUICK_WEIGHTS
 from lyapcert.core.graph import Graph, Stage
 from lyapcert.core.intervals import Intervals, interval_bounds, part
-from lyapcert.core.propagate import Domain, propagate
+from lyapcert.core.propagate import Domain, poll, propagate
 from lyapcert.core.rounding import growth, magnitude, matrix_magnitude, stage_magnitudes, upward
 from lyapcert.core.sets import Box
 from lyapcert.core.units import Gated, Product, Secant, Smooth, TwoSlope, Unit
@@ -117,18 +116,19 @@ def product_of_norms(slopes: Slopes, budget: Budget) -> float:
     stops = [graph.inputs, *(span.stop for span in graph.spans)]
     gains = [1.0]
     for stage in graph.stages:
-        if stage.weight.size > QUICK_WEIGHTS and budget.expired:
-            return np.inf
+        poll(stage)
         sizes, _ = stage_magnitudes(stage)
         scaling = diags_array(magnitude(stage.unit.steepest), format="csr")
         owners = np.searchsorted(stops, stage.reads, side="right")
-        total = 0.0
+        total, share = 0.0, budget.within(budget.remaining / len(graph.stages))
         for owner in np.unique(owners):
             columns = np.flatnonzero(owners == owner)
-            weight, size = (scaling @ m[:, columns] for m in (stage.weight, sizes))
-            norm = _spectral_norm(weight, matrix_magnitude(size), budget) * _repetition(
-                stage.reads[columns]
+            whole = len(columns) == len(owners)
+            weight, size = (
+                scaling @ (m if whole else m[:, columns]) for m in (stage.weight, sizes)
             )
+            norm = _spectral_norm(weight, matrix_magnitude(size), share)
+            norm *= _repetition(stage.reads[columns])
             total += float(magnitude(norm) * magnitude(gains[owner]))
         gains.append(total * (1 + growth(len(stops))))
     owners = np.searchsorted(stops, graph.outputs, side="right")
@@ -145,11 +145,13 @@ def _spectral_norm(weight: Matrix, sizes: Matrix, budget: Budget) -> float:
     """Bound the norm of a matrix that is a few roundings from `weight`, and below `sizes`."""
     rounding = growth(sum(weight.shape))
     vector = np.ones(sizes.shape[1])
-    for _ in range(1 if budget.expired else _PERRON_STEPS):
+    for _ in range(_PERRON_STEPS):
         image = sizes.T @ magnitude(sizes @ vector)
         # Collatz and Wielandt: any positive vector bounds the top eigenvalue of sizes.T @ sizes.
         square = (image / vector).max() * (1 + rounding)
         vector = image / (image.max() or 1.0) + 1e-9
+        if budget.expired:
+            break
     order = min(weight.shape)
     if square and order <= _LARGEST_GRAM and budget.affords(10.0 * order * np.prod(weight.shape)):
         gram = dense(weight @ weight.T if len(vector) > weight.shape[0] else weight.T @ weight)

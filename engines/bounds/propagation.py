@@ -10,8 +10,8 @@ import numpy as np
 from scipy.sparse import csr_array, diags_array, vstack
 
 from lyapcert.core.arrays import Bools, Floats
-from lyapcert.core.budget import Budget, applied_budget, checkpoint
-from lyapcert.core.folding import QUICK_WEIGHTS, fold
+from lyapcert.core.budget import Budget, applied_budget
+from lyapcert.core.folding import fold
 from lyapcert.core.graph import Graph, Stage
 from lyapcert.core.intervals import (
     IntervalDomain,
@@ -23,7 +23,7 @@ from lyapcert.core.intervals import (
     part,
     two_slope_range,
 )
-from lyapcert.core.propagate import propagate
+from lyapcert.core.propagate import poll, propagate
 from lyapcert.core.rounding import growth, magnitude, upward
 from lyapcert.core.sets import Box
 from lyapcert.core.units import Product, Secant, Smooth, TwoSlope, partners
@@ -100,13 +100,12 @@ class _RelaxingDomain(IntervalDomain):
     def affine(self, stage: Stage, operand: Floats) -> Floats:
         folded, index = self.folded, len(self.layers) - 1
         self._budget.progress(f"bounding layer {index + 1} of {len(folded.graph.stages)}")
-        if stage.weight.size > QUICK_WEIGHTS:
-            checkpoint("bounding the network")
         self._stage, span, read = stage, folded.graph.spans[index], Box(*operand.T)
         error = folded.weight_errors[index] @ extent(read) + folded.bias_errors[index]
         error *= 1 + growth(len(stage.reads))
         z = affine_range(stage, read)
         z = Box(-upward(error - z.lower), upward(z.upper + error))
+        poll(stage)
         ones, weights = np.ones(stage.size), links(stage.reads, stage.weight, self.layers)
         layer = RelaxedLayer(weights, stage.bias, ones, ones, z, z, error)
         layer = with_rounding(layer, self.layers, folded.graph.signals)
