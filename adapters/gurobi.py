@@ -21,21 +21,25 @@ _STATUSES = {
 }
 _PARAMETERS = {
     "OutputFlag": 0,
-    "MIPGap": GAP,
     "MIPGapAbs": TOLERANCE,
     "IntFeasTol": TOLERANCE,
     "FeasibilityTol": TOLERANCE,
 }
 
 
-def solve(program: Program, budget: Budget) -> Solution:
-    """Solve `program`, whose variables must all be bounded, until the budget expires."""
+def solve(program: Program, budget: Budget, gap: float = GAP) -> Solution:
+    """Solve `program`, whose variables must be bounded, to the `gap` or the budget's end."""
 
     def poll(model: gurobipy.Model, _: int) -> None:
         if budget.interrupt.is_set():
             model.terminate()
 
-    parameters = {**_PARAMETERS, "Threads": budget.threads, "TimeLimit": budget.remaining}
+    parameters = {
+        **_PARAMETERS,
+        "MIPGap": gap,
+        "Threads": budget.threads,
+        "TimeLimit": budget.remaining,
+    }
     try:
         with (
             gurobipy.Env(params=parameters) as environment,

@@ -25,7 +25,6 @@ Options = Mapping[str, bool | int | float | str]
 _PRIMAL_SIMPLEX = 4
 """The strategy whose basis stays feasible when only the objective changes."""
 _MIXED_INTEGER: Options = {
-    "mip_rel_gap": GAP,
     "mip_abs_gap": TOLERANCE,
     "mip_feasibility_tolerance": TOLERANCE,
     # Any state is feasible, so heuristics have little to find; on big-M rows, cuts below the root,
@@ -82,14 +81,14 @@ def solve_lp(
     return _run(_load(program, {"presolve": "off", **(options or {})}), program, budget or Budget())
 
 
-def solve(program: Program, budget: Budget) -> Solution:
-    """Solve `program` until the budget expires."""
+def solve(program: Program, budget: Budget, gap: float = GAP) -> Solution:
+    """Solve `program` to the relative `gap`, or until the budget expires."""
 
     def poll(event: Any) -> None:
         if budget.interrupt.is_set():
             event.interrupt()
 
-    model = _load(program, _MIXED_INTEGER)
+    model = _load(program, {**_MIXED_INTEGER, "mip_rel_gap": gap})
     model.cbMipInterrupt.subscribe(poll)
     return _run(model, program, budget)
 

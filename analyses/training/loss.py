@@ -7,6 +7,7 @@ then gives the maximiser to full precision, and the duals that say how it moves 
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from lyapcert.core.graph import Graph
 from lyapcert.core.query import Query
 from lyapcert.core.sets import Box
 from lyapcert.engines import search
+from lyapcert.engines.pwl.milp.presolve import WarmSolver
 from lyapcert.engines.pwl.pieces import Vertices, climb, held, linearise, parameter_gradients
 
 CAPACITY = 10_000
@@ -118,11 +120,18 @@ class WorstCaseSearch:
     """How worst violations are found.
 
     Attributes:
-        gap: The share by which the search may fall short of the true maximum.
+        gap: The share by which the engine may fall short of the true maximum.
+        solver, bounds: For the MILP engine, its solver and its method for big-M constants.
     """
 
     engine: Engine = "search"
     gap: float = 1e-8
+    solver: str = "highs"
+    bounds: str = "auto"
+
+    @cached_property
+    def _solvers(self) -> dict[Condition, WarmSolver]:
+        return {condition: WarmSolver(self.solver, self.bounds) for condition in CONDITIONS}
 
     def find(
         self,
@@ -141,13 +150,12 @@ class WorstCaseSearch:
             numbers += [number] * len(conditions.boxes[number])
             boxes += conditions.boxes[number]
             queries += [Query(graph, box) for box in conditions.boxes[number]]
+        tolerances = self.gap * conditions.scale, self.gap
         if self.engine == "milp":
-            from lyapcert.engines.pwl import milp
-
-            optimum = milp.maximize(queries, budget)
+            optimum = self._solvers[condition].maximize(queries, budget, *tolerances, floor)
             value, x, index, sides = optimum.value, optimum.x, optimum.index, optimum.sides
         else:
-            maximum = search.maximize(queries, budget, self.gap * conditions.scale, self.gap, floor)
+            maximum = search.maximize(queries, budget, *tolerances, floor)
             value, x, index, sides = maximum.lower, maximum.x, maximum.index, None
         if x is None or index is None or value <= floor:
             return None

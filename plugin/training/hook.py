@@ -1,7 +1,9 @@
 """Adding a loss to a training loop through the optimizer's own hooks."""
 
+import math
 from collections.abc import Callable
 from functools import partial
+from itertools import cycle
 from typing import Any, Self
 
 import torch
@@ -10,6 +12,14 @@ from torch.optim import Optimizer
 
 from lyapcert.core.errors import InputError
 from lyapcert.training.loss import LyapunovLoss
+
+_PROGRESS = 0.95
+"""An L-BFGS step has stalled unless it ends under this share of where the last one ended."""
+_PATIENCE = 3
+"""Escapes begin after this many stalled steps in a row."""
+_ESCAPE_STEPS = 20
+_ESCAPE_SIZES = (0.04, 0.04, 0.01, 0.002)
+"""The sizes of Adam's steps in successive escapes, as shares of each tensor's root mean square."""
 
 
 class Hook:
@@ -24,6 +34,8 @@ class Hook:
         self._loss = loss
         self._handles = [optimizer.register_step_pre_hook(self._before_step)]
         if isinstance(loss, LyapunovLoss):
+            if isinstance(optimizer, torch.optim.LBFGS):
+                self._handles.append(optimizer.register_step_post_hook(_Escape(optimizer, loss)))
             self._handles.append(optimizer.register_step_post_hook(lambda *_: loss.hold()))
 
     def remove(self) -> None:
@@ -54,8 +66,7 @@ class Hook:
         return added if value is None else value + added.item()
 
     def _add_gradient(self, optimizer: Optimizer) -> Tensor:
-        groups = optimizer.param_groups
-        parameters = [p for group in groups for p in group["params"] if p.requires_grad]
+        parameters = _trained(optimizer)
         with torch.enable_grad():
             value = self._loss()
             if value.requires_grad and parameters:
@@ -64,6 +75,41 @@ class Hook:
                 (value if scale is None else value * scale).backward(inputs=parameters)
         self.value = value.item()
         return value.detach()
+
+
+class _Escape:
+    """After an L-BFGS step that has stalled, takes a few steps of Adam on the same closure.
+
+    A worst violation is a maximum, and has no gradient where two states tie for it. L-BFGS runs
+    into such a tie, where no step along its direction falls. Adam steps on regardless.
+    """
+
+    def __init__(self, optimizer: Optimizer, loss: LyapunovLoss) -> None:
+        self._loss, self._last, self._stalls = loss, math.inf, 0
+        self._sizes = cycle(_ESCAPE_SIZES)
+        self._scales = {p: p.detach().square().mean().sqrt().item() for p in _trained(optimizer)}
+        groups = [{"params": [parameter]} for parameter in self._scales]
+        self._adam = torch.optim.Adam(groups) if groups else None
+
+    def __call__(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        value = self._loss().item()
+        self._stalls = self._stalls + 1 if value > _PROGRESS * self._last else 0
+        self._last = value
+        if self._adam is None or self._stalls < _PATIENCE:
+            return
+        size = next(self._sizes)
+        for group, scale in zip(self._adam.param_groups, self._scales.values(), strict=True):
+            group["lr"] = size * scale
+        for _ in range(_ESCAPE_STEPS):
+            if self._loss.proved:
+                break
+            self._adam.step(kwargs.get("closure") or args[1])
+        optimizer.state.clear()  # Its curvature pairs describe another place.
+        self._last = self._loss().item()
+
+
+def _trained(optimizer: Optimizer) -> list[Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
 
 
 def attach(optimizer: Optimizer, loss: Callable[[], Tensor]) -> Hook:

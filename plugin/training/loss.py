@@ -1,7 +1,9 @@
 """The Lyapunov conditions as a PyTorch loss."""
 
+import logging
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any, get_args
 
@@ -22,6 +24,7 @@ from lyapcert.analyses.training.loss import (
 from lyapcert.analyses.training.modules import Reading, Trainee
 from lyapcert.analyses.verification.analysis import Verification
 from lyapcert.analyses.verification.obligations import Condition
+from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError, LyapcertError
 from lyapcert.core.result import Verdict
@@ -44,7 +47,8 @@ class LyapunovLoss:
         samples: How many random states the pools start with.
         closeness: The loss is multiplied by 1 + closeness * controller_change**2.
         engine: What finds the worst violations: "search" or "milp".
-        gap: The share by which a step's search may fall short of the worst violation.
+        solver, bounds: For "milp": "highs" or "gurobi", and the method for big-M constants.
+        gap: The share by which a step's engine may fall short of the worst violation.
         timeout: The most seconds for one call or one proof.
     """
 
@@ -58,6 +62,8 @@ class LyapunovLoss:
         samples: int = 500,
         closeness: float = 10.0,
         engine: Engine = "search",
+        solver: str = "highs",
+        bounds: str = "auto",
         gap: float = 0.01,
         seed: int = 0,
         timeout: float | None = None,
@@ -67,25 +73,29 @@ class LyapunovLoss:
         with session(timeout, threads) as budget:
             self._threads, self._timeout = budget.threads, timeout or math.inf
         self._weights, self._closeness = Weights(*weights), closeness
-        self._worst_case = WorstCaseSearch(engine, gap)
+        self._worst_case = WorstCaseSearch(engine, gap, solver, bounds)
         self._trainee = Trainee(load_problem(problem), module, controller)
         conditions = self._trainee.read().tuning.conditions
         self._pools = Pools(conditions)
         rng = np.random.default_rng(checked_seed(seed))
         self._pools.add_samples(conditions.sample(rng, samples))
         self._last: tuple[Reading, Evaluation] | None = None
+        self._stale = False
+        self._stall = _StallWarning()
         self._verified: tuple[Reading, Verification] | None = None
 
     def __call__(self) -> Tensor:
         """Return the loss at the current weights."""
         self._trainee.holding = True
         reading = self._read()
-        if self._last is None or not reading.equals(self._last[0]):
+        if self._last is None or self._stale or not reading.equals(self._last[0]):
             if self._last is not None:
                 self._last[1].add_to(self._pools)
             arguments = self._weights, reading.parameters, self._worst_case, self._budget()
             self._last = reading, evaluate(self._pools, *arguments)
+            self._stale = False
         evaluation = self._last[1]
+        self._stall.watch(reading.parameters, evaluation.value)
         change, slope = reading.tuning.change(reading.parameters)
         # An added penalty could outweigh the last violations; a factor vanishes with them.
         factor = 1 + self._closeness * change
@@ -102,7 +112,7 @@ class LyapunovLoss:
         if condition not in CONDITIONS:
             raise InputError(f"condition must be 'positivity' or 'decrease', not {condition!r}.")
         reading, budget = self._read(), self._budget()
-        worst_case = WorstCaseSearch(self._worst_case.engine)
+        worst_case = replace(self._worst_case, gap=WorstCaseSearch.gap)
         worst = worst_case.find(reading.tuning.conditions, condition, reading.parameters, budget)
         if worst is None or budget.expired:
             raise LyapcertError(f"The worst violation of {condition} was not found in time.")
@@ -178,8 +188,35 @@ class LyapunovLoss:
         if self._verified is None or not reading.equals(self._verified[0]):
             result = reading.verify(self._budget())
             self._verified = reading, result
-            self._pools.add_counterexample(result.counterexample)
+            if result.counterexample is not None:
+                self._pools.add_counterexample(result.counterexample)
+                self._stale = True
         return self._verified[1]
+
+
+class _StallWarning:
+    """Says so, once, if the weights are back where they were many calls ago, and still fail."""
+
+    CALLS, SHARE = 60, 1e-3
+
+    def __init__(self) -> None:
+        self._earlier, self._since, self._said = np.empty(0), 0, False
+
+    def watch(self, parameters: Floats, loss: float) -> None:
+        self._since += 1
+        if loss <= 0 or self._since > 2 * self.CALLS or len(parameters) != len(self._earlier):
+            self._earlier, self._since = parameters, 0
+        moved = np.linalg.norm(parameters - self._earlier)
+        if self._since >= self.CALLS and moved <= self.SHARE * np.linalg.norm(parameters):
+            if not self._said:
+                logging.getLogger(__name__).warning(
+                    "The weights have hardly moved in %d calls of LyapunovLoss, and a condition "
+                    "still fails. The loss has no gradient where two states tie for the worst "
+                    "violation, so a line search such as strong_wolfe stops there. Use "
+                    "lyapcert.attach, which steps past such points, or Adam.",
+                    self._since,
+                )
+            self._said = True
 
 
 def _check_settings(

@@ -17,7 +17,7 @@ from lyapcert.core.result import HIDDEN
 from lyapcert.core.sets import Box, Directions
 from lyapcert.encoders.milp.builder import ProgramBuilder
 from lyapcert.encoders.milp.graph import EncodedGraph, add_graph, encodable
-from lyapcert.encoders.milp.program import Program, Solution, Status, power_of_two
+from lyapcert.encoders.milp.program import GAP, Program, Solution, Status, power_of_two
 from lyapcert.engines.pwl.milp.big_m import BigM, big_m
 
 SOLVERS = ("highs", "gurobi")
@@ -31,11 +31,11 @@ def adapter(solver: str) -> ModuleType:
     return import_module(f"lyapcert.adapters.{solver}")
 
 
-def solve(program: Program, solver: str, budget: Budget) -> Solution:
+def solve(program: Program, solver: str, budget: Budget, gap: float = GAP) -> Solution:
     """Solve `program` with its variables, rows and objective brought to sizes near 1."""
     scaled, scales = program.equilibrated()
     unit = float(power_of_two(np.abs(scaled.objective).max()))
-    found = adapter(solver).solve(replace(scaled, objective=scaled.objective / unit), budget)
+    found = adapter(solver).solve(replace(scaled, objective=scaled.objective / unit), budget, gap)
     if found.x is not None and not np.isfinite(found.x).all():
         return Solution(Status.FAILED, "a solution that is not finite", seconds=found.seconds)
     x = None if found.x is None else (found.x * scales).clip(program.lower, program.upper)
@@ -105,9 +105,10 @@ def maximize(
     best = Optimum(solver, method.name)
     for done, part in enumerate(pending):
         budget.progress(f"{solver}: MILP {done + 1} of {len(pending)}, best {best.value:.6g}")
-        best = (
-            _skipped(best, part, budget) if budget.expired else _solved(best, part, method, budget)
-        )
+        if budget.expired:
+            best = _skipped(best, part, budget)
+        else:
+            best = improved(best, part, method, budget, best.value)
     return replace(best, bounding_seconds=time.perf_counter() - start - best.seconds)
 
 
@@ -143,9 +144,12 @@ def _promise(part: Part) -> float:
     return float(outputs[(outputs[:, 1:] <= 0).all(1), 0].max(initial=-np.inf))
 
 
-def _solved(best: Optimum, part: Part, method: BigM, budget: Budget) -> Optimum:
-    program, encoded = part.encode(method, best.value)
-    found = solve(program, best.solver, budget)
+def improved(
+    best: Optimum, part: Part, method: BigM, budget: Budget, floor: float, gap: float = GAP
+) -> Optimum:
+    """Return `best` updated by the states of `part` whose objective is at least `floor`."""
+    program, encoded = part.encode(method, floor)
+    found = solve(program, best.solver, budget, gap)
     if found.x is not None and found.value > best.value:
         x = found.x[encoded.values[: encoded.graph.inputs]]
         sides = encoded.sides(found.x)

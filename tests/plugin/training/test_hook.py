@@ -9,6 +9,7 @@ import torch
 from torch import optim
 
 import lyapcert
+from benchmarks.paper_systems import SYSTEMS
 from lyapcert import InputError, LyapunovLoss, attach
 from tests.support.models import norm_model, random_mlp
 from tests.support.training import UPRIGHT, controlled, perceptron, policy, switched
@@ -132,3 +133,32 @@ def test_the_example_fine_tunes_a_failing_file_to_a_proof(tmp_path, monkeypatch)
     assert lyapcert.verify(EXAMPLES / "system.yaml", "V_tuned.onnx").verdict == "proved"
     assert onnx.load("V_tuned.onnx").graph.node == onnx.load(EXAMPLES / "V_flawed.onnx").graph.node
     assert 0 < names["change"] < 0.2
+
+
+def stalling():
+    V = perceptron(2, 8, 8, 1, seed=2)
+    optimizer = optim.LBFGS(V.parameters(), line_search_fn="strong_wolfe")
+    return optimizer, LyapunovLoss(SYSTEMS[27], V)
+
+
+def test_the_hook_takes_a_line_search_past_a_tie_for_the_worst_violation():
+    optimizer, loss = stalling()
+    with attach(optimizer, loss):
+        for _ in range(25):
+            if not loss.proved:
+                optimizer.step(optimizer.zero_grad)
+    assert loss.verify().verdict == "proved"
+
+
+def test_a_line_search_that_stalls_without_the_hook_is_told_why(caplog):
+    optimizer, loss = stalling()
+
+    def closure():
+        optimizer.zero_grad()
+        (value := loss()).backward()
+        return value
+
+    for _ in range(60):
+        if not caplog.text:
+            optimizer.step(closure)
+    assert "strong_wolfe" in caplog.text and not loss.proved
