@@ -62,6 +62,10 @@ class Interval:
     def widened(self, amount: ArrayLike) -> Interval:
         return Interval(self.mid, (self.rad + amount) * (1 + growth(0)))
 
+    def beside(self, columns: Floats) -> Interval:
+        """Append exact `columns` to a matrix."""
+        return Interval(np.hstack([self.mid, columns]), np.hstack([self.rad, 0 * columns]))
+
     def reshape(self, *shape: int) -> Interval:
         return Interval(self.mid.reshape(shape), self.rad.reshape(shape))
 
@@ -146,12 +150,9 @@ class Derivatives(Domain[Interval]):
     def affine(self, stage: Stage, operand: Interval) -> Interval:
         shape = operand.mid.shape[1:]
         operand = operand.reshape(len(stage.reads), shape[0] * shape[1])
-        sizes, bias_sizes = stage_magnitudes(stage)
-        error = growth(longest_row(stage.weight)) + self._doubt
-        rad = sizes @ ((1 + error) * operand.rad + error * np.abs(operand.mid)) + FLOOR
-        z = Interval(stage.weight @ operand.mid, rad).reshape(stage.size, *shape)
-        z.mid[..., 0] += stage.bias[:, None]
-        z.rad[..., 0] += error * bias_sizes[:, None]
+        z = weighted(stage, operand, self._doubt).reshape(stage.size, *shape)
+        bias = stage_magnitudes(stage)[1] * (growth(0) + self._doubt)
+        z[..., 0] += Interval(stage.bias, bias)[:, None]
         return z
 
     def two_slope(self, unit: TwoSlope | Secant, z: Interval) -> Interval:
@@ -185,6 +186,13 @@ class Derivatives(Domain[Interval]):
     def _outer(self, first: Interval, second: Interval) -> Interval:
         product = self.gradient(first)[..., :, None] * self.gradient(second)[..., None, :]
         return product.reshape(*first.mid.shape[:2], -1)
+
+
+def weighted(stage: Stage, operand: Interval, doubt: float = 0.0) -> Interval:
+    """Multiply a matrix by the true weight of `stage`, or any within the relative `doubt` of it."""
+    error = growth(longest_row(stage.weight)) + doubt
+    rad = stage_magnitudes(stage)[0] @ ((1 + error) * operand.rad + error * np.abs(operand.mid))
+    return Interval(stage.weight @ operand.mid, rad + FLOOR)
 
 
 def slopes_on(unit: TwoSlope | Gated | Secant, z: Interval) -> Interval:

@@ -18,9 +18,9 @@ import numpy as np
 from lyapcert.analyses.local.derivatives import Derivatives, Interval, hessians
 from lyapcert.analyses.local.expansion import CLOSE, SCALES, Expansion, Frame, cut_at
 from lyapcert.analyses.local.point import Point
+from lyapcert.analyses.local.sectors import lure_form
 from lyapcert.core.arrays import Floats
 from lyapcert.core.builder import Builder
-from lyapcert.core.definite import is_negative_definite
 from lyapcert.core.expressions import Expression
 from lyapcert.core.graph import Graph
 from lyapcert.core.sets import NO_AXES, Box
@@ -149,28 +149,36 @@ class Quadratic:
         return not (self.misses.any() or self.curvature.tilt.any())
 
     @np.errstate(all="ignore")
-    def matrix(self, jacobians: Interval, i: int, core: float) -> Interval:
-        """Return an interval matrix M such that the violation is at most d' M d, for d = x - x*.
+    def form(self, ranges: Derivatives, i: int, core: float) -> tuple[Interval, Interval]:
+        """Bound the violation on box `i` by a quadratic form in d = x - x* and some channels.
 
-        V must have no kink at x*. `jacobians` are those of `motion` on each box. Some coordinate
-        has |d_j| >= core * shape_j, which lets a miss count as an error in column j of a matrix.
+        Return it and the channels' inputs, as `always_negative` takes them. V must have no kink at
+        x*. A miss is its bound times a number of size at most 1, which outside the core is a
+        channel too.
         """
-        shape = self.curvature.frame.shape
-        size, reach, inner = len(shape), SCALES[i] * shape, core * shape
-        step, identity = jacobians[i, size:], Interval.exact(np.eye(size))
+        curvature, shape = self.curvature, self.curvature.frame.shape
+        states, reach = len(shape), SCALES[i] * shape
+        lure = lure_form(ranges, i, self.motion.varying)
+        misses, tilts = (np.diag(v)[:, (v > 0) & (core < np.inf)] for v in (self.misses, curvature.tilt))
+        step = lure.outputs[states:].beside(misses).beside(0 * tilts)
+        size = step.mid.shape[1]
+        state = Interval.exact(np.eye(states, size))
+        gradient = Interval.exact(np.zeros((states, size - tilts.shape[1]))).beside(tilts)
         if self.half:
-            reach = np.maximum(reach, (step + identity).size @ reach + self.misses) * (1 + CLOSE)
-        tilts = 2 * self.curvature.tilt[:, None] / inner
-        hessian = self.curvature.hessian_within(reach).widened(tilts)
-        step = step.widened(self.misses[:, None] / inner)
+            jacobian = ranges.jacobian[i, states:] + state[:, :states]
+            reach = np.maximum(reach, jacobian.size @ reach + self.misses) * (1 + CLOSE)
+        hessian, weight = curvature.hessian_within(reach), Interval.exact(self.weight)
         pull = step.T @ hessian
-        change = pull + pull @ step * Interval.exact(self.half)
+        form = pull @ state + pull @ step * Interval.exact(self.half)
+        form += state.T @ (hessian * Interval.exact(self.weight / 2)) @ state
+        form += gradient.T @ (step + state * weight)
         # By the Cauchy-Schwarz inequality, |d|_1^2 <= sum(shape) * sum(d^2 / shape).
-        norm = Interval.exact(np.diag(self.eps1 * shape.sum() / shape * (1 + 2.0**-40)))
-        return change + hessian * Interval.exact(self.weight / 2) + norm
+        norm = self.eps1 * shape.sum() / shape * (1 + 2.0**-40)
+        form[:states, :states] += Interval.exact(np.diag(norm))
+        return form, lure.inputs.beside(np.zeros((len(lure.inputs.mid), size - lure.inputs.mid.shape[1])))
 
     def term(self, cell: Box) -> LeadingTerm:
-        """Return the leading term, which keeps the kinks through x* that `matrix` cannot."""
+        """Return the leading term, which keeps the kinks through x* that `form` cannot."""
         model, curvature = self.motion.first_order(cell), self.curvature
         central, size = np.nan_to_num(curvature.hessians.mid[-1]), curvature.outer.inputs
         offsets = model.offset + np.append(np.zeros(size), self.misses)[:, None]
@@ -212,15 +220,3 @@ class Quadratic:
                 * Expression.of(builder, builder.affine(distances, np.ones((1, states)))) ** 2
             )
         return builder.finish(total.signals)
-
-
-@np.errstate(all="ignore")
-def always_negative(matrix: Interval, slack: float) -> bool:
-    """Whether d' M d < 0 for every d but zero, and every M within `slack` times the radius.
-
-    For any positive weights p, 2 |d_i d_j| <= d_i^2 p_j / p_i + d_j^2 p_i / p_j, which moves the
-    radius onto the diagonal.
-    """
-    both = matrix + matrix.T
-    weights = 1 / np.sqrt(np.abs(np.diag(both.mid)))
-    return is_negative_definite(both.mid + np.diag(slack * (both.rad @ weights) / weights))

@@ -22,9 +22,9 @@ from lyapcert.analyses.local.leading import (
     Curvature,
     LeadingTerm,
     Quadratic,
-    always_negative,
     first_order_term,
 )
+from lyapcert.analyses.local.sectors import always_negative
 from lyapcert.core.arrays import Floats
 from lyapcert.core.balls import ball_trace, lower_end
 from lyapcert.core.budget import Budget
@@ -231,16 +231,16 @@ class _Attempts:
         return self._on_faces(quadratic.term(cell), quadratic.motion)
 
     def _by_matrix(self, quadratic: Quadratic, cell: Box) -> _Fit | _Failure:
-        """Test one interval matrix. It ignores the guard, and gives a kink both slopes."""
-        jacobians = quadratic.motion.derivatives(cell).jacobian
+        """Test one matrix inequality. It ignores the guard, and gives a kink both slopes."""
+        ranges, shape = quadratic.motion.derivatives(cell), self.near.frame.shape
 
         def holds(i: int, core: float, slack: float) -> bool:
-            return always_negative(quadratic.matrix(jacobians, i, core), slack)
+            return always_negative(*quadratic.form(ranges, i, core), core * shape, slack)
 
         if found := _largest_fit(holds, quadratic.exact):
             return found
-        shape = self.near.frame.shape
-        matrix = quadratic.matrix(jacobians, -1, math.inf) * Interval.exact(np.outer(shape, shape))
+        matrix = quadratic.form(ranges, -1, math.inf)[0][: len(shape), : len(shape)]
+        matrix *= Interval.exact(np.outer(shape, shape))
         if not np.isfinite(matrix.size).all():
             return _Failure(self._singularity(quadratic.motion))
         values, vectors = np.linalg.eigh(matrix.mid + matrix.mid.T)

@@ -1,0 +1,111 @@
+"""A matrix inequality for a loop whose units lie in sectors: the S-procedure on a Lur'e system.
+
+On a box about x*, the change of a unit is the change of its input times a slope from an interval.
+Write that slope as middle + radius * t. The change is then linear in d = x - x* and in one more
+variable u, the unit's *channel*, which is no larger than the change of its input. A quadratic form
+in (d, u) is negative for all such u if it becomes negative definite once each input^2 - u^2 is
+added with a positive multiplier. Unlike an interval Jacobian, this keeps each unit's direction.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lyapcert.analyses.local.derivatives import Derivatives, Interval, slopes_on, weighted
+from lyapcert.core.arrays import Bools, Floats
+from lyapcert.core.definite import is_negative_definite
+from lyapcert.core.units import Product, Smooth
+
+_THIN = 1e-12
+"""A slope that is known to this share of its size gets no channel."""
+_LEAST = 1e-6
+"""The share of the margin that pays for multipliers which would otherwise be zero."""
+
+
+@dataclass(frozen=True, eq=False)
+class Lure:
+    """The changes of a graph's outputs, and of the channels' inputs, as rows that multiply (d, u).
+
+    Each channel's input reads only earlier channels.
+    """
+
+    outputs: Interval
+    inputs: Interval
+
+
+@np.errstate(all="ignore")
+def lure_form(ranges: Derivatives, box: int, varying: Bools) -> Lure:
+    """Write an ungated graph in that form, on one of the boxes of `ranges`."""
+    graph, states = ranges.graph, ranges.reach.shape[1]
+    slopes = [_slopes(ranges, stage, box) for stage in range(len(graph.stages))]
+    wide = [
+        [(slope.rad > _THIN * np.abs(slope.mid)) & varying[signals] for signals, slope in terms]
+        for terms in slopes
+    ]
+    size = states + sum(int(mask.sum()) for masks in wide for mask in masks)
+    rows, inputs = (Interval.exact(np.eye(n, size)) for n in (graph.signals, size))
+    rows.mid[states:], used = 0.0, states
+    for stage, span, terms, masks in zip(graph.stages, graph.spans, slopes, wide, strict=True):
+        changes = [weighted(stage, rows[stage.reads])]
+        if isinstance(stage.unit, Product):
+            changes.append(rows[stage.unit.factors])
+        for change, (_, slope), mask in zip(changes, terms, masks, strict=True):
+            term = change * Interval(slope.mid, np.where(mask, 0.0, slope.rad))[:, None]
+            channels = np.arange(used, used := used + int(mask.sum()))
+            inputs[channels], term.mid[mask, channels] = change[mask], slope.rad[mask]
+            rows[span] += term
+    return Lure(rows[graph.outputs], inputs[states:])
+
+
+def _slopes(ranges: Derivatives, index: int, box: int) -> list[tuple[object, Interval]]:
+    """Return the slopes of a stage on the changes of its inputs and, for a product, its factors."""
+    unit, span = ranges.graph.stages[index].unit, ranges.graph.spans[index]
+    z = ranges.before[span]
+    if isinstance(unit, Product):
+        factors = ranges.range(ranges.values[unit.factors])
+        return [(span, factors[:, box]), (unit.factors, z[:, box, 0])]
+    if isinstance(unit, Smooth):
+        return [(span, Interval.between(*unit.function.slopes(*ranges.range(z)[:, box].ends)))]
+    return [(span, slopes_on(unit, ranges.range(z))[:, box])]
+
+
+@np.errstate(all="ignore")
+def always_negative(form: Interval, inputs: Interval, inner: Floats, slack: float) -> bool:
+    """Whether a quadratic form in (d, u) is negative for every d but zero, and every allowed u.
+
+    The first channels are at most `slack` times their `inputs`, and the others at most `slack` times
+    the length of d / `inner`.
+    """
+    states, form = len(inner), form + form.T
+    if not (np.isfinite(form.size).all() and np.isfinite(inputs.size).all()):
+        return False
+    if len(form.mid) > states:
+        if (multipliers := _multipliers(form.mid, inputs.mid, inner)) is None:
+            return False
+        first, others = np.split(slack**2 * multipliers, [len(inputs.mid)])
+        diagonal = np.append(others.sum() / inner**2, -multipliers)
+        form += (inputs.T * Interval.exact(first)) @ inputs + Interval.exact(np.diag(diagonal))
+        form += form.T
+    # For any positive weights p, 2 |a b| <= a^2 p_b / p_a + b^2 p_a / p_b.
+    weights = 1 / np.sqrt(np.abs(np.diag(form.mid)))
+    return is_negative_definite(form.mid + np.diag(slack * (form.rad @ weights) / weights))
+
+
+def _multipliers(form: Floats, inputs: Floats, inner: Floats) -> Floats | None:
+    """Guess each multiplier as its channel's effect on the form over its size. Any are sound.
+
+    Sizes and effects are taken where the form without channels is -1. If that form is not negative
+    definite there are none.
+    """
+    states, count = len(inner), len(form) - len(inner)
+    values, vectors = np.linalg.eigh(-form[:states, :states])
+    if not values[0] > 0:
+        return None
+    basis, feeds = vectors / np.sqrt(values), np.zeros((count, count))
+    feeds[: len(inputs)] = np.abs(inputs[:, states:])
+    sizes = np.full(count, np.linalg.norm(basis / inner[:, None], 2))
+    sizes[: len(inputs)] = np.linalg.norm(inputs[:, :states] @ basis, axis=1)
+    through = np.linalg.inv(np.eye(count) - feeds)
+    sizes = np.maximum(through @ sizes, 1e-60)
+    effects = np.linalg.norm(form[states:, :states] @ basis, axis=1) + _LEAST / (count * sizes)
+    return (effects + np.abs(form[states:, states:]) @ sizes) @ through / sizes
