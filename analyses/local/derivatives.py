@@ -7,11 +7,12 @@ The range of each signal comes from its own gradient (the mean value form).
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lyapcert.core.arrays import Bools, Floats
+from lyapcert.core.arrays import Bools, Floats, Matrix
 from lyapcert.core.builder import Builder
 from lyapcert.core.expressions import Expression, functions
 from lyapcert.core.functions import Function
@@ -21,8 +22,11 @@ from lyapcert.core.rounding import FLOOR, growth, longest_row, stage_magnitudes
 from lyapcert.core.sets import NO_AXES, Box
 from lyapcert.core.units import Gated, Secant, Smooth, TwoSlope
 
+_ERROR = growth(0)
+"""The relative error of a few operations."""
 _MOST_NUMBERS = 2**22
 """How many entries, of 32 bytes each, the signals of one batch of Hessians may take."""
+_SIZES: WeakKeyDictionary[Stage, Matrix] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +48,7 @@ class Interval:
     @property
     def size(self) -> Floats:
         """An upper bound on each magnitude."""
-        return (np.abs(self.mid) + self.rad) * (1 + growth(0))
+        return (np.abs(self.mid) + self.rad) * (1 + _ERROR)
 
     @property
     def ends(self) -> tuple[Floats, Floats]:
@@ -60,7 +64,7 @@ class Interval:
         return Interval(self.mid.swapaxes(-1, -2), self.rad.swapaxes(-1, -2))
 
     def widened(self, amount: ArrayLike) -> Interval:
-        return Interval(self.mid, (self.rad + amount) * (1 + growth(0)))
+        return Interval(self.mid, (self.rad + amount) * (1 + _ERROR))
 
     def beside(self, columns: Floats) -> Interval:
         """Append exact `columns` to a matrix."""
@@ -90,7 +94,7 @@ class Interval:
 
 def _rounded(mid: Floats, rad: Floats) -> Interval:
     """Allow for one rounding of `mid`, for a few of `rad`, and for underflow."""
-    return Interval(mid, rad * (1 + growth(0)) + (growth(0) * np.abs(mid) + FLOOR))
+    return Interval(mid, rad * (1 + _ERROR) + (_ERROR * np.abs(mid) + FLOOR))
 
 
 class Derivatives(Domain[Interval]):
@@ -103,6 +107,10 @@ class Derivatives(Domain[Interval]):
     Args:
         reach: (boxes, states).
         doubt: A relative error to allow in every weight and bias.
+
+    Attributes:
+        before, values: Each signal's input z, and its value.
+        slopes: For each stage, the derivatives of its units in their inputs: (units, boxes).
     """
 
     def __init__(
@@ -119,6 +127,7 @@ class Derivatives(Domain[Interval]):
         self.graph, self.reach, self._doubt = graph, reach, doubt
         self._gradient, self._hessian = slice(1, 1 + states), slice(1 + states, None)
         self._second_order = hessian
+        self.slopes: list[Interval] = []
         x = Interval.exact(np.zeros((graph.inputs, boxes, 1 + states + hessian * states**2)))
         x[:states, :, 0] = centre.reshape(states, -1)
         x[states:, :, 0] = Interval.between(uncertainty.lower, uncertainty.upper)[:, None]
@@ -151,51 +160,64 @@ class Derivatives(Domain[Interval]):
         shape = operand.mid.shape[1:]
         operand = operand.reshape(len(stage.reads), shape[0] * shape[1])
         z = weighted(stage, operand, self._doubt).reshape(stage.size, *shape)
-        bias = stage_magnitudes(stage)[1] * (growth(0) + self._doubt)
-        z[..., 0] += Interval(stage.bias, bias)[:, None]
+        if stage.bias.any():
+            bias = stage.bias[:, None]
+            z[..., 0] += Interval(bias, np.abs(bias) * (_ERROR + self._doubt))
         return z
 
     def two_slope(self, unit: TwoSlope | Secant, z: Interval) -> Interval:
         if not unit.bends.any():
-            return z if (unit.right == 1).all() else z * Interval.exact(unit.right[:, None, None])
+            slopes = Interval.exact(np.outer(unit.right, np.ones(len(self.reach))))
+            self.slopes.append(slopes)
+            return z if (unit.right == 1).all() else z * slopes[..., None]
         span = self.range(z)
-        y = z * slopes_on(unit, span)[..., None]
-        y[..., 0] = z[..., 0] * slopes_on(unit, z[..., 0])
+        y = self._chain(z, _slopes_on(unit, span))
+        y[..., 0] = z[..., 0] * _slopes_on(unit, z[..., 0])
         y.rad[unit.bends[:, None] & span.holds_zero, self._hessian] = np.nan
         return y
 
     def gated(self, unit: TwoSlope | Gated | Secant, z: Interval, gate: Interval) -> Interval:
-        return z * slopes_on(unit, self.range(gate))[..., None]
+        return self._chain(z, _slopes_on(unit, self.range(gate)))
 
     def smooth(self, unit: Smooth, z: Interval) -> Interval:
         span = self.range(z)
-        y = z * Interval.between(*unit.function.slopes(*span.ends))[..., None]
+        y = self._chain(z, Interval.between(*unit.function.slopes(*span.ends)))
         y[..., 0] = Interval.between(*unit.function.enclose(*z[..., 0].ends))
         if self._second_order:
-            bend = self._outer(z * _curvature(unit.function, span)[..., None], z)
-            y[..., self._hessian] += bend
+            y[..., self._hessian] += self._outer(z * _curvature(unit.function, span)[..., None], z)
         return y
 
     def product(self, z: Interval, factor: Interval) -> Interval:
-        y = z * self.range(factor)[..., None] + factor * self.range(z)[..., None]
+        y = self._chain(z, self.range(factor)) + factor * self.range(z)[..., None]
         y[..., 0] = z[..., 0] * factor[..., 0]
         if self._second_order:
             y[..., self._hessian] += self._outer(z, factor) + self._outer(factor, z)
         return y
+
+    def _chain(self, z: Interval, slopes: Interval) -> Interval:
+        self.slopes.append(slopes)
+        return z * slopes[..., None]
 
     def _outer(self, first: Interval, second: Interval) -> Interval:
         product = self.gradient(first)[..., :, None] * self.gradient(second)[..., None, :]
         return product.reshape(*first.mid.shape[:2], -1)
 
 
+def weight_sizes(stage: Stage) -> Matrix:
+    """Return the magnitudes of a stage's weights. They are zero only where the true ones are."""
+    if stage not in _SIZES:
+        _SIZES[stage] = stage_magnitudes(stage)[0]
+    return _SIZES[stage]
+
+
 def weighted(stage: Stage, operand: Interval, doubt: float = 0.0) -> Interval:
     """Multiply a matrix by the true weight of `stage`, or any within the relative `doubt` of it."""
     error = growth(longest_row(stage.weight)) + doubt
-    rad = stage_magnitudes(stage)[0] @ ((1 + error) * operand.rad + error * np.abs(operand.mid))
+    rad = weight_sizes(stage) @ ((1 + error) * operand.rad + error * np.abs(operand.mid))
     return Interval(stage.weight @ operand.mid, rad + FLOOR)
 
 
-def slopes_on(unit: TwoSlope | Gated | Secant, z: Interval) -> Interval:
+def _slopes_on(unit: TwoSlope | Gated | Secant, z: Interval) -> Interval:
     """Enclose the slopes that units have where their deciding inputs lie in `z` (units, boxes)."""
     left, right = unit.left[:, None], unit.right[:, None]
     both = z.holds_zero & unit.bends[:, None]

@@ -13,13 +13,13 @@ from functools import cached_property
 
 import numpy as np
 
-from lyapcert.analyses.local.derivatives import Derivatives, Interval, slopes_on
+from lyapcert.analyses.local.derivatives import Derivatives, Interval, weight_sizes
 from lyapcert.analyses.local.point import Point, varying
 from lyapcert.core.arrays import ROUNDOFF, Bools, Floats, Ints
 from lyapcert.core.builder import Builder
 from lyapcert.core.graph import Graph, Stage
 from lyapcert.core.problem import Problem
-from lyapcert.core.rounding import magnitude, stage_magnitudes
+from lyapcert.core.rounding import magnitude
 from lyapcert.core.sets import Box
 from lyapcert.core.units import Gated, Product, Smooth, TwoSlope, Unit, partners, renumbered
 
@@ -155,25 +155,26 @@ class _Pass:
 
     def run(self) -> FirstOrder:
         graph, ranges = self.expansion.graph, self.ranges
-        for stage, span in zip(graph.stages, graph.spans, strict=True):
+        for stage, span, slopes in zip(graph.stages, graph.spans, ranges.slopes, strict=True):
             passed = magnitude(self.errors[stage.reads]).reshape(len(stage.reads), 2 * len(SCALES))
-            inherited = stage_magnitudes(stage)[0] @ passed
+            inherited = weight_sizes(stage) @ passed
             self.input_errors[span] = inherited.reshape(stage.size, 2, len(SCALES))
             match unit := stage.unit:
                 case TwoSlope() | Gated():
-                    self._two_slope(stage, unit, span)
+                    self._two_slope(stage, unit, span, slopes)
                 case Smooth():
-                    ends = ranges.range(ranges.before[span]).ends
                     slope = np.nan_to_num(unit.function.slope(ranges.before.mid[span, -1, 0]))
-                    self._line(span, Interval.between(*unit.function.slopes(*ends)), slope)
+                    self._line(span, slopes, slope)
                     self.twins[span] = self._twin(stage, TwoSlope(slope, slope))
                 case Product():
-                    self._product(stage, unit, span)
+                    self._product(stage, unit, span, slopes)
         errors, rates = self.errors[graph.outputs], self._rate(ranges.values[graph.outputs])
         derivative = self.builder.finish(self.twins[graph.outputs])
         return FirstOrder(derivative, errors[:, 0], errors[:, 1], rates)
 
-    def _two_slope(self, stage: Stage, unit: TwoSlope | Gated, span: slice) -> None:
+    def _two_slope(
+        self, stage: Stage, unit: TwoSlope | Gated, span: slice, slopes: Interval
+    ) -> None:
         if not unit.bends.any():
             self.errors[span] = self.input_errors[span] * magnitude(unit.right)[:, None, None]
             self.twins[span] = self._twin(stage, TwoSlope(unit.right, unit.right))
@@ -184,9 +185,7 @@ class _Pass:
         if unit.gates is not None:
             # The gate of h must flip exactly where the true one does.
             stays &= ~self.input_errors[gates, :, -1].any(1) & self._hits(gates, stays)
-        deciding = self.ranges.before[gates]
-        slopes = slopes_on(unit, self.ranges.range(deciding))
-        slope = np.where(deciding.mid[:, -1, 0] < 0, unit.left, unit.right)
+        slope = np.where(self.ranges.before.mid[gates, -1, 0] < 0, unit.left, unit.right)
         self._line(span, slopes, slope)
         kept = self.input_errors[span] * magnitude(unit.steepest)[:, None, None]
         self.errors[span] = np.where(stays[:, None, None], kept, self.errors[span])
@@ -213,12 +212,12 @@ class _Pass:
         hits[asked] = self.expansion.point.input_miss(signals[asked]) == 0
         return hits
 
-    def _product(self, stage: Stage, unit: Product, span: slice) -> None:
+    def _product(self, stage: Stage, unit: Product, span: slice, slopes: Interval) -> None:
         """The change of z w is (the change of z) w + z* (the change of w)."""
         ranges, factors = self.ranges, unit.factors
         z, w = ranges.before[span], ranges.values[factors]
         first, second = (np.nan_to_num(side.mid[:, -1, 0]) for side in (w, z))
-        self._line(span, ranges.range(w), first)
+        self._line(span, slopes, first)
         self.errors[span] += _times(self.errors[factors], self._rate(w), z[..., 0], second)
         change = self._twin(stage, TwoSlope.identity(stage.size))
         self.twins[span] = self.builder.combine((first, change), (second, self.twins[factors]))
@@ -258,7 +257,7 @@ def cut_at(graph: Graph, kinks: Bools, zeros: Bools) -> tuple[Graph, Graph]:
     used[graph.outputs] = True
     for stage, span in zip(graph.stages[::-1], graph.spans[::-1], strict=True):
         if (live := used[span] & ~kinks[span]).any():
-            used[stage.reads[live @ stage_magnitudes(stage)[0] > 0]] = True
+            used[stage.reads[live @ weight_sizes(stage) > 0]] = True
             used[partners(stage.unit)] = True
     cut = cut[used[cut]]
     builder = Builder(graph.inputs + len(cut))

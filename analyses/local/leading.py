@@ -18,7 +18,7 @@ import numpy as np
 from lyapcert.analyses.local.derivatives import Derivatives, Interval, hessians
 from lyapcert.analyses.local.expansion import CLOSE, SCALES, Expansion, Frame, cut_at
 from lyapcert.analyses.local.point import Point
-from lyapcert.analyses.local.sectors import lure_form
+from lyapcert.analyses.local.sectors import Lure
 from lyapcert.core.arrays import Floats
 from lyapcert.core.builder import Builder
 from lyapcert.core.expressions import Expression
@@ -149,7 +149,7 @@ class Quadratic:
         return not (self.misses.any() or self.curvature.tilt.any())
 
     @np.errstate(all="ignore")
-    def form(self, ranges: Derivatives, i: int, core: float) -> tuple[Interval, Interval]:
+    def form(self, lure: Lure, i: int, core: float) -> tuple[Interval, Interval]:
         """Bound the violation on box `i` by a quadratic form in d = x - x* and some channels.
 
         Return it and the channels' inputs, as `always_negative` takes them. V must have no kink at
@@ -158,14 +158,15 @@ class Quadratic:
         """
         curvature, shape = self.curvature, self.curvature.frame.shape
         states, reach = len(shape), SCALES[i] * shape
-        lure = lure_form(ranges, i, self.motion.varying)
-        misses, tilts = (np.diag(v)[:, (v > 0) & (core < np.inf)] for v in (self.misses, curvature.tilt))
+        misses, tilts = (
+            np.diag(v)[:, (v > 0) & (core < np.inf)] for v in (self.misses, curvature.tilt)
+        )
         step = lure.outputs[states:].beside(misses).beside(0 * tilts)
         size = step.mid.shape[1]
         state = Interval.exact(np.eye(states, size))
         gradient = Interval.exact(np.zeros((states, size - tilts.shape[1]))).beside(tilts)
         if self.half:
-            jacobian = ranges.jacobian[i, states:] + state[:, :states]
+            jacobian = lure.jacobian[states:] + state[:, :states]
             reach = np.maximum(reach, jacobian.size @ reach + self.misses) * (1 + CLOSE)
         hessian, weight = curvature.hessian_within(reach), Interval.exact(self.weight)
         pull = step.T @ hessian
@@ -175,7 +176,9 @@ class Quadratic:
         # By the Cauchy-Schwarz inequality, |d|_1^2 <= sum(shape) * sum(d^2 / shape).
         norm = self.eps1 * shape.sum() / shape * (1 + 2.0**-40)
         form[:states, :states] += Interval.exact(np.diag(norm))
-        return form, lure.inputs.beside(np.zeros((len(lure.inputs.mid), size - lure.inputs.mid.shape[1])))
+        return form, lure.inputs.beside(
+            np.zeros((len(lure.inputs.mid), size - lure.inputs.mid.shape[1]))
+        )
 
     def term(self, cell: Box) -> LeadingTerm:
         """Return the leading term, which keeps the kinks through x* that `form` cannot."""

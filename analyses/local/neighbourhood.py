@@ -12,6 +12,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from lyapcert.analyses.local.leading import (
     Quadratic,
     first_order_term,
 )
-from lyapcert.analyses.local.sectors import always_negative
+from lyapcert.analyses.local.sectors import always_negative, lure_form
 from lyapcert.core.arrays import Floats
 from lyapcert.core.balls import ball_trace, lower_end
 from lyapcert.core.budget import Budget
@@ -41,10 +42,12 @@ from lyapcert.engines import search
 
 _SLACK = 1.25
 """The factor on each remainder. It covers their rounding, and leaves a checker room to differ."""
-_CORES = 0.5 ** np.arange(90, 1, -1)
-"""The cores that are tried, as shares of the box."""
+_CORES = 0.5 ** np.arange(100, 5, -1)
+"""The cores that are tried, as multiples of the shape."""
 _ANGLE = 2.0**-12
 """By how much a mode's boundary is tilted outwards, where it misses x* by rounding."""
+_SMALL = 2.0**-20
+"""Below this scale, a box that keeps clear of the kinks gives way to one that takes them in."""
 _NOISE = 1e-11
 """A leading term this small, next to its own terms, counts as zero."""
 _MOST_CELLS = 4096
@@ -151,15 +154,18 @@ class Near:
         return self._motions[mode]
 
     def _proved(self, fit: _Fit, flow: Flow | None) -> Neighbourhood:
-        x, reach = self.frame.x, fit.scale * self.frame.shape
+        if fit.core == math.inf:
+            return Neighbourhood(Verdict.UNKNOWN, reason=_TOO_COARSE)
+        scale = max(fit.scale, fit.core)
+        x, reach = self.frame.x, scale * self.frame.shape
         lower = np.array([round_up(end) for end in rationals(x) - rationals(reach)])
         upper = np.array([round_down(end) for end in rationals(x) + rationals(reach)])
-        if 2 * fit.core > fit.scale or not ((lower < x) & (x < upper)).all():
+        if not ((lower < x) & (x < upper)).all():
             return Neighbourhood(Verdict.UNKNOWN, reason=_TOO_COARSE)
         proved = Neighbourhood(Verdict.PROVED, Box(lower, upper), reach)
         if not fit.core:
             return proved
-        core = round_up(rationals(fit.core).item() / rationals(fit.scale).item())
+        core = round_up(rationals(fit.core).item() / rationals(scale).item())
         inner = image = core * reach * (1 + CLOSE)
         if flow is not None and self.problem.discrete:
             step = Derivatives(flow.field, Interval.exact(x), inner[None], flow.uncertainty)
@@ -174,7 +180,7 @@ class Near:
     def _witness(
         self, graph: Graph, failure: _Failure, w: Floats, box: Box, level: float
     ) -> Witness | None:
-        """Follow the failure's direction out from x*, to where the violation is largest."""
+        """Follow the failure's direction out from x*, while it fails, to its largest violation."""
         if failure.direction is None:
             return None
         offsets = np.outer(SCALES, failure.direction * self.frame.shape)
@@ -191,6 +197,8 @@ class Near:
             allowed = box.contains(states) & (self.lyapunov(states)[:, 0] <= level * (1 - CLOSE))
         allowed &= (states != self.frame.x).any(1)
         failing = allowed & (rows[:, 0] > 0) & (rows[:, 1:] <= 0).all(1)
+        gaps = np.flatnonzero(allowed & ~failing & np.greater_equal(SCALES, _SMALL))
+        failing[: gaps.max(initial=0)] = False
         largest = np.flatnonzero(failing)[np.argsort(-rows[failing, 0])]
         tried = points[np.append(largest[:2], np.flatnonzero(allowed)[::-3])]
         return next(filter(None, (_replay(graph, point) for point in tried)), None)
@@ -224,22 +232,24 @@ class _Attempts:
         quadratic, found = self.leading, None
         if not quadratic.curvature.kinked:
             found = self._by_matrix(quadratic, cell)
-            if isinstance(found, _Fit) and found.scale > CLOSE:
+            if isinstance(found, _Fit) and found.scale > _SMALL:
                 return found
             if not (quadratic.eps1 or self.guard or quadratic.motion.kinks.any()):
                 return found
-        return self._on_faces(quadratic.term(cell), quadratic.motion)
+        searched = self._on_faces(quadratic.term(cell), quadratic.motion)
+        return found if isinstance(searched, _Failure) and isinstance(found, _Fit) else searched
 
     def _by_matrix(self, quadratic: Quadratic, cell: Box) -> _Fit | _Failure:
         """Test one matrix inequality. It ignores the guard, and gives a kink both slopes."""
         ranges, shape = quadratic.motion.derivatives(cell), self.near.frame.shape
+        lure = cache(lambda i: lure_form(ranges, i, quadratic.motion.varying))
 
         def holds(i: int, core: float, slack: float) -> bool:
-            return always_negative(*quadratic.form(ranges, i, core), core * shape, slack)
+            return always_negative(*quadratic.form(lure(i), i, core), core * shape, slack)
 
         if found := _largest_fit(holds, quadratic.exact):
             return found
-        matrix = quadratic.form(ranges, -1, math.inf)[0][: len(shape), : len(shape)]
+        matrix = quadratic.form(lure(-1), -1, math.inf)[0][: len(shape), : len(shape)]
         matrix *= Interval.exact(np.outer(shape, shape))
         if not np.isfinite(matrix.size).all():
             return _Failure(self._singularity(quadratic.motion))
@@ -317,9 +327,12 @@ def _largest_fit(holds: Callable[[int, float, float], bool], exact: bool) -> _Fi
         return None
     if exact:
         return _Fit(SCALES[i])
-    cores = SCALES[i] * _CORES
-    j = bisect_left(cores, True, key=lambda core: holds(i, core, _SLACK))
-    return _Fit(SCALES[i], cores[j] if j < len(cores) else math.inf)
+    cores = _CORES[: np.searchsorted(_CORES, SCALES[i] / 2, "right")]
+    if (j := bisect_left(cores, True, key=lambda core: holds(i, core, _SLACK))) < len(cores):
+        return _Fit(SCALES[i], cores[j])
+    # The miss reaches as far as the box. Claim nothing in it, and leave the rest to the search.
+    j = bisect_left(_CORES, True, key=lambda core: holds(-1, core, _SLACK))
+    return _Fit(0.0, 4 * _CORES[j] if j < len(_CORES) else math.inf)
 
 
 def _clearance(guard: Expansion) -> float:

@@ -14,11 +14,12 @@ from flint import arb, ctx
 from numpy.typing import ArrayLike
 from scipy.sparse import csr_array
 
+from lyapcert.analyses.local.derivatives import weight_sizes
 from lyapcert.core.arrays import Bools, Floats, Ints, entries, entry_rows
 from lyapcert.core.balls import PRECISION, Balls, ball_trace, balls, lower_end
 from lyapcert.core.graph import Graph, Stage
 from lyapcert.core.rational import exact_bias
-from lyapcert.core.rounding import FLOOR, stage_magnitudes, upward
+from lyapcert.core.rounding import FLOOR, upward
 from lyapcert.core.sets import NO_AXES, Box
 from lyapcert.core.units import Product, Secant, Smooth, TwoSlope, partners
 
@@ -155,7 +156,7 @@ def varying(graph: Graph, states: int) -> Bools:
     inputs, values = np.zeros((2, graph.signals), bool)
     inputs[:states] = values[:states] = True
     for stage, span in zip(graph.stages, graph.spans, strict=True):
-        inputs[span] = values[span] = stage_magnitudes(stage)[0] @ values[stage.reads] > 0
+        inputs[span] = values[span] = weight_sizes(stage) @ values[stage.reads] > 0
         if len(others := partners(stage.unit)):
             values[span] |= values[others]
     return inputs

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lyapcert.analyses.local.derivatives import Derivatives, Interval, slopes_on, weighted
+from lyapcert.analyses.local.derivatives import Derivatives, Interval, weighted
 from lyapcert.core.arrays import Bools, Floats
 from lyapcert.core.definite import is_negative_definite
-from lyapcert.core.units import Product, Smooth
+from lyapcert.core.units import Product, partners
 
 _THIN = 1e-12
 """A slope that is known to this share of its size gets no channel."""
@@ -26,55 +26,49 @@ _LEAST = 1e-6
 class Lure:
     """The changes of a graph's outputs, and of the channels' inputs, as rows that multiply (d, u).
 
-    Each channel's input reads only earlier channels.
+    Each channel's input reads only earlier channels. `jacobian` has rows that multiply d alone.
     """
 
     outputs: Interval
     inputs: Interval
+    jacobian: Interval
 
 
 @np.errstate(all="ignore")
 def lure_form(ranges: Derivatives, box: int, varying: Bools) -> Lure:
     """Write an ungated graph in that form, on one of the boxes of `ranges`."""
     graph, states = ranges.graph, ranges.reach.shape[1]
-    slopes = [_slopes(ranges, stage, box) for stage in range(len(graph.stages))]
-    wide = [
-        [(slope.rad > _THIN * np.abs(slope.mid)) & varying[signals] for signals, slope in terms]
-        for terms in slopes
-    ]
-    size = states + sum(int(mask.sum()) for masks in wide for mask in masks)
-    rows, inputs = (Interval.exact(np.eye(n, size)) for n in (graph.signals, size))
-    rows.mid[states:], used = 0.0, states
-    for stage, span, terms, masks in zip(graph.stages, graph.spans, slopes, wide, strict=True):
-        changes = [weighted(stage, rows[stage.reads])]
+    terms = []
+    for stage, span, slopes in zip(graph.stages, graph.spans, ranges.slopes, strict=True):
+        terms.append([_term(slopes[:, box], varying[span])])
         if isinstance(stage.unit, Product):
-            changes.append(rows[stage.unit.factors])
-        for change, (_, slope), mask in zip(changes, terms, masks, strict=True):
-            term = change * Interval(slope.mid, np.where(mask, 0.0, slope.rad))[:, None]
-            channels = np.arange(used, used := used + int(mask.sum()))
-            inputs[channels], term.mid[mask, channels] = change[mask], slope.rad[mask]
-            rows[span] += term
-    return Lure(rows[graph.outputs], inputs[states:])
+            # The change of z w is (the change of z) w + z* (the change of w).
+            terms[-1].append(_term(ranges.before[span, box, 0], varying[stage.unit.factors]))
+    size = states + sum(int(wide.sum()) for pairs in terms for _, wide in pairs)
+    rows, inputs = (Interval.exact(np.eye(count, size)) for count in (graph.signals, size))
+    rows.mid[states:], used = 0.0, states
+    for stage, span, pairs in zip(graph.stages, graph.spans, terms, strict=True):
+        changes = [weighted(stage, rows[stage.reads]), rows[partners(stage.unit)]]
+        for index, (slopes, wide) in enumerate(pairs):
+            change = changes[index]
+            term = change * Interval(slopes.mid, np.where(wide, 0.0, slopes.rad))[:, None]
+            channels = np.arange(used, used := used + int(wide.sum()))
+            inputs[channels], term.mid[wide, channels] = change[wide], slopes.rad[wide]
+            rows[span] = rows[span] + term if index else term
+    return Lure(rows[graph.outputs], inputs[states:], ranges.jacobian[box])
 
 
-def _slopes(ranges: Derivatives, index: int, box: int) -> list[tuple[object, Interval]]:
-    """Return the slopes of a stage on the changes of its inputs and, for a product, its factors."""
-    unit, span = ranges.graph.stages[index].unit, ranges.graph.spans[index]
-    z = ranges.before[span]
-    if isinstance(unit, Product):
-        factors = ranges.range(ranges.values[unit.factors])
-        return [(span, factors[:, box]), (unit.factors, z[:, box, 0])]
-    if isinstance(unit, Smooth):
-        return [(span, Interval.between(*unit.function.slopes(*ranges.range(z)[:, box].ends)))]
-    return [(span, slopes_on(unit, ranges.range(z))[:, box])]
+def _term(slopes: Interval, varying: Bools) -> tuple[Interval, Bools]:
+    """Return `slopes`, and which of them get a channel."""
+    return slopes, (slopes.rad > _THIN * np.abs(slopes.mid)) & varying
 
 
 @np.errstate(all="ignore")
 def always_negative(form: Interval, inputs: Interval, inner: Floats, slack: float) -> bool:
     """Whether a quadratic form in (d, u) is negative for every d but zero, and every allowed u.
 
-    The first channels are at most `slack` times their `inputs`, and the others at most `slack` times
-    the length of d / `inner`.
+    The first channels are at most `slack` times their `inputs`, and the others at most `slack`
+    times the length of d / `inner`.
     """
     states, form = len(inner), form + form.T
     if not (np.isfinite(form.size).all() and np.isfinite(inputs.size).all()):
