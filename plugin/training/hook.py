@@ -86,6 +86,7 @@ class _Escape:
 
     def __init__(self, optimizer: Optimizer, loss: LyapunovLoss) -> None:
         self._loss, self._last, self._stalls = loss, math.inf, 0
+        loss.stall_warning.silent = True
         self._sizes = cycle(_ESCAPE_SIZES)
         self._scales = {p: p.detach().square().mean().sqrt().item() for p in _trained(optimizer)}
         groups = [{"params": [parameter]} for parameter in self._scales]

@@ -81,7 +81,7 @@ class LyapunovLoss:
         self._pools.add_samples(conditions.sample(rng, samples))
         self._last: tuple[Reading, Evaluation] | None = None
         self._stale = False
-        self._stall = _StallWarning()
+        self.stall_warning = _StallWarning()
         self._verified: tuple[Reading, Verification] | None = None
 
     def __call__(self) -> Tensor:
@@ -95,7 +95,7 @@ class LyapunovLoss:
             self._last = reading, evaluate(self._pools, *arguments)
             self._stale = False
         evaluation = self._last[1]
-        self._stall.watch(reading.parameters, evaluation.value)
+        self.stall_warning.watch(reading.parameters, evaluation.value)
         change, slope = reading.tuning.change(reading.parameters)
         # An added penalty could outweigh the last violations; a factor vanishes with them.
         factor = 1 + self._closeness * change
@@ -200,7 +200,8 @@ class _StallWarning:
     CALLS, SHARE = 60, 1e-3
 
     def __init__(self) -> None:
-        self._earlier, self._since, self._said = np.empty(0), 0, False
+        self.silent = False
+        self._earlier, self._since = np.empty(0), 0
 
     def watch(self, parameters: Floats, loss: float) -> None:
         self._since += 1
@@ -208,7 +209,7 @@ class _StallWarning:
             self._earlier, self._since = parameters, 0
         moved = np.linalg.norm(parameters - self._earlier)
         if self._since >= self.CALLS and moved <= self.SHARE * np.linalg.norm(parameters):
-            if not self._said:
+            if not self.silent:
                 logging.getLogger(__name__).warning(
                     "The weights have hardly moved in %d calls of LyapunovLoss, and a condition "
                     "still fails. The loss has no gradient where two states tie for the worst "
@@ -216,7 +217,7 @@ class _StallWarning:
                     "lyapcert.attach, which steps past such points, or Adam.",
                     self._since,
                 )
-            self._said = True
+            self.silent = True
 
 
 def _check_settings(

@@ -9,6 +9,7 @@ one call are where the next call starts.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 
 import numpy as np
 
@@ -36,8 +37,8 @@ _FEW_BINARIES = 16
 """Up to this many, LPs for tighter constants cost more than they save."""
 _LEEWAY = 1e-4
 """A floor any closer to a known value may be infeasible within the solver's tolerances."""
-_PADDING = 1e-9
-"""Covers rounding, relative to the size of a bound. It is below the solver's tolerance."""
+_PADDING = 1e-6
+"""Widens each bound by this share of its size, since solvers mistake narrower ranges for empty."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,12 +111,13 @@ class WarmSolver:
         graphs = list(dict.fromkeys(query.graph for query in queries))
         sides = np.max([_box(query).upper - _box(query).lower for query in queries], 0)
         batches = [self._start(queries, graph, sides) for graph in graphs]
-        best, leader, dropped = floor, -1, []
+        optimum, dropped = Optimum(self.solver, self.bounds, value=floor), []
         for remaining in range(_ROUNDS, -1, -1):
             bounded = [
                 _bounded(encodable(g), cells) for g, cells in zip(graphs, batches, strict=True)
             ]
-            best, leader = max([(best, leader), *map(self._best_state, bounded)])
+            optimum = reduce(self._with_best_state, bounded, optimum)
+            best, leader = optimum.value, -1 if optimum.index is None else optimum.index
             # The leader's own cells stay, so that the solver has the last word on the maximum.
             alive = [
                 found.ceilings >= np.where(found.cells.owners == leader, best, enough(best))
@@ -134,9 +136,8 @@ class WarmSolver:
             part for pair in zip(bounded, alive, strict=True) for part in _parts(queries, *pair)
         ]
         parts.sort(key=lambda part: (part[1].index != leader, -part[0]))
-        optimum = Optimum(self.solver, self.bounds)
         for ceiling, part in parts:
-            least = enough(max(best, optimum.value))
+            least = enough(optimum.value)
             if part.index == leader:
                 least = best - _LEEWAY * max(abs(best), abs(ceiling))
             if ceiling >= least and not budget.expired:
@@ -156,18 +157,19 @@ class WarmSolver:
                 found.append(cells)
         return _joined(found)
 
-    def _best_state(self, found: _Bounded) -> tuple[float, int]:
-        """Return the best objective among the centres and the last maximiser, and its query."""
+    def _with_best_state(self, best: Optimum, found: _Bounded) -> Optimum:
+        """Return `best`, or what beats it among the cells' centres and the last maximiser."""
         cells = found.cells
         x = 0.5 * cells.lower + 0.5 * cells.upper
         if self._maximiser is not None:
             holds = Box(cells.lower, cells.upper).contains(self._maximiser)
-            x[holds] += (1 - _PADDING) * (self._maximiser - x[holds])
+            x[holds] += (1 - _PADDING) * (self._maximiser - x[holds])  # Just off its kinks.
         outputs = found.graph(x)
         values = np.where((outputs[:, 1:] <= 0).all(1), outputs[:, 0], -np.inf)
-        if not np.isfinite(values).any():
-            return -math.inf, -1
-        return float(values.max()), int(cells.owners[values.argmax()])
+        if not values.max(initial=-np.inf) > best.value:
+            return best
+        row = values.argmax()
+        return replace(best, value=float(values[row]), x=x[row], index=int(cells.owners[row]))
 
     def _solved(
         self, optimum: Optimum, part: Part, least: float, gap: float, budget: Budget
