@@ -9,6 +9,7 @@ from fractions import Fraction
 import numpy as np
 from scipy.sparse import csr_array
 
+from lyapcert.adapters.onnx import limits
 from lyapcert.adapters.onnx.tape import LARGEST_DENSE, Tape, sources
 from lyapcert.adapters.onnx.values import ONE, ZERO
 from lyapcert.core.arrays import Ints, Matrix, entries, with_entries
@@ -31,6 +32,7 @@ def assemble(tape: Tape, outputs: Ints, inputs: int) -> Graph:
     homes: dict[int, int] = {}
     size = inputs
     for index in needed:
+        limits.poll()
         stage = tape.stages[index]
         stage = replace(stage, reads=numbers[stage.reads], unit=renumbered(stage.unit, numbers))
         units = numbers[tape.starts[index] :][: stage.size]
@@ -52,6 +54,7 @@ def needed_stages(tape: Tape, outputs: Ints) -> list[int]:
     needed = tape.stages_of(outputs)
     pending = list(needed)
     while pending:
+        limits.poll()
         found = tape.stages_of(sources(tape.stages[pending.pop()])) - needed
         needed |= found
         pending += found
@@ -108,6 +111,7 @@ def restricted(graph: Graph, inputs: Ints, outputs: Ints) -> Graph:
     kept[inputs] = kept[outputs] = True
     stages = []
     for stage, span in zip(graph.stages[::-1], graph.spans[::-1], strict=True):
+        limits.poll()
         if kept[span].any():
             stages.append(_only(stage, np.flatnonzero(kept[span])))
             kept[stages[-1].reads] = kept[partners(stages[-1].unit)] = True

@@ -83,7 +83,7 @@ def runner(network: Network) -> Callable[[ArrayLike], Floats] | None:
     The function takes one flat input, rounds it to the model's dtype, and returns the flat output.
     """
     runtime = _runtime(network)
-    return runtime and (lambda x: runtime(np.reshape(x, (1, -1)))[0])
+    return None if runtime is None else lambda x: runtime(np.reshape(x, (1, -1)))[0]
 
 
 def check_import(graph: Graph, source: Source) -> None:

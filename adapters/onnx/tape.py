@@ -76,9 +76,9 @@ class Tape:
         """Return which references may depend on a smooth unit, and so may be irrational."""
         return self._signals["smooth"][np.maximum(refs, -1)]
 
-    def stage_of(self, ref: int) -> int:
+    def stage_of(self, ref: int | np.integer) -> int:
         """Return the number of the stage that emits a signal, or -1 for an input or a constant."""
-        return int(self._signals["stage"][max(ref, -1)])
+        return int(self._signals["stage"][max(int(ref), -1)])
 
     def stages_of(self, signals: Ints) -> set[int]:
         """Return the numbers of the stages that emit any of `signals`."""

@@ -124,6 +124,8 @@ ZERO, ONE, MINUS_ONE, INFINITY, MINUS_INFINITY = ~0, ~1, ~2, ~3, ~4
 """References to the numbers that every pool starts with."""
 
 _FROZEN, _TRAINABLE, _INEXACT, _IRRATIONAL = 1, 2, 4, 8
+_REFERENCE: np.dtype[Any] = np.dtype(np.int32)
+"""Wide enough for any pool, and half the memory of the usual integers."""
 _SPARE = 2**12
 """Room in the pool for the constants that operators add."""
 
@@ -154,7 +156,7 @@ class ConstantPool:
             self._flags = np.concatenate([self._flags[:start], np.zeros(more, np.uint8)])
         self._floats[start:stop] = array.ravel()
         self._size = stop
-        return np.arange(~start, ~stop, -1, np.int32).reshape(array.shape)
+        return np.arange(~start, ~stop, -1, dtype=_REFERENCE).reshape(array.shape)
 
     def add_tensor(self, name: str, array: NDArray[Any]) -> Ints:
         """Add a stored tensor, which becomes part of the parameters unless it is frozen."""
@@ -208,6 +210,7 @@ class ConstantPool:
 
     def mark_trainable(self, refs: Ints) -> None:
         """Note that the stored entries among `refs` are a layer's weights or biases."""
+        refs = refs.ravel("K")
         self._flags[~refs[refs < 0]] |= _TRAINABLE
 
     def parameters(self) -> tuple[Floats, tuple[Tensor, ...], Ints]:
@@ -215,14 +218,14 @@ class ConstantPool:
 
         The numbers are moved together in place, so this is the last use of the pool.
         """
-        places = np.full(self._size, -1, np.int32)
+        places = np.full(self._size, -1, _REFERENCE)
         tensors, count = [], 0
         for tensor in self._tensors:
             numbers = self._floats[tensor.span]
             flags = np.bitwise_or.reduce(self._flags[tensor.span])
             if not flags & _FROZEN and np.isfinite(numbers).all():
                 span = slice(count, count + len(numbers))
-                places[tensor.span] = np.arange(span.start, span.stop, dtype=np.int32)
+                places[tensor.span] = np.arange(span.start, span.stop, dtype=_REFERENCE)
                 self._floats[span] = numbers
                 tensors.append(replace(tensor, span=span, trainable=bool(flags & _TRAINABLE)))
                 count = span.stop

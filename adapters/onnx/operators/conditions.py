@@ -196,7 +196,7 @@ class _Expander:
         if signal not in form:
             return form
         index = self._tape.stage_of(signal)
-        slope = self._tape.stages[index].unit.right[signal - self._tape.starts[index]]
+        slope = self._tape.stages[index].numbers("right")[signal - self._tape.starts[index]]
         factor = form[signal] * Fraction(slope)
         inner = [(ref, factor * weight) for ref, weight in self._input(signal).items()]
         return self._form([term for term in form.items() if term[0] != signal] + inner)

@@ -57,7 +57,7 @@ def squeeze(tape: Tape, x: Value, given: Value | None = None, *, axes: Integers 
 
 
 def unsqueeze(tape: Tape, x: Value, given: Value | None = None, *, axes: Integers = None) -> Value:
-    return x.like(np.expand_dims(x.data, listed(given or axes)))
+    return x.like(np.expand_dims(x.data, tuple(listed(given or axes))))
 
 
 def transpose(tape: Tape, x: Value, *, perm: Integers = None) -> Value:

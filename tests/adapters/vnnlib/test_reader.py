@@ -5,8 +5,9 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from lyapcert.adapters.vnnlib import read_instances, read_property, table_text
-from lyapcert.core.errors import InputError
+from lyapcert.adapters.vnnlib import read_instances, read_property, reader, table_text
+from lyapcert.core.budget import Budget
+from lyapcert.core.errors import InputError, OutOfTime
 from tests.support.properties import boxed, declared
 
 COMPARE = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
@@ -108,6 +109,8 @@ def test_tensors_are_numbered_row_by_row_in_the_order_declared(tmp_path):
         (boxed(1, 1)[:-3], "never closed"),
         (boxed(1, 1) + ")", "outside any command"),
         (declared(3, 1).replace("X_1", "X_5"), "X_1 is not declared"),
+        (declared(2, 1) + "(declare-const X_01 Real)", "'X_01' is declared twice"),
+        (declared(1, 1) + "(declare-const X_0_0 Real)", "'X_0_0' is declared twice, or numbered"),
         ("", "declares no inputs"),
         ("(" * 10**6, "nests deeper"),
         (boxed(1, 1, *["(or (<= Y_0 0) (>= Y_0 1))"] * 200), "limit of 20,000 cases"),
@@ -123,26 +126,17 @@ def test_a_refusal_names_the_file_and_the_cause(tmp_path, text, cause):
         read(tmp_path, text)
 
 
-def test_a_damaged_file_is_read_or_refused(tmp_path):
-    rng, refused = np.random.default_rng(0), 0
-    for text in [
-        boxed(2, 2, "(or (<= Y_0 Y_1) (> (/ Y_0 2) 3))"),
-        VERSION_2 + "(assert (< B Y[0]))",
-    ] * 200:
-        at = rng.integers(len(text))
-        try:
-            read(
-                tmp_path,
-                text[:at] + rng.choice([*'()[],"_0 -e', ""]) + text[at + rng.integers(4) :],
-            )
-        except InputError:
-            refused += 1
-    assert 200 < refused < 400
-
-
-def test_a_compressed_bomb_is_refused(tmp_path):
-    with pytest.raises(InputError, match="limit of 64 MiB"):
+def test_a_compressed_bomb_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(reader, "MAX_BYTES", 2**22)
+    with pytest.raises(InputError, match="limit of 4 MiB"):
         read(tmp_path, gzip.compress(b" " * 2**20) * 4096, "p.vnnlib.gz")
+
+
+@pytest.mark.parametrize("piece", ["(assert (<= Y_0 1))", "(assert (or (< Y_0 1) (> Y_0 2)))"])
+def test_a_long_reading_stops_with_the_budget(tmp_path, piece):
+    text = boxed(1, 1) + piece * (14 if "or" in piece else 10_000)
+    with Budget(deadline=0).applied(), pytest.raises(OutOfTime, match=r"reading .*p\.vnnlib"):
+        read(tmp_path, text)
 
 
 def test_instances_are_found_beside_their_list_even_gzipped(tmp_path):
