@@ -1,13 +1,24 @@
-"""Writing a file so that it is either complete or left as it was."""
+"""Reading a file that may be gzipped, and writing one so that it is complete or left as it was."""
 
+import gzip
 import os
 import secrets
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from lyapcert.core.errors import OutputError
 
 type PathLike = str | os.PathLike[str]
+
+_CHUNK = 2**20
+
+
+def chunks(path: Path) -> Iterator[bytes]:
+    """Yield a file in pieces, so that a limit can stop it. A .gz file is unpacked."""
+    with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as stream:
+        while chunk := stream.read(_CHUNK):
+            yield chunk
 
 
 def write_atomically(path: PathLike, data: bytes | str) -> None:

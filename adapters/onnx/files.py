@@ -11,11 +11,9 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 from onnx.external_data_helper import ExternalDataInfo, load_external_data_for_tensor
 
-from lyapcert.adapters.files import write_atomically
+from lyapcert.adapters.files import chunks, write_atomically
 from lyapcert.adapters.onnx import limits
 from lyapcert.core.errors import InputError
-
-_CHUNK = 2**20
 
 
 def load_model(path: Path) -> tuple[onnx.ModelProto, tuple[str, ...]]:
@@ -39,8 +37,8 @@ def load_model(path: Path) -> tuple[onnx.ModelProto, tuple[str, ...]]:
 
 def write_model(model: onnx.ModelProto, path: str | os.PathLike[str]) -> None:
     """Write `model` atomically as one file, gzipped if its name ends in .gz."""
-    data = model.SerializeToString()
-    write_atomically(path, gzip.compress(data, mtime=0) if Path(path).suffix == ".gz" else data)
+    data, packed = model.SerializeToString(), Path(path).suffix.lower() == ".gz"
+    write_atomically(path, gzip.compress(data, mtime=0) if packed else data)
 
 
 def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
@@ -55,10 +53,9 @@ def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 def _contents(path: Path, size: limits.Allowance) -> memoryview:
     limits.require(path.stat().st_size, limits.BYTES, "bytes")
     contents = bytearray()
-    with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as stream:
-        while chunk := stream.read(_CHUNK):
-            size.spend(len(chunk))
-            contents += chunk
+    for chunk in chunks(path):
+        size.spend(len(chunk))
+        contents += chunk
     return memoryview(contents)
 
 

@@ -3,7 +3,6 @@
 The text is parsed as S-expressions. `assertions` puts them in disjunctive normal form.
 """
 
-import gzip
 import itertools
 import json
 import re
@@ -11,7 +10,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from lyapcert.adapters.files import PathLike
+from lyapcert.adapters.files import PathLike, chunks
 from lyapcert.adapters.vnnlib.assertions import Assertions, Refusal, Term, shown
 from lyapcert.core.budget import checkpoint
 from lyapcert.core.errors import InputError
@@ -65,14 +64,15 @@ def read_property(source: PathLike) -> Property:
 
 def read_text(path: Path) -> str:
     """Return the text of a file, which may be gzipped, in UTF-8 or UTF-16."""
+    data = bytearray()
     try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as stream:
-            data = stream.read(MAX_BYTES + 1)
+        for chunk in chunks(path):
+            data += chunk
+            if len(data) > MAX_BYTES:
+                raise InputError(f"{path}: holds more than the limit of {MAX_BYTES >> 20} MiB.")
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"{path}: cannot be read ({cause}).") from None
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{path}: holds more than the limit of {MAX_BYTES >> 20} MiB.")
     return data.decode(json.detect_encoding(data), "replace")
 
 
