@@ -1,8 +1,11 @@
-"""Derivatives of a graph in its input, in float64. They guide searches, and prove nothing."""
+"""Derivatives in float64, in inputs and in parameters. They guide searches, and prove nothing."""
+
+from typing import NamedTuple
 
 import numpy as np
+from scipy.sparse import csc_array
 
-from lyapcert.core.arrays import Floats
+from lyapcert.core.arrays import Bools, Floats, Ints, Matrix
 from lyapcert.core.graph import Graph, Stage
 from lyapcert.core.propagate import poll
 from lyapcert.core.units import Gated, Product, Secant, Smooth, TwoSlope
@@ -71,3 +74,87 @@ def pull_back(stage: Stage, on_z: Floats, gradient: Floats) -> None:
         gradient[stage.reads] += stage.weight.T @ on_z
     else:
         np.add.at(gradient, stage.reads, stage.weight.T @ on_z)
+
+
+class Trace(NamedTuple):
+    """Each signal's z, value and slope, and whether it takes its left slope: (signals, batch)."""
+
+    before: Floats
+    values: Floats
+    slopes: Floats
+    negative: Bools
+
+
+def weighted_gradient(
+    graph: Graph, x: Floats, weights: Floats, count: int, *, summed: bool = True
+) -> Floats:
+    """Return the gradient, in `count` parameters, of the outputs at the rows `x` times `weights`.
+
+    `weights` is (batch, outputs). Unless it is `summed`, there is a gradient for each row.
+    """
+    at = Linearisation(graph, x)
+    negative = at.before < 0
+    for stage, span in zip(graph.stages, graph.spans, strict=True):
+        if isinstance(stage.unit, Gated):
+            negative[span] = negative[stage.unit.gates]
+    on_values, on_inputs = np.zeros((2, *at.values.shape))
+    np.add.at(on_values, graph.outputs, weights.T)
+    trace = Trace(at.before, at.values, at.slopes, negative)
+    return reverse_mode(graph, trace, on_values, on_inputs, count, summed=summed)
+
+
+def output_gradients(graph: Graph, x: Floats, count: int) -> Floats:
+    """Return the gradient of each output at the one state `x`, (outputs, count)."""
+    batch = len(graph.outputs)
+    return weighted_gradient(graph, np.tile(x, (batch, 1)), np.eye(batch), count, summed=False)
+
+
+def reverse_mode(
+    graph: Graph, trace: Trace, on_values: Floats, on_inputs: Floats, count: int, *, summed: bool
+) -> Floats:
+    """Differentiate a weighted sum of values and of z in the parameters that origins name.
+
+    It overwrites `on_values`, and returns (batch, count) gradients or their sum.
+    """
+    terms: list[tuple[Ints, Floats]] = []
+    for stage, span in zip(graph.stages[::-1], graph.spans[::-1], strict=True):
+        on_z = on_inputs[span] + on_values[span] * trace.slopes[span]
+        if isinstance(stage.unit, Product):
+            np.add.at(on_values, stage.unit.factors, trace.before[span] * on_values[span])
+        pull_back(stage, on_z, on_values)
+        for name, origin in stage.origin.items():
+            free = np.flatnonzero(origin >= 0)
+            if not len(free):
+                continue
+            if name == "weight" and summed and isinstance(stage.weight, np.ndarray):
+                term = (on_z @ trace.values[stage.reads].T).reshape(-1, 1)[free]
+            elif name == "weight":
+                rows, columns = _places(stage.weight, free)
+                term = on_z[rows] * trace.values[stage.reads[columns]]
+            elif name == "bias":
+                term = on_z[free]
+            else:
+                taken = trace.negative[span] == (name == "left")
+                term = (on_values[span] * trace.before[span] * taken)[free]
+            terms.append((origin[free], term.sum(1, keepdims=True) if summed else term))
+    gradients = _gathered(terms, count, 1 if summed else on_values.shape[1])
+    return gradients[0] if summed else gradients
+
+
+def _places(weight: Matrix, positions: Ints) -> tuple[Ints, Ints]:
+    """Return the rows and columns of some of the `entries` of `weight`."""
+    if isinstance(weight, np.ndarray):
+        return np.divmod(positions, max(weight.shape[1], 1))
+    return np.searchsorted(weight.indptr, positions, "right") - 1, weight.indices[positions]
+
+
+def _gathered(terms: list[tuple[Ints, Floats]], count: int, batch: int) -> Floats:
+    """Add up the terms of each parameter, which tied weights and copies of a network repeat."""
+    if not terms:
+        return np.zeros((batch, count))
+    origins, products = (np.concatenate(part) for part in zip(*terms, strict=True))
+    if batch == 1:
+        return np.bincount(origins, products[:, 0], count)[None].astype(float, copy=False)
+    size = len(origins)
+    gather = csc_array((np.ones(size), origins, np.arange(size + 1)), shape=(count, size))
+    return np.asarray(gather @ products).T

@@ -13,11 +13,12 @@ import numpy as np
 from lyapcert.analyses.system.centring import snapped_at
 from lyapcert.core.arrays import Bools, Floats, Ints
 from lyapcert.core.builder import Builder
+from lyapcert.core.derivatives import output_gradients, weighted_gradient
 from lyapcert.core.graph import Graph
 from lyapcert.core.network import Network
 from lyapcert.core.rational import exact_trace
 from lyapcert.core.units import TwoSlope
-from lyapcert.engines.pwl.pieces import held, linearise, output_gradients, parameter_gradients
+from lyapcert.engines.pwl.pieces import linearise
 
 _NEWTON_STEPS = 8
 _NEGLIGIBLE = 1e-12
@@ -102,8 +103,7 @@ class EquilibriumConstraints:
             return gradient
         multipliers = weights @ np.linalg.lstsq(normals.T, (gradient * self.scales)[self._free])[0]
         graph = self.graph.with_parameters(parameters)
-        terms = held(graph, self.x[None], multipliers[None])
-        reaction = parameter_gradients(graph, terms, len(gradient))[0]
+        reaction = weighted_gradient(graph, self.x[None], multipliers[None], len(gradient))
         # Adam would blow the rounding that is left in a determined bias up to a full step.
         rounding = np.abs(gradient - reaction) < _NEGLIGIBLE * np.abs(reaction).max()
         return np.where(rounding, 0.0, gradient - reaction)

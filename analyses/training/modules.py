@@ -24,11 +24,11 @@ from lyapcert.analyses.verification.obligations import decrease_obligations
 from lyapcert.core.arrays import Floats, Ints
 from lyapcert.core.budget import Budget
 from lyapcert.core.builder import affine_graph
+from lyapcert.core.derivatives import weighted_gradient
 from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 from lyapcert.engines.pwl.exact import OutOfReach
-from lyapcert.engines.pwl.pieces import held, parameter_gradients
 
 _REFERENCE_STATES = 256
 
@@ -69,9 +69,8 @@ class Tuning:
         own = self.design.split(parameters)[1]
         graph = self.networks[1].graph.with_parameters(own)
         errors = graph(states) - controls
-        terms = held(graph, states, 2 * factors * errors)
-        gradient[len(gradient) - len(own) :] = parameter_gradients(
-            graph, terms, len(own), summed=True
+        gradient[len(gradient) - len(own) :] = weighted_gradient(
+            graph, states, 2 * factors * errors, len(own)
         )
         return float((factors * errors**2).sum()), gradient
 

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 from numba import guvectorize, njit
-from scipy.sparse import csc_array
 
-from lyapcert.core.arrays import Bools, Floats, Ints, Matrix
-from lyapcert.core.derivatives import pull_back
+from lyapcert.core.arrays import Bools, Floats, Ints
+from lyapcert.core.derivatives import Trace, reverse_mode
 from lyapcert.core.graph import Graph, piecewise_linear
 
 _FLAT = 1e-10
@@ -154,32 +153,9 @@ def parameter_gradients(
     pseudo-inverse.
     """
     inputs, values = _replay(graph, vertices)
-    on_values = vertices.on_values.copy()
-    terms: list[tuple[Ints, Floats]] = []
-    for stage, span in zip(graph.stages[::-1], graph.spans[::-1], strict=True):
-        on_input = vertices.on_inputs[span] + on_values[span] * vertices.slopes[span]
-        pull_back(stage, on_input, on_values)
-        for name, origin in stage.origin.items():
-            free = np.flatnonzero(origin >= 0)
-            if name == "weight" and summed and isinstance(stage.weight, np.ndarray):
-                term = (on_input @ values[stage.reads].T).reshape(-1, 1)[free]
-            elif name == "weight":
-                rows, columns = _places(stage.weight, free)
-                term = on_input[rows] * values[stage.reads[columns]]
-            elif name == "bias":
-                term = on_input[free]
-            else:
-                taken = vertices.negative[span] == (name == "left")
-                term = (on_values[span] * inputs[span] * taken)[free]
-            terms.append((origin[free], term.sum(1, keepdims=True) if summed else term))
-    gradients = _gathered(terms, count, 1 if summed else len(vertices.x))
-    return gradients[0] if summed else gradients
-
-
-def output_gradients(graph: Graph, x: Floats, count: int) -> Floats:
-    """Return the gradient of each output at the one state `x`, (outputs, count)."""
-    batch = len(graph.outputs)
-    return parameter_gradients(graph, held(graph, np.tile(x, (batch, 1)), np.eye(batch)), count)
+    trace = Trace(inputs, values, vertices.slopes, vertices.negative)
+    seeds = vertices.on_values.copy(), vertices.on_inputs
+    return reverse_mode(graph, trace, *seeds, count, summed=summed)
 
 
 def _replay(graph: Graph, vertices: Vertices) -> tuple[Floats, Floats]:
@@ -190,25 +166,6 @@ def _replay(graph: Graph, vertices: Vertices) -> tuple[Floats, Floats]:
         inputs[span] = stage.weight @ values[stage.reads] + stage.bias[:, None]
         values[span] = inputs[span] * vertices.slopes[span]
     return inputs, values
-
-
-def _places(weight: Matrix, positions: Ints) -> tuple[Ints, Ints]:
-    """Return the rows and columns of some of the `entries` of `weight`."""
-    if isinstance(weight, np.ndarray):
-        return np.divmod(positions, max(weight.shape[1], 1))
-    return np.searchsorted(weight.indptr, positions, "right") - 1, weight.indices[positions]
-
-
-def _gathered(terms: list[tuple[Ints, Floats]], count: int, batch: int) -> Floats:
-    """Add up the terms of each parameter, which tied weights and copies of a network repeat."""
-    if not terms:
-        return np.zeros((batch, count))
-    origins, products = (np.concatenate(part) for part in zip(*terms, strict=True))
-    if batch == 1:
-        return np.bincount(origins, products[:, 0], count)[None].astype(float, copy=False)
-    size = len(origins)
-    gather = csc_array((np.ones(size), origins, np.arange(size + 1)), shape=(count, size))
-    return np.asarray(gather @ products).T
 
 
 # The simplex method on a batch of small programs, each started from a feasible point.

@@ -18,7 +18,6 @@ ENGINES = {
     "deepsdp": lambda graph: sdp_bounds(graph, BOX, np.eye(2), Budget()),
     "lipsdp": lipsdp,
     "climb": lambda graph: pieces.climb(graph, STATES, BOX.lower, BOX.upper),
-    "gradients": lambda graph: pieces.output_gradients(graph, STATES[0], 0),
 }
 
 
