@@ -10,6 +10,9 @@ from lyapcert.console import CommandGroup, command
 _certificate_option = click.option(
     "--certificate", metavar="FILE", help="If proved, write the proof for `lyapcert check`."
 )
+_checkpoint_option = click.option(
+    "--checkpoint", metavar="FILE", help="Save a stopped search here, and resume from it."
+)
 _scheduler_option = click.option(
     "--scheduler", metavar="ADDRESS", help="Spread the work over this Dask scheduler's workers."
 )
@@ -46,6 +49,7 @@ def main() -> None:
 @command(main)
 @click.argument("problem")
 @click.argument("network")
+@click.option("--level", type=float, help="Ask only about the states with V(x) <= LEVEL.")
 @click.option("--best-rate", is_flag=True, help="Also bracket the largest eps2, to 0.1%.")
 @click.option(
     "--engine", type=click.Choice(["search", "milp"]), default="search", show_default=True
@@ -56,9 +60,7 @@ def main() -> None:
 @_bounds_option
 @_certificate_option
 @click.option("--plot", metavar="FILE", help="Draw V, trajectories and any counterexample.")
-@click.option(
-    "--checkpoint", metavar="FILE", help="Save a stopped search here, and resume from it."
-)
+@_checkpoint_option
 @_scheduler_option
 def verify(**arguments: Any) -> lyapcert.Result:
     """Prove or refute that NETWORK is a Lyapunov function of PROBLEM."""
@@ -70,6 +72,8 @@ def verify(**arguments: Any) -> lyapcert.Result:
 @click.argument("network")
 @_certificate_option
 @click.option("--plot", metavar="FILE", help="Draw the set, trajectories and what limits it.")
+@_checkpoint_option
+@_scheduler_option
 def attraction(**arguments: Any) -> lyapcert.Result:
     """Prove the largest region of attraction that is a sublevel set of NETWORK."""
     return lyapcert.attraction(**arguments)

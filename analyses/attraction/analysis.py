@@ -1,221 +1,193 @@
 """From a problem and a V to a proved region of attraction."""
 
 import math
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from lyapcert.analyses.attraction.basin import share
-from lyapcert.analyses.attraction.levels import TOLERANCE, Levels, Obstacle
+from lyapcert.analyses.attraction.levels import TOLERANCE, Levels
 from lyapcert.analyses.system.centring import Centred, centre
-from lyapcert.analyses.system.coverage import require_coverage
-from lyapcert.analyses.verification.analysis import recentring_remark, verify
-from lyapcert.analyses.verification.guarantees import conclude, with_grace
-from lyapcert.analyses.verification.obligations import (
-    Condition,
-    NeedsRegion,
-    Obligation,
-    below,
-    invariance_obligations,
-    obligations,
+from lyapcert.analyses.system.coverage import covered
+from lyapcert.analyses.verification.analysis import (
+    Verification,
+    not_proved,
+    proved,
+    verify,
+    with_guarantees,
 )
-from lyapcert.analyses.verification.radius import convergence_radius, describe_radius
-from lyapcert.analyses.verification.trials import Counterexample, Trials
+from lyapcert.analyses.verification.counterexamples import Counterexample
+from lyapcert.analyses.verification.guarantees import recentred_level, stored_level, with_grace
+from lyapcert.analyses.verification.obligations import Claim, NeedsRegion, initial_condition
+from lyapcert.analyses.verification.trials import Engine, Trial, Trials
 from lyapcert.core.budget import Budget
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
-from lyapcert.core.result import HIDDEN, Result, Verdict
+from lyapcert.core.rational import round_up
+from lyapcert.core.result import Verdict
 from lyapcert.core.rounding import shortened
 from lyapcert.core.sets import Box
+from lyapcert.engines import search
 from lyapcert.engines.pwl.exact import OutOfReach
 
 _GROWTH = 10.0
 _MOST_BOXES = 7
 _ADVICE = "Allow more time or threads, or try a smaller region, eps1 or eps2."
+_FAULTS = {
+    "positivity": "V is too small",
+    "decrease": "V does not decrease enough under mode {}",
+    "invariance": "mode {} takes the state out of the box",
+    "avoid": "the set meets `avoid`",
+}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Attraction(Result):
+class Attraction(Verification):
     """The answer of `attraction`. It is refuted if a condition fails arbitrarily close to x*.
 
     Attributes:
-        level, box: The states of `box` with V(x) <= level stay among themselves and converge. The
-            box is the region, unless there is none or V dips again within it. A global proof has
-            an infinite level and no box.
+        level, box: The box is the region, unless there is none or V dips again within it. A global
+            proof has an infinite level and no box.
         upper, obstacle: A level that fails in this box, and the state that makes it fail.
         share: The share of the region's volume that the set covers, estimated by sampling.
-        eps1, eps2: The constants that were proved on the set.
-        residual, radius: As in `Verification`.
-        certificate: The file that the proof was written to.
-        centred: If proved, the recentred problem and V, with `box` for its region.
+        covers_initial: Whether the set is proved to hold the problem's `initial`, if it has one.
     """
 
-    level: float | None = None
     upper: float | None = None
     share: float | None = None
-    box: Box | None = None
-    obstacle: Obstacle | None = None
-    counterexample: Counterexample | None = None
-    eps1: float | None = None
-    eps2: float | None = None
-    residual: float | None = None
-    radius: float | None = None
-    reason: str | None = None
-    nodes: int = 0
-    certificate: Path | None = None
-    centred: Centred | None = field(default=None, metadata=HIDDEN, repr=False)
-
-    @property
-    def claim(self) -> list[Obligation]:
-        """The obligations whose proofs add up to a proved verdict."""
-        centred, level = self.centred, self.level
-        if centred is None or level is None:
-            return []
-        found = below(obligations(centred, self.eps1, self.eps2), centred.lyapunov, level)
-        if self.box is not None:
-            flows = centred.flows if centred.problem.discrete else ()
-            found += invariance_obligations(centred.lyapunov, flows, self.box, level)
-        return found
+    obstacle: Counterexample | None = None
+    covers_initial: bool | None = None
 
 
-def attraction(problem: Problem, network: Network, budget: Budget) -> Attraction:
-    """Prove the highest level, to 1%, whose set lies in the region, is invariant and converges."""
-    centred = centre(problem, network)
-    if problem.region is None:
+def attraction(
+    problem: Problem,
+    network: Network,
+    budget: Budget,
+    *,
+    start: float | None = None,
+    engine: Engine = search.decide,
+) -> Attraction:
+    """Prove the `Claim` at the highest level, to 1%. The level `start` is tried first."""
+    if problem.region is None and not problem.avoid:
         try:
-            return _everywhere(centred, network, budget)
+            return _everywhere(problem, network, budget, engine)
         except NeedsRegion:
             pass
     try:
-        require_coverage(problem, centred.flows, budget)
+        loop = covered(centre(problem, network), budget)
     except OutOfReach as limit:
         return _unknown(str(limit))
     size = max(1.0, float(np.abs(problem.equilibrium).max()))
     box = problem.region or Box(problem.equilibrium - size, problem.equilibrium + size)
-    nearby = Trials(replace(centred, problem=replace(problem, region=box)), budget, level=0.0)
-    for condition, eps in _stated(problem).items():
-        evidence = nearby.attempt(condition, eps).evidence
-        if evidence.counterexample is not None:
-            return _refuted(centred, evidence.counterexample)
-        if evidence.decision.verdict != Verdict.PROVED:
-            return _unknown(evidence.decision.reason)
-    # An omitted eps is found afterwards, so some of the time is kept for that.
-    spare = 0.25 if None in _stated(problem).values() else 0.0
-    searches = _search_boxes(centred, box, budget.within((1 - spare) * budget.remaining))
+    nearby = Trials(loop, box, budget)
+    if (trial := _failing_nearby(nearby)) is not None:
+        return _not_proved(not_proved(loop, trial, box, math.inf, budget, nodes=nearby.nodes))
+    searches = _search_boxes(loop, box, budget, engine, start and recentred_level(loop, start))
     best = max(searches[::-1], key=lambda levels: levels.lower)
-    if not best.lower:
-        return _unknown(best.reason or "V dips to zero where no box around x* avoids it")
-    result = _proved(problem, best, with_grace(budget))
-    return replace(result, nodes=result.nodes + nearby.nodes + sum(s.nodes for s in searches))
+    nodes = nearby.nodes + sum(levels.nodes for levels in searches)
+    return replace(_result(best, with_grace(budget)), nodes=nodes)
 
 
-def _stated(problem: Problem) -> dict[Condition, float | None]:
-    return {"positivity": problem.eps1, "decrease": problem.eps2}
-
-
-def _everywhere(centred: Centred, network: Network, budget: Budget) -> Attraction:
+def _everywhere(problem: Problem, network: Network, budget: Budget, engine: Engine) -> Attraction:
     """With homogeneity, one sublevel set converges only if all do."""
-    result = conclude(verify(centred.problem, network, budget), budget)
-    if result.counterexample is not None:
-        return _refuted(centred, result.counterexample)
+    result = verify(problem, network, budget, engine=engine)
     if result.verdict != Verdict.PROVED:
-        return _unknown(result.reason or budget.reason)
-    names = ("verdict", "eps1", "eps2", "residual", "radius", "nodes", "centred")
-    return Attraction(
-        summary=f"The region of attraction is the whole state space.\n{result.summary}",
-        level=math.inf,
-        **{name: getattr(result, name) for name in names},
-    )
+        return _not_proved(result)
+    summary = f"The region of attraction is the whole state space.\n{result.summary}"
+    whole = replace(result, summary=summary, level=math.inf)
+    return Attraction(**vars(whole), covers_initial=None if problem.initial is None else True)
 
 
-def _search_boxes(centred: Centred, box: Box, budget: Budget) -> list[Levels]:
+def _failing_nearby(trials: Trials) -> Trial | None:
+    """Return the trial of a condition that is not proved next to x*, so that no level can be."""
+    loop, problem = trials.loop, trials.loop.problem
+    asked = [] if loop.disturbed and problem.eps1 is None else [trials.positivity(problem.eps1)]
+    asked += [] if loop.disturbed else [trials.decrease()(problem.eps2)]
+    decided = (trials.decide(conditions, nearby=True) for conditions in asked)
+    return next((trial for trial in decided if not trial.proved), None)
+
+
+def _search_boxes(
+    loop: Centred, box: Box, budget: Budget, engine: Engine, start: float | None
+) -> list[Levels]:
     """Shrink the box while V dips in it. Without a region, first grow it while it is the limit."""
     searches: list[Levels] = []
-    x, growing, cuts = centred.problem.equilibrium, centred.problem.region is None, 0
+    x, growing, cuts = loop.problem.equilibrium, loop.problem.region is None, 0
     while True:
-        levels = Levels(centred, box, budget, may_cut=cuts < _MOST_BOXES)
-        levels.search()
+        levels = Levels(loop, box, budget, engine, may_cut=cuts < _MOST_BOXES)
+        levels.search(start)
         searches.append(levels)
-        cramped = levels.obstacle is not None and levels.obstacle.condition == "invariance"
+        limit = levels.obstacle and levels.obstacle.condition.name
         if budget.expired:
             return searches
         if levels.smaller is not None:
             box, growing, cuts = levels.smaller, False, cuts + 1
-        elif growing and cramped and len(searches) < _MOST_BOXES:
+        elif growing and (levels.whole or limit == "invariance") and len(searches) < _MOST_BOXES:
             box = Box(x + _GROWTH * (box.lower - x), x + _GROWTH * (box.upper - x))
         else:
             return searches
 
 
-def _proved(problem: Problem, levels: Levels, budget: Budget) -> Attraction:
-    centred, level, box = levels.centred, levels.lower, levels.box
-    trials = Trials(centred, budget, level=level)
-    eps1, eps2 = (eps or _some_eps(trials, name) for name, eps in _stated(problem).items())
-    where = "the region"
-    if box is not problem.region:
-        where = f"the box from {box.lower.tolist()} to {box.upper.tolist()}"
-    lines = [f"Every state of {where} with V(x) <= {level} stays in that set and converges to x*."]
-    if eps1 and eps2:
-        lines.append(f"There V(x) >= {eps1} |x - x*|_1 and dV(x) <= -{eps2} V(x).")
-    covered = radius = None
+def _result(levels: Levels, budget: Budget) -> Attraction:
+    loop, box, claim, problem = levels.loop, levels.box, levels.claim, levels.loop.problem
+    highest = (levels.upper + 2 * loop.shift) * (1 + TOLERANCE / 8)
+    failure = levels.obstacle and levels.obstacle.as_stored(box, highest, budget)
+    found = failure and failure.counterexample()
+    if claim is None or levels.best is None:
+        remark = "" if found is None else f" {found}"
+        result = _unknown(levels.reason or "a condition fails at every level that was tried")
+        return replace(result, summary=result.summary + remark, obstacle=found)
+    level = max(stored_level(loop, claim.level), 0.0)
+    claim, lines = _with_initial(replace(claim, avoid=problem.avoid), level, budget)
+    result = with_guarantees(proved(claim, level, proofs=levels.best.proofs), budget)
+    if result.verdict != Verdict.PROVED:
+        return Attraction(**vars(result))
+    volume = None
+    if problem.avoid:
+        lines.insert(0, "It meets no set of `avoid`, so these are avoided for all time.")
     if problem.region is not None:
-        covered = share(centred.lyapunov, problem.equilibrium, level, box, problem.region)
-        amount = f"about {100 * covered:.3g}%" if covered else "next to none"
+        volume = share(loop.as_stored.lyapunov, problem.equilibrium, level, box, problem.region)
+        amount = f"about {100 * volume:.3g}%" if volume else "next to none"
         lines.append(f"It covers {amount} of the region (by sampling).")
-    lines += _limit(levels)
-    if centred.residual:
-        radius = convergence_radius(centred, eps1, eps2, level, budget) if eps1 and eps2 else np.inf
-        lines += [recentring_remark(centred.residual), describe_radius(radius)]
+    upper = failure and round_up(failure.height)
+    if upper and found:
+        fault = _FAULTS[found.condition].format(found.mode)
+        lines.append(f"Level {shortened(upper, 6, up=True)} fails: {fault} at {found.place}.")
+    if levels.upper > levels.lower * (1 + TOLERANCE) and not levels.whole:
+        reason = levels.reason or "the search was cut short"
+        lines.append(f"A higher level may hold: {reason}.")
     return Attraction(
-        verdict=Verdict.PROVED,
-        summary="\n".join(lines),
-        level=level,
-        upper=levels.upper if levels.obstacle else None,
-        share=covered,
-        box=box,
-        obstacle=levels.obstacle,
-        eps1=eps1,
-        eps2=eps2,
-        residual=centred.residual or None,
-        radius=radius,
-        nodes=trials.nodes,
-        centred=centred,
+        **vars(replace(result, summary="\n".join([result.summary, *lines]))),
+        upper=upper,
+        share=volume,
+        obstacle=found,
+        covers_initial=problem.initial and claim.initial is not None,
     )
 
 
-def _some_eps(trials: Trials, condition: Condition) -> float | None:
-    """The strict inequality is proved, so some eps holds; only time may run out."""
-    trial = trials.search(condition).trial
-    return trial.eps if trial.verdict == Verdict.PROVED else None
+def _with_initial(claim: Claim, level: float, budget: Budget) -> tuple[Claim, list[str]]:
+    """Add the problem's `initial` to the claim if the set holds it, and say whether it does."""
+    loop, box, initial = claim.loop.as_stored, claim.box, claim.loop.problem.initial
+    if initial is None or box is None:
+        return claim, []
+    if not (box.contains(initial.lower) and box.contains(initial.upper)):
+        return claim, ["It does not cover `initial`, which reaches beyond the box."]
+    trials = Trials(loop, initial, budget)
+    trial = trials.decide([initial_condition(loop, initial, level)])
+    if trial.proved:
+        return replace(claim, initial=initial), ["It covers `initial`."]
+    if trial.failure is None:
+        return claim, [f"Whether it covers `initial` is undecided: {trial.decision.reason}."]
+    state, height = trial.failure.point.tolist(), float(trial.failure.height)
+    return claim, [f"It does not cover `initial`: V is {height:.6g} at x = {state}."]
 
 
-def _limit(levels: Levels) -> list[str]:
-    """Say what keeps the level from being higher."""
-    lines, found = [], levels.obstacle
-    if found is not None:
-        fault = {
-            "positivity": "V is too small",
-            "decrease": f"V does not decrease enough under mode {found.mode}",
-            "invariance": "the set meets a wall" if found.mode is None else "the state jumps out",
-        }[found.condition]
-        shown = shortened(levels.upper, 6, up=True)
-        lines.append(f"Level {shown} fails: {fault} at x = {found.x.tolist()}.")
-    if levels.upper > levels.lower * (1 + TOLERANCE):
-        lines.append(f"A higher level may hold: {levels.reason or 'the search was cut short'}.")
-    return lines
-
-
-def _refuted(centred: Centred, found: Counterexample) -> Attraction:
-    lines = [f"{found} It fails likewise on the way from there to x*, so no level of V is proved."]
-    if centred.residual:
-        lines.append(recentring_remark(centred.residual))
-    return Attraction(
-        verdict=Verdict.REFUTED,
-        summary="\n".join(lines),
-        counterexample=found,
-        residual=centred.residual or None,
-    )
+def _not_proved(result: Verification) -> Attraction:
+    """Explain a failure next to x*, which no level leaves out."""
+    if result.counterexample is None:
+        return Attraction(**vars(replace(result, summary=f"No level was proved. {result.summary}")))
+    remark = "It fails likewise on the way from there to x*, so no level of V is proved."
+    return Attraction(**vars(replace(result, summary=f"{result.summary} {remark}")))
 
 
 def _unknown(reason: str) -> Attraction:

@@ -1,9 +1,10 @@
-"""The part of a sublevel set that surrounds x*, as rays from x* sample it. Nothing here proves."""
+"""Fencing off a far dip of V, and the volume of a sublevel set. Nothing here proves."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import astuple
 
 import numpy as np
 
+from lyapcert.analyses.verification.sampling import Outline, Rays
 from lyapcert.core.arrays import Floats
 from lyapcert.core.graph import Graph
 from lyapcert.core.intervals import intersection
@@ -20,48 +21,22 @@ _WALL_SAMPLES = 256
 _BATCHES, _BATCH = 20, 1000
 
 
-@dataclass(frozen=True, eq=False)
-class Rays:
-    """Segments from `centre` to `ends` on the walls of a box.
-
-    Attributes:
-        stops: Shares of a segment, from 0 to 1.
-        heights: (rays, stops), the highest V met so far.
-    """
-
-    centre: Floats
-    ends: Floats
-    stops: Floats
-    heights: Floats
-
-    @classmethod
-    def cast(cls, lyapunov: Graph, centre: Floats, box: Box, nearest: float = 1e-6) -> Rays:
-        """Sample V from the share `nearest` of each segment on."""
-        size = len(centre)
-        directions = Directions(size).sample(np.random.default_rng(0), _RAYS)
-        directions = np.vstack([np.eye(size), -np.eye(size), directions])
-        offsets = directions * np.where(directions > 0, box.upper - centre, centre - box.lower)
-        stops = np.append(0.0, np.geomspace(nearest, 1, _STOPS))
-        values = np.array([lyapunov(centre + stop * offsets)[:, 0] for stop in stops]).T
-        return cls(centre, centre + offsets, stops, np.maximum.accumulate(values, 1))
-
-    def extent(self, level: float) -> Box:
-        """Return the box around the states at which the rays first reach `level`."""
-        shares = np.array([np.interp(level, heights, self.stops) for heights in self.heights])
-        states = self.centre + shares[:, None] * (self.ends - self.centre)
-        return Box(states.min(0), states.max(0))
-
-
 def fence(lyapunov: Graph, centre: Floats, box: Box, outlier: Floats) -> Box | None:
     """If V dips again at `outlier`, return a part of `box` without it, with V high on its walls."""
     path = lyapunov(centre + _SHARES[:, None] * (outlier - centre))[:, 0]
     if not path.max() > 1.02 * max(path[-1], 0.0):
         return None
     reach = (np.abs(outlier - centre) / (box.upper - box.lower)).max()
-    rays = Rays.cast(lyapunov, centre, box, 1e-3 * reach * _SHARES[path.argmax()])
+    axes, others = (
+        np.eye(len(centre)),
+        Directions(len(centre)).sample(np.random.default_rng(0), _RAYS),
+    )
+    stops = np.geomspace(1e-3 * reach * _SHARES[path.argmax()], 1, _STOPS)
+    rays = Rays.cast(lyapunov, centre, box, np.vstack([axes, -axes, others]) * box.radius, stops)
+    edges = map(rays.edge, path.max() * _LEVELS)
     fences = [
         intersection(found, box)
-        for found in map(rays.extent, path.max() * _LEVELS)
+        for found in (Box(edge.min(0), edge.max(0)) for edge in edges)
         if ((found.lower < centre) & (centre < found.upper)).all() and not found.contains(outlier)
     ]
     return max(fences, key=lambda found: _lowest_on_walls(lyapunov, centre, found), default=None)
@@ -72,7 +47,7 @@ def share(lyapunov: Graph, centre: Floats, level: float, box: Box, region: Box) 
 
     Half of the samples come from a box close around the set, so that a small set is measured too.
     """
-    rng, extent = np.random.default_rng(0), Rays.cast(lyapunov, centre, box).extent(level)
+    rng, extent = np.random.default_rng(0), Outline.of(lyapunov, centre, box, level).extent
     close = intersection(box, Box(*(centre + 1.2 * (end - centre) for end in astuple(extent))))
     counts = np.zeros(2)
     for _ in range(_BATCHES):

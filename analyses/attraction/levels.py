@@ -1,123 +1,232 @@
-"""Bracketing the highest level that can be proved within one box."""
+"""Bracketing the highest level that can be proved within one box.
+
+A random search lowers the level until it finds no more failures, and then the level is proved
+once. A failure that only the proof finds lowers it again. If a proof takes long, it is done in
+shells from x* outwards, so that a run that is stopped keeps a level.
+"""
 
 import math
-from dataclasses import dataclass, replace
-from fractions import Fraction
+from dataclasses import replace
 
 import numpy as np
 
 from lyapcert.analyses.attraction.basin import fence
 from lyapcert.analyses.system.centring import Centred
-from lyapcert.analyses.verification.constants import Trial, find_eps
-from lyapcert.analyses.verification.invariance import exit_level, jumps
+from lyapcert.analyses.verification.counterexamples import Attack, Failure
+from lyapcert.analyses.verification.guarantees import exit_level, invariant_level, with_grace
 from lyapcert.analyses.verification.obligations import (
-    Requirement,
-    below,
-    invariance_obligations,
-    obligations,
+    Claim,
+    decrease_conditions,
+    exit_conditions,
+    landing,
 )
-from lyapcert.core.arrays import Floats, Rationals
+from lyapcert.analyses.verification.trials import Engine, Trial, Trials
 from lyapcert.core.budget import Budget
-from lyapcert.core.rational import evaluate_exactly, round_up
-from lyapcert.core.result import Verdict
+from lyapcert.core.rational import round_up
 from lyapcert.core.rounding import shortened
 from lyapcert.core.sets import Box
-from lyapcert.engines import search
 
 TOLERANCE = 0.01
-_SAMPLES = 1024
+_FIRST_STEP = 0.008
+"""How far under a level that fails the next is tried. The step triples with each miss."""
 _LOWEST = 1e-15
 """The share of the first level tried at which the search gives up."""
-
-
-@dataclass(frozen=True, eq=False)
-class Obstacle:
-    """A state that no higher level can leave out, and the requirement that it fails exactly.
-
-    For "invariance" it lies on a wall of the box or, if `mode` is set, jumps out of the box.
-    """
-
-    x: Floats
-    x_exact: Rationals
-    condition: Requirement
-    mode: int | None
+_EXIT_SECONDS = 20.0
+"""How long the search for the ways out of a box may take."""
+_DIRECT_SECONDS = 15.0
+"""How long the proof of a whole level may take, before it is begun again in shells."""
+_SHELLS = np.array([0.01, 0.15, 0.4, 0.65, 0.85])
+"""The shares of a level that are proved on the way to it, if its proof takes long."""
+_SALVAGED = np.array([1e-4, 1e-2, 0.1])
+_MOST_UNDECIDED = 6
 
 
 class Levels:
     """The search for a level in `box`, given that the conditions hold next to x*.
 
     Attributes:
-        lower, upper: The highest level proved, or 0, and the lowest that `obstacle` refutes.
+        best: The trial with the claim of the highest level proved.
+        upper, obstacle: The lowest level that is known to fail, and the state that makes it fail.
         smaller: If the search ended early, a box that cuts off a far dip of V and allows more.
         reason: Why a level was left undecided, if one was.
     """
 
-    def __init__(self, centred: Centred, box: Box, budget: Budget, may_cut: bool) -> None:
-        problem = replace(centred.problem, region=box)
-        self.centred, self.box = replace(centred, problem=problem), box
-        self.lower, self.upper, self.nodes = 0.0, math.inf, 0
-        self.obstacle: Obstacle | None = None
+    def __init__(
+        self, loop: Centred, box: Box, budget: Budget, engine: Engine, may_cut: bool
+    ) -> None:
+        self.loop, self.box, self.upper, self.nodes = loop, box, math.inf, 0
+        self.best: Trial | None = None
+        self.obstacle: Failure | None = None
         self.smaller: Box | None = None
         self.reason: str | None = None
-        self._budget, self._may_cut, self._lowest = budget, may_cut, 0.0
-        conditions = obligations(self.centred, problem.eps1, problem.eps2)
-        self._slabs = [found for found in conditions if isinstance(found.query.domain, Box)]
+        self._budget, self._engine, self._may_cut = budget, engine, may_cut
+        self._exits = exit_conditions(loop, box, loop.problem.avoid)
+        self._slow, self._safe, self._top, self._ceiling = False, 0.0, math.inf, -math.inf
 
-    def search(self) -> None:
-        """Prove some level first, so that a timeout leaves one, and then close the bracket."""
-        estimate = self._estimate()
-        find_eps(self._attempt, estimate)
-        if self.lower and not self.smaller and self.upper == math.inf:
-            self._attempt(shortened(estimate * 1.0015, 6, up=True) if estimate > 0 else None)
-        if self.lower and not self.smaller:
-            find_eps(self._attempt, min(max(estimate, self.lower), self.upper), TOLERANCE)
+    @property
+    def claim(self) -> Claim | None:
+        return self.best and self.best.claim
 
-    def _attempt(self, level: float | None) -> Trial[None]:
-        """Decide the states between `lower` and `level`. An unknown verdict ends the search."""
-        if self.upper <= self.lower * (1 + TOLERANCE) and self.lower:
-            return Trial(level, Verdict.UNKNOWN, None)
-        if level is None or level <= self.lower:
-            return Trial(level, Verdict.PROVED, None)
-        self._lowest = self._lowest or _LOWEST * level
-        if level < self._lowest:
-            self.reason = "V comes too close to zero away from x*"
-            return Trial(level, Verdict.UNKNOWN, None)
-        self._budget.progress(f"level {self.lower:.4g} is proved; trying {level:.4g}")
-        lyapunov = self.centred.lyapunov
-        asked = invariance_obligations(lyapunov, jumps(self.centred), self.box, level)
-        asked += below(self._slabs, lyapunov, level, above=self.lower)
-        decision = search.decide([found.query for found in asked], self._budget)
-        self.nodes += decision.nodes
-        if decision.witness is None or decision.index is None:
-            if decision.verdict == Verdict.PROVED:
-                self.lower = level
-            self.reason = decision.reason or None
-            return Trial(level, decision.verdict, None)
-        x, failed = decision.witness.x, asked[decision.index]
-        value = evaluate_exactly(lyapunov, x)[0]
-        if value < self.upper:
-            self.upper = round_up(value)
-            self.obstacle = Obstacle(x.astype(float), x, failed.condition, failed.mode)
-        if self._cuts_off(x.astype(float), float(value)):
-            return Trial(level, Verdict.UNKNOWN, None)
-        return Trial(level, decision.verdict, None, Fraction(value))
+    @property
+    def lower(self) -> float:
+        """The highest level proved, or 0."""
+        return self.claim.level if self.claim else 0.0
 
-    def _cuts_off(self, x: Floats, value: float) -> bool:
-        """Look for a box that leaves out `x` and keeps a higher level than it has."""
-        centred = self.centred
-        box = self._may_cut and fence(centred.lyapunov, centred.problem.equilibrium, self.box, x)
-        if box and exit_level(centred, box, self._budget, TOLERANCE) > 1.01 * max(value, 0.0):
-            self.smaller = box
-        return self.smaller is not None
+    @property
+    def whole(self) -> bool:
+        """Whether the proved set is all of the box."""
+        return self.lower >= self._top
 
-    def _estimate(self) -> float:
-        """Return the lowest V at a way out of the box, or at a sample that fails a condition."""
-        rng, lyapunov = np.random.default_rng(0), self.centred.lyapunov
-        lowest = exit_level(self.centred, self.box, self._budget, 0.1 * TOLERANCE)
-        with np.errstate(all="ignore"):
-            for slab in self._slabs:
-                x = slab.query.domain.sample(rng, _SAMPLES)
-                rows, values = slab.query.graph(x), lyapunov(x)[:, 0]
-                fails = (rows[:, 0] > 1e-9 * np.abs(values)) & (rows[:, 1:] <= 0).all(1)
-                lowest = min(lowest, float(values[fails].min(initial=math.inf)))
-        return lowest
+    def search(self, start: float | None = None) -> None:
+        """Close the bracket on the highest level. `start` is tried first."""
+        guess = self._first_guess()
+        if self.loop.disturbed:
+            self._ceiling = self._gap(start or guess)
+        elif not self.loop.stored and guess == self._safe:
+            self._attempt_throughout(guess)
+        level, step, undecided, limit = start or guess, _FIRST_STEP, 0, math.inf
+        while level > max(_LOWEST * guess, self._ceiling):
+            before, trial = min(self.upper, limit), self._reach(level)
+            if self._budget.expired:
+                self._salvage(level)
+                return
+            if trial.claim is None and trial.failure is None:
+                limit, step, undecided = level, 0.5, undecided + 1
+            upper = min(self.upper, limit)
+            if self.smaller or trial.nearby or undecided == _MOST_UNDECIDED or self.whole:
+                return
+            if upper <= self.lower * (1 + TOLERANCE):
+                return
+            if upper < math.inf:
+                # A failure just under the last one shows that the random search is of no help.
+                step = min(3 * step, 0.9) if before * (1 - 3 * step) < upper < before else step
+                level = shortened(max(upper * (1 - step), (self.lower + upper) / 2), 5, up=False)
+            elif self.lower < guess:
+                level = guess
+            else:
+                level = min(shortened(self.lower * (1 + step), 5, up=False), self._top)
+                step *= 3
+
+    def _first_guess(self) -> float:
+        """Return the highest level from which no state leaves, which is at least `verify`'s."""
+        loop, budget = self.loop, self._share(_EXIT_SECONDS, 0.25)
+        self._top = invariant_level(loop, self.box, [], budget)
+        self._safe = invariant_level(loop, self.box, self._exits, budget)
+        if self._safe < self._top:
+            closer = exit_level(loop, self._exits, budget, _FIRST_STEP / 8)
+            self._safe = max(self._safe, shortened(min(closer, self._top), 5, up=False))
+        return self._safe if self._safe > 0 else self._top
+
+    def _share(self, seconds: float, share: float) -> Budget:
+        return self._budget.within(min(seconds, share * self._budget.remaining))
+
+    def _reach(self, level: float) -> Trial:
+        """Decide `level`, at once if that is quick, and else shell by shell."""
+        if self.best is not None and level <= self.lower:
+            return self.best
+        if not self._slow:
+            trial = self._attempt(level, share := self._share(_DIRECT_SECONDS, 0.7))
+            self._slow = share.expired and trial.claim is None and trial.failure is None
+            if not self._slow or self._budget.expired:
+                return trial
+        shells = level * _SHELLS
+        for shell in shells[shells > max(1.05 * self.lower, self._ceiling)]:
+            if (trial := self._attempt(shortened(shell, 3, up=True), self._budget)).claim is None:
+                return trial
+        return self._attempt(level, self._budget)
+
+    def _salvage(self, level: float) -> None:
+        """If the run was stopped before any level was proved, try low ones for a moment."""
+        moment = with_grace(self._budget)
+        shells = min(level, self.upper) * _SALVAGED
+        for shell in shells[shells > self._ceiling] if self.claim is None else ():
+            if self._attempt(shortened(shell, 3, up=True), moment).claim is None:
+                break
+        self.reason = self._budget.reason
+
+    def _attempt_throughout(self, level: float) -> None:
+        """Try the proof of `verify`. On piecewise linear units it beats one on S alone."""
+        problem, share = self.loop.problem, self._share(_DIRECT_SECONDS, 0.7)
+        trials = Trials(self.loop, self.box, share, engine=self._engine)
+        if trials.suspect(trials.positivity, problem.eps1):
+            return
+        if trials.suspect(trials.decrease(), problem.eps2):
+            return
+        trial = trials.establish(level)
+        self.best = trial if trial.claim else None
+        self.nodes, self._slow = trials.nodes, share.expired and trial.claim is None
+
+    def _attempt(self, level: float, budget: Budget) -> Trial:
+        """Decide the states between `lower` and `level`, and take in the outcome."""
+        status = f"level {self.lower:.4g} is proved; trying {level:.4g}"
+        budget.progress(status)
+        budget = replace(budget, progress=lambda line: self._budget.progress(f"{status}: {line}"))
+        loop, problem, base = self.loop, self.loop.problem, self.claim
+        trials = Trials(loop, self.box, budget, level, base, self._engine)
+        positive = not loop.disturbed or problem.eps1 is not None
+        if base is not None and base.throughout:
+            trial = trials.decide(self._exits)
+            trial = replace(trial, claim=replace(base, level=level) if trial.proved else None)
+        elif not (trial := self._suspect(trials, positive)):
+            trial = trials.establish(
+                level,
+                self._exits if level > self._safe else (),
+                positive=positive,
+                floor=base.floor if base else 0.0,
+                ceiling=self._ceiling,
+            )
+        self.nodes += trials.nodes
+        self.reason = trial.decision.reason or None
+        if trial.claim is not None:
+            self.best = trial if base is None else _joined(base, trial)
+        elif trial.failure is not None:
+            self._note(trials.attack.lowest(trial.failure, self._ceiling))
+        return trial
+
+    def _suspect(self, trials: Trials, positive: bool) -> Trial | None:
+        """Return a refutation by the random search, unless a higher floor would excuse it."""
+        problem = self.loop.problem
+        trial = trials.suspect(trials.positivity, problem.eps1) if positive else None
+        trial = trial or trials.suspect(trials.decrease(max(self._ceiling, 0.0)), problem.eps2)
+        return trial if trial and trial.failure and trial.failure.height > self._ceiling else None
+
+    def _note(self, failure: Failure) -> None:
+        """Lower the bracket to a failure, and look for a box that leaves it out."""
+        loop, height = self.loop, failure.height
+        if height < self.upper:
+            self.upper, self.obstacle = round_up(height), failure
+        x = failure.state.astype(float)
+        box = self._may_cut and fence(loop.lyapunov, loop.problem.equilibrium, self.box, x)
+        if box:
+            highest = exit_level(loop, exit_conditions(loop, box), self._share(_EXIT_SECONDS, 0.25))
+            if highest > (1 + TOLERANCE) * max(float(height), 0.0):
+                self.smaller = box
+
+    def _gap(self, level: float) -> float:
+        """Return a V that parts the failures which a disturbance causes about x* from any others.
+
+        A step that fails spoils the levels between V at its start and V at its end. This is the
+        middle of the widest range of levels, by ratio, that no sample spoils.
+        """
+        loop, attack = self.loop, Attack(self.loop, self.box, self._budget, level)
+        spans = [np.array([[level, level]])]
+        conditions = decrease_conditions(loop, self.box, loop.problem.eps2)
+        for condition, flow in zip(conditions, loop.flows, strict=True):
+            excess, values = attack.survey(condition, points := attack.samples(condition))
+            ends = np.fmax(values, landing(loop, flow)(points)[:, 0])
+            spans.append(np.column_stack([values, ends])[excess >= 0])
+        starts, ends = np.vstack(spans).T.clip(_LOWEST * level)
+        order = np.argsort(starts)
+        spoilt, resumed = np.maximum.accumulate(ends[order])[:-1], starts[order][1:]
+        if not len(spoilt):
+            return level / 2
+        widest = np.argmax(resumed / spoilt)
+        return min(math.sqrt(spoilt[widest] * resumed[widest]), level * (1 - TOLERANCE))
+
+
+def _joined(base: Claim, shell: Trial) -> Trial:
+    """Return the trial of a shell, with the claim of all the states inside it too."""
+    outer = shell.claim or base
+    eps1 = base.eps1 and min(base.eps1, outer.eps1 or 0.0)
+    claim = replace(base, eps1=eps1, eps2=min(base.eps2, outer.eps2))
+    return replace(shell, claim=replace(claim, level=outer.level, floor=outer.floor), proofs=())

@@ -1,43 +1,87 @@
-"""Making x* an exact equilibrium where the stored numbers miss it by rounding alone."""
+"""A closed loop and its V about x*, as a proof reads them.
 
-from dataclasses import dataclass
+The proof of a piecewise linear loop needs x* to be an exact equilibrium, so what misses it by
+rounding alone is set to zero: the loop is *recentred*. Any other loop is proved as it is stored.
+"""
+
+from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import cached_property
 
+import numpy as np
+
+from lyapcert.analyses.local.neighbourhood import Near
 from lyapcert.analyses.system.equilibria import diagnosis
 from lyapcert.analyses.system.snapping import SnappedFlow, lowered, snap_flow, snap_kinks
-from lyapcert.core.arrays import Floats
+from lyapcert.core.arrays import Floats, Rationals
+from lyapcert.core.balls import evaluate_in_balls, lower_end
 from lyapcert.core.errors import InputError
-from lyapcert.core.graph import Graph
+from lyapcert.core.graph import Graph, piecewise_linear
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 from lyapcert.core.rational import round_up
-from lyapcert.encoders.dynamics import Flow, closed_loop
+from lyapcert.core.rounding import growth, longest_row, magnitude, stage_magnitudes
+from lyapcert.encoders.conditions.lyapunov import vanishing_at
+from lyapcert.encoders.dynamics import Flow, closed_loop, disturbed_states
+
+_DRAWS = 2
+"""Random values of the parameters at which x* is tested, beside the ends of their ranges."""
 
 
 @dataclass(frozen=True, eq=False)
 class Centred:
-    """A problem and its V, with V(x*) = 0 and with x* fixed by every flow that holds it.
+    """The flows of a problem, and V: the `network` less its value at x*.
 
     Attributes:
-        originals: For each of the `flows`, the stored one and how it missed x*.
-        misses: Every nonzero amount that was set to zero, with its sign.
+        stored: Nothing was moved, since the loop is smooth or uncertain.
+        disturbed: A disturbance or a parameter moves x*, so that states do not come to rest there.
+        originals: If it was recentred, each stored flow and how it missed x*.
+        misses: Every nonzero amount by which rounding misses x*, with its sign.
+        shift: A bound on how far the stored V is from `lyapunov`, at any state.
+        conic: Next to x*, `lyapunov` is piecewise linear, with no kink that rounding keeps off it.
+        widening: The angle by which the modes were widened to close the gaps between them.
     """
 
     problem: Problem
+    network: Network
     lyapunov: Graph
     flows: tuple[Flow, ...]
-    originals: tuple[SnappedFlow, ...]
-    misses: frozenset[Fraction]
+    stored: bool
+    disturbed: bool = False
+    originals: tuple[SnappedFlow, ...] = ()
+    misses: frozenset[Fraction] = frozenset()
+    shift: float = 0.0
+    conic: bool = True
+    widening: float = 0.0
 
     @property
     def residual(self) -> float:
-        """The largest miss; 0 if nothing was recentred."""
+        """The largest miss; 0 if there is none."""
         return round_up(max(map(abs, self.misses))) if self.misses else 0.0
+
+    @cached_property
+    def near(self) -> Near:
+        """The prover of conditions next to x*, where they are not positively homogeneous."""
+        return Near(self.problem, self.lyapunov, self.flows, self.network.roundoff)
+
+    @property
+    def degree(self) -> int:
+        """The power of |x - x*| with which V grows from x*."""
+        return self.near.degree if self.lyapunov.smooth else 1
+
+    @cached_property
+    def as_stored(self) -> Centred:
+        """The same loop with nothing moved or widened. A counterexample must hold for it."""
+        if not self.widening and (self.stored or not self.misses):
+            return self
+        lyapunov = _zeroed(self.network.graph, self.problem.equilibrium)
+        flows = closed_loop(self.problem)
+        return Centred(self.problem, self.network, lyapunov, flows, self.stored, self.disturbed)
 
 
 def centre(problem: Problem, network: Network) -> Centred:
-    """Recentre the system and the Lyapunov `network`."""
-    graph = network.graph
+    """Pair the system with the Lyapunov `network`. Refuse an x* that is no equilibrium."""
+    graph, x = network.graph, problem.equilibrium
     if graph.inputs != problem.states:
         raise InputError(
             f"{network.name} has {graph.inputs} inputs, but {problem.name} has {problem.states} "
@@ -47,26 +91,74 @@ def centre(problem: Problem, network: Network) -> Centred:
         raise InputError(
             f"{network.name} has {len(graph.outputs)} outputs. A Lyapunov network has one, V(x)."
         )
-    originals = _snap_flows(problem)
-    flows = tuple(flow.recentred() for flow in originals)
-    snapped = snap_kinks(graph, problem.equilibrium, network.roundoff)
+    flows = closed_loop(problem)
+    if flows[0].field.inputs > len(x) or any(g.smooth for g in (graph, *(f.field for f in flows))):
+        return _unmoved(problem, network, flows)
+    originals = _at_rest(problem, flows)
+    snapped = snap_kinks(graph, x, [network], problem.region)
     misses = frozenset(snapped.shifts).union(*(flow.misses for flow in originals)) - {0}
-    return Centred(problem, lowered(snapped.graph, snapped.outputs), flows, originals, misses)
+    # The moved kinks change the network both at x and at x*.
+    shift = 2 * spread(graph, np.zeros(len(x)), snapped.shifts)[0] if snapped.shifts.any() else 0
+    lyapunov, flows = lowered(snapped.graph, snapped.outputs), [f.recentred() for f in originals]
+    return Centred(
+        problem, network, lyapunov, tuple(flows), False, False, originals, misses, float(shift)
+    )
+
+
+def _unmoved(problem: Problem, network: Network, flows: tuple[Flow, ...]) -> Centred:
+    x, ranges = problem.equilibrium, problem.ranges
+    graph = network.graph
+    conic = not graph.smooth and not snap_kinks(graph, x, [network], problem.region).shifts.any()
+    loop = Centred(problem, network, _zeroed(graph, x), flows, True, disturbed=True, conic=conic)
+    if len(disturbed_states(problem)):
+        return loop
+    if problem.range_names:
+        values = [ranges.lower, ranges.upper, *ranges.sample(np.random.default_rng(0), _DRAWS)]
+        if any(snap_flow(problem, flow.at(w), x).moves for flow in flows for w in values):
+            return loop
+    nominal = _at_rest(problem.nominal, tuple(flow.at(ranges.centre) for flow in flows))
+    misses = frozenset().union(*(flow.misses for flow in nominal))
+    return replace(loop, disturbed=False, misses=misses)
+
+
+def _zeroed(graph: Graph, x: Floats) -> Graph:
+    """Return graph - graph(x). A number stands for the latter if it is exact."""
+    (value,) = evaluate_in_balls(graph, x)
+    if value.is_exact():
+        return lowered(graph, np.array([lower_end(value)], object))
+    return vanishing_at(graph, x)
 
 
 def centre_flows(problem: Problem) -> tuple[tuple[Flow, ...], float]:
     """Return the recentred flows of `problem`, and the largest miss that was set to zero."""
-    originals = _snap_flows(problem)
+    originals = _at_rest(problem, closed_loop(problem))
     return tuple(f.recentred() for f in originals), max(f.residual for f in originals)
 
 
 def snapped_at(network: Network, x: Floats) -> Graph:
     """Return the graph of `network` with the kinks that miss `x` by rounding moved onto it."""
-    return snap_kinks(network.graph, x, network.roundoff).graph
+    return snap_kinks(network.graph, x, [network]).graph
 
 
-def _snap_flows(problem: Problem) -> tuple[SnappedFlow, ...]:
-    flows = tuple(snap_flow(problem, flow, problem.equilibrium) for flow in closed_loop(problem))
-    if any(flow.moves for flow in flows):
-        raise InputError(diagnosis(problem, flows))
-    return flows
+def _at_rest(problem: Problem, flows: tuple[Flow, ...]) -> tuple[SnappedFlow, ...]:
+    snapped = tuple(snap_flow(problem, flow, problem.equilibrium) for flow in flows)
+    if any(flow.moves for flow in snapped):
+        raise InputError(diagnosis(problem, snapped))
+    return snapped
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def spread(graph: Graph, inputs: Floats, shifts: Rationals | None = None) -> Floats:
+    """Bound the change of each output, if the inputs and the units' biases change by so much."""
+    changes = np.zeros(graph.signals) if shifts is None else sizes(shifts)
+    changes[: graph.inputs] = inputs
+    for stage, span in zip(piecewise_linear(graph).stages, graph.spans, strict=True):
+        z = stage_magnitudes(stage)[0] @ magnitude(changes[stage.reads]) + changes[span]
+        safety = 1 + growth(longest_row(stage.weight))
+        changes[span] = magnitude(z) * magnitude(stage.unit.steepest) * safety
+    return changes[graph.outputs]
+
+
+def sizes(amounts: Rationals) -> Floats:
+    """Bound the magnitude of each of some exact numbers."""
+    return magnitude([round_up(abs(amount)) if amount else 0.0 for amount in amounts])

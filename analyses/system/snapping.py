@@ -1,25 +1,34 @@
-"""Setting to zero what misses a state by no more than rounding explains."""
+"""Telling what misses a state by no more than rounding explains, and setting it to zero."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from fractions import Fraction
 
 import numpy as np
 
 from lyapcert.core.arrays import ROUNDOFF, Bools, Floats, Rationals
+from lyapcert.core.balls import evaluate_in_balls, lower_end
 from lyapcert.core.builder import Builder
-from lyapcert.core.graph import Graph
+from lyapcert.core.derivatives import Linearisation
+from lyapcert.core.graph import Graph, piecewise_linear
+from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 from lyapcert.core.rational import exact_bias, rationals, round_up, stage_input, stage_output
+from lyapcert.core.sets import Box, Directions
+from lyapcert.core.units import Product, Smooth
 from lyapcert.encoders.dynamics import Flow
 
 _ROUNDINGS = 8
 """How many roundings of a sum's terms may explain a miss."""
 _SLIGHT = 1 / 16
-"""Terms that cancel could explain any drift, so it must also be this slight next to the motion."""
+"""Terms that cancel could explain any miss, so it must also be this slight next to how much the
+same quantity changes within the region."""
+_PROBES = 16
 
 
 @dataclass(frozen=True, eq=False)
 class Snapped:
-    """A graph whose nearby kinks were moved onto a state.
+    """A graph whose nearby kinks were moved onto a state. A smooth graph is left as it is.
 
     Attributes:
         shifts: (signals,) what was taken off each unit's bias.
@@ -44,7 +53,7 @@ class SnappedFlow:
         offsets: What is taken off each row of the guard, to make it pass through x.
         holds: Whether x is then in the flow's domain.
         motion: If so, how the flow moves x once its kinks are snapped. Otherwise zero.
-        moves: Whether that is more than rounding explains.
+        moves: Whether that is more than rounding explains, in some coordinate.
     """
 
     stored: Flow
@@ -72,63 +81,110 @@ class SnappedFlow:
 
 
 def snap_flow(problem: Problem, flow: Flow, x: Floats) -> SnappedFlow:
-    """Measure how a flow of `problem` misses the state `x`."""
-    networks = [problem.dynamics, problem.controller and problem.controller.network]
-    roundoff = max([ROUNDOFF] + [network.roundoff for network in networks if network])
-    guard, field = snap_kinks(flow.guard, x, ROUNDOFF), snap_kinks(flow.field, x, roundoff)
+    """Measure how a flow of `problem`, which reads no w, misses the state `x`."""
+    region = problem.region
+    guard = snap_kinks(flow.guard, x, (), region)
     offsets = np.where(guard.explains(guard.outputs), guard.outputs, 0)
+    if region is not None and offsets.any():
+        offsets[~_slight(offsets, _variation(flow.guard, x, region)[1])] = 0
     holds, motion = bool((guard.outputs <= offsets).all()), np.zeros(len(x), object)
+    if flow.field.smooth and not holds:
+        # Its formulas need not be defined at a state that the mode does not hold.
+        unmoved = Snapped(flow.field, np.zeros(0, object), motion, np.zeros(len(x)))
+        return SnappedFlow(flow, unmoved, offsets, holds, motion, False)
+    field = snap_kinks(flow.field, x, problem.networks, region)
     if holds:
         motion = field.outputs - rationals(x) if problem.discrete else field.outputs
-    moves = motion.any() and not (
-        field.explains(motion).all() and _slight(problem, flow, x, motion)
-    )
-    return SnappedFlow(flow, field, offsets, holds, motion, bool(moves))
+    explained = field.explains(motion)
+    if region is not None and motion.any():
+        states = _probes(x, 0.5 * region.upper - 0.5 * region.lower)
+        with np.errstate(all="ignore"):
+            motions = np.abs(flow.field(states) - problem.discrete * states)
+        explained &= _slight(motion, np.fmax.reduce(motions))
+    return SnappedFlow(flow, field, offsets, holds, motion, not explained.all())
 
 
-@np.errstate(all="ignore")
-def _slight(problem: Problem, flow: Flow, x: Floats, motion: Rationals) -> bool:
-    """Whether `motion` is small next to that of states half the region's width from `x`."""
-    if problem.region is None:
-        return True
-    steps = np.diag(problem.region.upper - problem.region.lower) / 2
-    states = x + np.vstack([steps, -steps])
-    typical = np.abs(flow.field(states) - problem.discrete * states).max()
-    return not abs(motion).max() > _SLIGHT * typical > 0
+def snap_kinks(
+    graph: Graph, x: Floats, networks: Iterable[Network], region: Box | None = None
+) -> Snapped:
+    """Move onto `x` each kink of the region that misses it by no more than rounding explains.
 
-
-@np.errstate(over="ignore", invalid="ignore")
-def snap_kinks(graph: Graph, x: Floats, roundoff: float) -> Snapped:
-    """Move onto `x` each kink that misses it by no more than rounding explains.
-
-    Errors of different signals add in squares. Adding their magnitudes would grow so fast with
-    depth that a float32 network could explain any miss.
+    `networks` are those whose stages `graph` holds. Any other stage rounds like float64.
     """
-    shifts = np.zeros(graph.signals, object)
-    if not x.any() and not graph.biased:
-        count = len(graph.outputs)
+    shifts, count = np.zeros(graph.signals, object), len(graph.outputs)
+    if not x.any() and not graph.biased and not graph.smooth:
         return Snapped(graph, shifts, rationals(np.zeros(count)), np.zeros(count))
-    values, errors = np.empty(graph.signals, object), np.empty(graph.signals)
-    values[: graph.inputs], errors[: graph.inputs] = rationals(x), roundoff * np.abs(x)
-    stages = []
-    for stage, span in zip(graph.stages, graph.spans, strict=True):
+    tolerance, errors = _rounding_errors(graph, x, networks)
+    if graph.smooth:
+        # A ball that holds zero stands for terms that cancel.
+        ends = [Fraction(0) if 0 in b else lower_end(b) for b in evaluate_in_balls(graph, x)]
+        return Snapped(graph, shifts, np.array(ends, object), errors[graph.outputs])
+    if region is not None:
+        tolerance = np.fmin(tolerance, _SLIGHT * _variation(graph, x, region)[0])
+    values, stages = np.empty(graph.signals, object), []
+    values[: graph.inputs] = rationals(x)
+    for stage, span in zip(piecewise_linear(graph).stages, graph.spans, strict=True):
         z = stage_input(stage, values)
-        sizes, passed = abs(stage.weight), errors[stage.reads]
-        terms = sizes @ np.abs(values[stage.reads].astype(float)) + np.abs(stage.bias)
-        # The plain sum is the smaller only where the squares overflow.
-        inherited = np.fmin(np.sqrt(sizes**2 @ passed**2), sizes @ passed)
-        tolerance = np.hypot(inherited, _ROUNDINGS * roundoff * terms)
-        miss = shifts[span] = np.where(stage.bends & _explained(z, tolerance), z, 0)
+        miss = shifts[span] = np.where(stage.bends & _explained(z, tolerance[span]), z, 0)
         if miss.any():
             bias = exact_bias(stage) - miss
             stage = replace(stage, bias=bias.astype(float), exact={**stage.exact, "bias": bias})
             z = z - miss
-        slopes = np.where(z < 0, stage.unit.left, stage.unit.right)
         values[span] = stage_output(stage, z, z)
-        errors[span] = tolerance * np.where(z == 0, stage.unit.steepest, np.abs(slopes))
         stages.append(stage)
     snapped = replace(graph, stages=tuple(stages))
     return Snapped(snapped, shifts, values[graph.outputs], errors[graph.outputs])
+
+
+@np.errstate(all="ignore")
+def _rounding_errors(graph: Graph, x: Floats, networks: Iterable[Network]) -> tuple[Floats, Floats]:
+    """Estimate how far rounding moves each signal's input z, and its value, at `x`.
+
+    A sum rounds in the type of the network that it comes from, and inherits the errors of its own
+    terms. These add in squares: their magnitudes would grow so fast with depth that a float32
+    network could explain any miss.
+    """
+    # Inlining a stage keeps its weight, which so tells the network that it came from.
+    roundoffs = {id(s.weight): net.roundoff for net in networks for s in net.graph.stages}
+    linear = Linearisation(graph, x[None])
+    before, values = np.abs(linear.before[:, 0]), np.abs(linear.values[:, 0])
+    tolerance, errors = np.zeros((2, graph.signals))
+    errors[: graph.inputs] = ROUNDOFF * np.abs(x)
+    for stage, span in zip(graph.stages, graph.spans, strict=True):
+        allowance = _ROUNDINGS * roundoffs.get(id(stage.weight), ROUNDOFF)
+        sizes, passed = abs(stage.weight), errors[stage.reads]
+        terms = sizes @ values[stage.reads] + np.abs(stage.bias)
+        # The plain sum is the smaller only where the squares overflow.
+        inherited = np.fmin(np.sqrt(sizes**2 @ passed**2), sizes @ passed)
+        own = tolerance[span] = np.hypot(inherited, allowance * terms)
+        errors[span] = own * np.abs(linear.slopes[span, 0])
+        if isinstance(unit := stage.unit, Product):
+            errors[span] = np.hypot(errors[span], before[span] * errors[unit.factors])
+        elif isinstance(unit, Smooth):
+            errors[span] = np.hypot(errors[span], allowance * values[span])
+        else:
+            errors[span] = np.where(before[span] <= own, own * unit.steepest, errors[span])
+    return tolerance, errors
+
+
+@np.errstate(all="ignore")
+def _variation(graph: Graph, x: Floats, region: Box) -> tuple[Floats, Floats]:
+    """Sample how much each signal's input z, and each output, changes from `x` within `region`."""
+    reach = np.abs(np.minimum(region.upper - x, x - region.lower))
+    before, values = graph.trace(np.vstack([x, _probes(x, reach)]))
+    changes = (np.abs(rows - rows[:, :1]).max(1) for rows in (before, values[graph.outputs]))
+    return next(changes), next(changes)
+
+
+def _probes(x: Floats, reach: Floats) -> Floats:
+    """Return pairs of opposite states on the box that reaches so far from `x`."""
+    others = Directions(len(x)).sample(np.random.default_rng(0), _PROBES)
+    steps = reach * np.vstack([np.eye(len(x)), others])
+    return x + np.vstack([steps, -steps])
+
+
+def _slight(miss: Rationals, variation: Floats) -> Bools:
+    return np.asarray(np.abs(miss) <= _SLIGHT * np.nan_to_num(variation), bool)
 
 
 def lowered(graph: Graph, amounts: Rationals) -> Graph:

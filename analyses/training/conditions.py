@@ -6,13 +6,12 @@ from functools import cached_property
 import numpy as np
 
 from lyapcert.analyses.training.design import Design, sample
-from lyapcert.analyses.verification.obligations import Condition
 from lyapcert.core.arrays import Floats
 from lyapcert.core.builder import Builder
 from lyapcert.core.graph import Graph
 from lyapcert.core.problem import Problem
 from lyapcert.core.sets import Box, Directions
-from lyapcert.encoders.conditions.lyapunov import decrease, positivity
+from lyapcert.encoders.conditions.lyapunov import Name, decrease, positivity
 from lyapcert.encoders.conditions.ratios import decay_ratio, height_ratio
 from lyapcert.encoders.dynamics import Flow
 
@@ -84,7 +83,7 @@ class Conditions:
         region = self.problem.region
         return self.eps1 * (1.0 if region is None else float((region.upper - region.lower).min()))
 
-    def numbers(self, condition: Condition) -> range:
+    def numbers(self, condition: Name) -> range:
         """Return the positions in `graphs` of one condition."""
         return range(1) if condition == "positivity" else range(1, len(self.graphs))
 

@@ -13,13 +13,13 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from lyapcert.analyses.training.conditions import Conditions
-from lyapcert.analyses.verification.obligations import Condition
-from lyapcert.analyses.verification.trials import Counterexample
+from lyapcert.analyses.verification.counterexamples import Counterexample
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.graph import Graph
 from lyapcert.core.query import Query
 from lyapcert.core.sets import Box
+from lyapcert.encoders.conditions.lyapunov import Name
 from lyapcert.engines import search
 from lyapcert.engines.pwl.milp.presolve import WarmSolver
 from lyapcert.engines.pwl.pieces import Vertices, climb, held, linearise, parameter_gradients
@@ -31,7 +31,7 @@ type Engine = Literal["search", "milp"]
 
 _NUDGE = 1e-11
 """As a share of the box, far enough to leave a kink and too little to show in a gradient."""
-CONDITIONS: tuple[Condition, Condition] = ("positivity", "decrease")
+CONDITIONS: tuple[Name, Name] = ("positivity", "decrease")
 
 
 class Pools:
@@ -56,7 +56,7 @@ class Pools:
         if found is not None:
             self.add(0 if found.mode is None else 1 + found.mode, found.x[None])
 
-    def violation(self, condition: Condition, parameters: Floats) -> tuple[float, Floats]:
+    def violation(self, condition: Name, parameters: Floats) -> tuple[float, Floats]:
         """Return the sum of one condition's violations, and its gradient."""
         graph, rows = self._batch(condition, parameters)
         failing = np.flatnonzero(graph(rows)[:, 0] > 0)
@@ -81,7 +81,7 @@ class Pools:
                 return True
         return False
 
-    def _batch(self, condition: Condition, parameters: Floats) -> tuple[Graph, Floats]:
+    def _batch(self, condition: Name, parameters: Floats) -> tuple[Graph, Floats]:
         """Return a graph and its inputs. All modes share one, which is handed x' beside x."""
         if condition == "positivity":
             return self.conditions.graphs[0].with_parameters(parameters), self.states[0]
@@ -130,13 +130,13 @@ class WorstCaseSearch:
     bounds: str = "auto"
 
     @cached_property
-    def _solvers(self) -> dict[Condition, WarmSolver]:
+    def _solvers(self) -> dict[Name, WarmSolver]:
         return {condition: WarmSolver(self.solver, self.bounds) for condition in CONDITIONS}
 
     def find(
         self,
         conditions: Conditions,
-        condition: Condition,
+        condition: Name,
         parameters: Floats,
         budget: Budget,
         floor: float = -math.inf,
@@ -194,7 +194,7 @@ class Evaluation:
 
     value: float
     gradient: Floats
-    worst: dict[Condition, Worst]
+    worst: dict[Name, Worst]
 
     def add_to(self, pools: Pools) -> None:
         """Add the counterexamples to their pools."""

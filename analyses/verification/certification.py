@@ -53,7 +53,8 @@ def certify(
     eps1, eps2 = proved.eps1 or 0.0, max(proved.eps2 or 0, proved.rate.lower if proved.rate else 0)
     centred = proved.centred
     proofs: _Proofs = proved.proofs
-    if centred is None or not proofs or eps2 != proved.eps2:
+    proofs = [pair for pair in proofs if pair[0].condition != "invariance"]
+    if centred is None or not proofs:
         centred = centre(problem, network)
         proofs = _record(obligations(centred, eps1, eps2), budget)
     return _certificate(problem, network, (eps1, eps2), None, centred, proofs)
@@ -63,14 +64,11 @@ def certify_attraction(
     problem: Problem, network: Network, proved: Attraction, budget: Budget
 ) -> Certificate | None:
     """Return the certificate of a `proved` region, or None if time left it without its eps."""
-    if proved.eps1 is None or proved.eps2 is None or proved.centred is None:
+    if (claim := proved.claim) is None or claim.eps1 is None:
         return None
     sublevel = Sublevel(proved.box, proved.level) if proved.box and proved.level else None
-    # In discrete time the jumps alone show that no state leaves.
-    spare = ("invariance", None) if problem.discrete else None
-    proofs = _record([o for o in proved.claim if (o.condition, o.mode) != spare], budget)
-    constants = proved.eps1, proved.eps2
-    return _certificate(problem, network, constants, sublevel, proved.centred, proofs)
+    proofs = _record(claim.obligations(), budget)
+    return _certificate(problem, network, (claim.eps1, claim.eps2), sublevel, claim.loop, proofs)
 
 
 def _record(proved: list[Obligation], budget: Budget) -> _Proofs:

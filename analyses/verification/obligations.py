@@ -1,35 +1,48 @@
-"""The queries whose proofs add up to the Lyapunov conditions.
+"""What a proof claims, and the queries whose proofs add up to that.
 
-Next to x* every condition is positively homogeneous, so it is decided on directions, where a valid
-V has a margin. With a region, boxes cover the rest, which keeps a margin because it leaves x* out.
+A `Claim` is a list of conditions, and each condition becomes *obligations*, which are queries.
+Positivity and decrease have a violation of zero at x*, where no bound on a box can decide them. So
+a small box about x* is proved by other means, and up to 2 n boxes cover the rest:
+
+- A piecewise linear condition is positively homogeneous in the small box. It is decided on
+  directions, where a valid V has a margin.
+- Any other condition gets a `Neighbourhood` from `analyses.local`.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from functools import cache
-from typing import Literal
 
 import numpy as np
 
+from lyapcert.analyses.local.neighbourhood import Neighbourhood
 from lyapcert.analyses.system.centring import Centred
 from lyapcert.core.arrays import Floats
+from lyapcert.core.builder import affine_graph, compose
 from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph
 from lyapcert.core.problem import Problem
 from lyapcert.core.query import Query, Witness
 from lyapcert.core.rational import rationals, round_down, round_up
-from lyapcert.core.sets import Box, Directions
-from lyapcert.encoders.conditions.lyapunov import decrease, decrease_by_secants, positivity
-from lyapcert.encoders.conditions.sublevel import confined, depth, overshoots, walls
+from lyapcert.core.sets import Box, Directions, Polytope
+from lyapcert.encoders.conditions.lyapunov import (
+    Condition,
+    Name,
+    decrease,
+    decrease_by_secants,
+    distance,
+    positivity,
+)
+from lyapcert.encoders.conditions.sublevel import confined, outflows, walls
 from lyapcert.encoders.dynamics import Flow
 from lyapcert.encoders.transforms.localise import localise
 
-type Condition = Literal["positivity", "decrease"]
-type Requirement = Condition | Literal["invariance"]
+type Neighbourhoods = Mapping[tuple[Name, int | None], Neighbourhood]
+"""By the name and the mode of their conditions."""
 
 _SMALL_STEP = 0.2
+"""The secant form pays where x' - x is under this share of x - x*."""
 
 
 class NeedsRegion(InputError):
@@ -37,135 +50,275 @@ class NeedsRegion(InputError):
 
 
 @dataclass(frozen=True, eq=False)
-class Obligation:
-    """One query of a condition.
+class Claim:
+    """A theorem about S, the states of `box` at which the V of `loop` is at most `level`.
 
-    A point p of the query stands for the state `origin + scale * p`, where the violation is `scale`
-    times the objective. For a box, origin is 0 and scale is 1.
+    No trajectory leaves S, S meets no set of `avoid` and holds `initial`, and on S:
+
+    - V >= eps1 |x - x*|_1^degree, unless `eps1` is None;
+    - V(x') <= max(floor, (1 - eps2) V(x)) in discrete time;
+    - dV <= -eps2 V wherever V >= floor, in continuous time.
+
+    So every trajectory ends under `floor`, whether a disturbance or rounding keeps it from x*.
+
+    Attributes:
+        box: None stands for every state.
+        throughout: The inequalities hold on all of `box`, and not only on S.
+        radius: Without a disturbance, trajectories end within this 1-norm distance of x*.
+        neighbourhoods: The proofs next to x* of the conditions that are not piecewise linear.
     """
 
-    condition: Requirement
+    loop: Centred
+    eps1: float | None
+    eps2: float
+    box: Box | None
+    level: float = math.inf
+    throughout: bool = False
+    floor: float = 0.0
+    radius: float = 0.0
+    avoid: tuple[Polytope, ...] = ()
+    initial: Box | None = None
+    neighbourhoods: Neighbourhoods = field(default_factory=dict)
+
+    @property
+    def degree(self) -> int:
+        return self.loop.degree
+
+    def obligations(self) -> list[Obligation]:
+        """Return the queries that prove it, together with its `neighbourhoods`."""
+        loop, box, near = self.loop, self.box, self.neighbourhoods
+        inequalities = [] if self.eps1 is None else positivity_conditions(loop, box, self.eps1)
+        inequalities += decrease_conditions(loop, box, self.eps2, loop.disturbed * self.floor)
+        level = math.inf if self.throughout else self.level
+        found = [o for c in inequalities for o in cover(loop, c, level, near)]
+        if box is not None and 0 < self.level < math.inf:
+            exits = exit_conditions(loop, box, self.avoid)
+            found += [o for c in exits for o in cover(loop, c, self.level)]
+        if self.initial is not None:
+            found += cover(loop, initial_condition(loop, self.initial, self.level))
+        return found
+
+
+def stated_eps(problem: Problem) -> dict[Name, float | None]:
+    """Return the eps that the problem states for each condition."""
+    return {"positivity": problem.eps1, "decrease": problem.eps2}
+
+
+def positivity_conditions(loop: Centred, box: Box | None, eps1: float | None) -> list[Condition]:
+    """Return V(x) >= eps1 |x - x*|_1^degree or, if `eps1` is None, V(x) > 0 away from x*."""
+    x, degree = loop.problem.equilibrium, loop.degree
+    statement = f"Positivity, V(x) >= eps1 |x - x*|_1{'^2' if degree == 2 else ''},"
+    graph = positivity(loop.lyapunov, x, eps1 or 0.0, degree)
+    condition = Condition("positivity", statement, graph, box, degree=degree)
+    return [replace(condition, eps=eps1, scale=distance(x, degree), strict=eps1 is None)]
+
+
+def decrease_conditions(
+    loop: Centred, box: Box | None, eps2: float | None, floor: float = 0.0
+) -> list[Condition]:
+    """Return, for each mode, dV(x) <= -eps2 V(x) or, if `eps2` is None, dV(x) < 0 away from x*.
+
+    With a `floor` they concern only the steps that end above it, which leaves x* out.
+    """
+    problem, lyapunov, conditions = loop.problem, loop.lyapunov, []
+    for flow in loop.flows:
+        graph, secant = decrease(lyapunov, flow, problem.discrete, eps2 or 0.0), None
+        if problem.discrete and _takes_small_steps(problem, flow, box):
+            secant = decrease_by_secants(lyapunov, flow, eps2 or 0.0)
+        if floor:
+            height = landing(loop, flow)
+            graph, secant = (g and confined(g, height, above=floor) for g in (graph, secant))
+        conditions.append(
+            Condition(
+                "decrease",
+                f"The decrease condition of mode {flow.mode}, dV(x) <= -eps2 V(x),",
+                graph,
+                box,
+                flow.uncertainty,
+                flow.mode,
+                degree=0 if floor else loop.degree,
+                eps=eps2,
+                scale=lyapunov,
+                strict=eps2 is None,
+                secant=secant,
+            )
+        )
+    return conditions
+
+
+def landing(loop: Centred, flow: Flow) -> Graph:
+    """Return the V that a floor is compared with: at x' in discrete time, and else at x."""
+    if loop.problem.discrete:
+        return compose(flow.field, loop.lyapunov)
+    return compose(affine_graph(np.eye(loop.problem.states, flow.field.inputs)), loop.lyapunov)
+
+
+def _takes_small_steps(problem: Problem, flow: Flow, box: Box | None) -> bool:
+    """Whether x' is close to x, in a problem that is large enough for that to matter."""
+    if problem.states < 3:
+        return False
+    unit = np.ones(problem.states) if box is None else 0.5 * (box.upper - box.lower)
+    offsets = np.random.default_rng(0).uniform(-unit, unit, (16, problem.states))
+    states = problem.equilibrium + offsets
+    with np.errstate(all="ignore"):
+        steps = flow.at(flow.uncertainty.centre).field(states) - states
+        return bool(np.abs(steps / unit).sum() < _SMALL_STEP * np.abs(offsets / unit).sum())
+
+
+def exit_conditions(loop: Centred, box: Box, avoid: Iterable[Polytope] = ()) -> list[Condition]:
+    """Return the conditions under which a state does not leave `box`, and is in no set of `avoid`.
+
+    In discrete time x' must lie in the box. In continuous time the velocity on each wall must point
+    inwards (Nagumo). It may run along the wall only if it is Lipschitz: one piecewise linear mode.
+    """
+    discrete, conditions = loop.problem.discrete, []
+    flows = loop.flows + tuple(flow.stored for flow in loop.originals if flow.residual)
+    if loop.widening:
+        guards = {flow.mode: flow.guard for flow in loop.flows}
+        flows += tuple(replace(f, guard=guards[f.mode]) for f in flows[len(loop.flows) :])
+    for flow in flows:
+        lipschitz = not flow.field.smooth and not len(flow.guard.outputs) and len(loop.flows) == 1
+        for wall, (graph, face) in enumerate(
+            zip(outflows(flow, box, discrete), walls(box), strict=True)
+        ):
+            name = loop.problem.state_names[wall // 2]
+            limit = f"<= {box.upper[wall // 2]}" if wall % 2 == 0 else f">= {box.lower[wall // 2]}"
+            statement = f"Invariance, that mode {flow.mode} keeps {name} {limit},"
+            domain = box if discrete else face
+            condition = Condition("invariance", statement, graph, domain, flow.uncertainty)
+            strict = not (discrete or lipschitz)
+            conditions.append(replace(condition, mode=flow.mode, wall=wall, strict=strict))
+    for index, hazard in enumerate(avoid):
+        # A state that meets all the other rows must break the first.
+        signs = np.append(-1.0, np.ones(len(hazard.q) - 1))
+        graph = affine_graph(signs[:, None] * hazard.P, -signs * hazard.q)
+        statement = f"Keeping clear of avoid[{index}]"
+        conditions.append(Condition("avoid", statement, graph, box, wall=index, strict=True))
+    return conditions
+
+
+def initial_condition(loop: Centred, initial: Box, level: float) -> Condition:
+    """Return the condition that V is at most `level` on `initial`."""
+    graph = compose(loop.lyapunov, affine_graph(np.ones((1, 1)), -level))
+    return Condition("initial", "Covering `initial`", graph, initial)
+
+
+@dataclass(frozen=True, eq=False)
+class Obligation:
+    """One query of the condition with this name, mode and wall.
+
+    A direction d of the query stands for the state `origin + scale * d`, where the violation is
+    `scale` times the objective. A point of a box stands for itself.
+    """
+
+    condition: Name
     mode: int | None
+    wall: int | None
     query: Query
-    origin: Floats
+    origin: Floats | None = None
     scale: float = 1.0
 
     def locate(self, witness: Witness) -> Witness:
         """Return the state and the violation that a witness of the query stands for."""
-        scale = Fraction(self.scale)
-        if isinstance(self.query.domain, Directions):
-            scale /= max(abs(witness.x))
+        if self.origin is None:
+            return witness
+        scale = Fraction(self.scale) / max(abs(witness.x))
         return Witness(rationals(self.origin) + scale * witness.x, scale * witness.value)
 
 
-def obligations(centred: Centred, eps1: float | None, eps2: float | None) -> list[Obligation]:
-    """Return the obligations of both conditions. An eps of None asks for a strict inequality."""
-    return positivity_obligations(centred, eps1) + decrease_obligations(centred, eps2)
+def obligations(loop: Centred, eps1: float | None, eps2: float | None) -> list[Obligation]:
+    """Return the obligations of both conditions on the region of a piecewise linear loop."""
+    return positivity_obligations(loop, eps1) + decrease_obligations(loop, eps2)
 
 
-def positivity_obligations(centred: Centred, eps1: float | None) -> list[Obligation]:
-    """Return the obligations of V(x) >= eps1 |x - x*|_1, or of V(x) > 0 away from x*."""
-    graph = positivity(centred.lyapunov, centred.problem.equilibrium, eps1 or 0.0)
-    return _cover(centred.problem, graph, "positivity", None, eps1 is None)
+def positivity_obligations(loop: Centred, eps1: float | None) -> list[Obligation]:
+    """Return the first part of `obligations`."""
+    conditions = positivity_conditions(loop, loop.problem.region, eps1)
+    return [found for condition in conditions for found in cover(loop, condition)]
 
 
-def decrease_obligations(centred: Centred, eps2: float | None) -> list[Obligation]:
-    """Return the obligations of dV(x) <= -eps2 V(x), or of dV(x) < 0 away from x*."""
-    problem, found = centred.problem, []
-    for flow in centred.flows:
-        graph = decrease(centred.lyapunov, flow, problem.discrete, eps2 or 0.0)
-        secant = None
-        if problem.discrete and _takes_small_steps(problem, flow):
-            secant = decrease_by_secants(centred.lyapunov, flow, eps2 or 0.0)
-        found += _cover(problem, graph, "decrease", flow.mode, eps2 is None, secant)
-    return found
+def decrease_obligations(loop: Centred, eps2: float | None) -> list[Obligation]:
+    """Return the second part of `obligations`."""
+    conditions = decrease_conditions(loop, loop.problem.region, eps2)
+    return [found for condition in conditions for found in cover(loop, condition)]
 
 
-def invariance_obligations(
-    lyapunov: Graph, jumps: Sequence[Flow], box: Box, level: float
-) -> list[Obligation]:
-    """Return the obligations that V > level on the walls, and that none of `jumps` leaves `box`.
-
-    The latter concern only the states with V <= level. Continuous flows make no jumps.
-    """
-    origin, gap = np.zeros(lyapunov.inputs), depth(lyapunov, level)
-    queries: list[tuple[int | None, Query]] = [(None, Query(gap, w, True)) for w in walls(box)]
-    for flow in jumps:
-        graphs = (confined(graph, lyapunov, level) for graph in overshoots(flow, box))
-        queries += [(flow.mode, Query(graph, box)) for graph in graphs]
-    return [Obligation("invariance", mode, query, origin) for mode, query in queries]
+def needs_neighbourhood(loop: Centred, condition: Condition) -> bool:
+    """Whether `condition` vanishes at x*, and is not positively homogeneous next to it."""
+    return condition.degree > 0 and loop.stored and not (condition.mode is None and loop.conic)
 
 
-def below(
-    found: list[Obligation], lyapunov: Graph, level: float, above: float = 0.0
-) -> list[Obligation]:
-    """Confine obligations to the states with V <= level. Cones stay whole, since V(x*) = 0.
-
-    Level 0 stands for the states next to x*, so only the cones remain. The states under the level
-    `above`, if it is set, are left out.
-    """
-    if level == 0:
-        return [o for o in found if isinstance(o.query.domain, Directions)]
-    if level == math.inf:
-        return found
-    shorten = cache(lambda graph: graph and confined(graph, lyapunov, level, above))
-
-    def lower(query: Query) -> Query:
-        if isinstance(query.domain, Directions):
-            return query
-        return replace(query, graph=shorten(query.graph), secant=shorten(query.secant))
-
-    return [replace(obligation, query=lower(obligation.query)) for obligation in found]
-
-
-def _takes_small_steps(problem: Problem, flow: Flow) -> bool:
-    """Whether x' is close to x, in a problem that is large enough for that to matter."""
-    if problem.states < 3:
-        return False
-    rng, region = np.random.default_rng(0), problem.region
-    unit = np.ones(problem.states) if region is None else 0.5 * (region.upper - region.lower)
-    offsets = rng.uniform(-unit, unit, (16, problem.states))
-    with np.errstate(all="ignore"):
-        steps = flow.field(problem.equilibrium + offsets) - problem.equilibrium - offsets
-        return bool(np.abs(steps / unit).sum() < _SMALL_STEP * np.abs(offsets / unit).sum())
-
-
-def _cover(
-    problem: Problem,
-    graph: Graph,
+def cover(
+    loop: Centred,
     condition: Condition,
-    mode: int | None,
-    strict: bool,
-    secant: Graph | None = None,
+    level: float = math.inf,
+    neighbourhoods: Neighbourhoods | None = None,
+    above: float = 0.0,
 ) -> list[Obligation]:
-    x, region = problem.equilibrium, problem.region
+    """Return the obligations of `condition` at the states with `above` <= V <= `level`.
+
+    A cone is not confined, since V(x*) = 0, and it belongs to the lowest level. The box of a
+    neighbourhood is left out.
+    """
+    cones, region = [], condition.domain
+    if not condition.degree:
+        boxes = [required_region(loop.problem, region)]
+    elif needs_neighbourhood(loop, condition):
+        whole = required_region(loop.problem, region)
+        found = (neighbourhoods or {}).get((condition.name, condition.mode))
+        boxes = _around(whole, found.box) if found and found.box else [whole]
+    else:
+        cones, boxes = _cone_and_boxes(loop.problem, condition)
+    cones, graph, secant = [] if above else cones, condition.graph, condition.secant
+    if boxes and (above or level < math.inf):
+        graph = confined(graph, loop.lyapunov, level, above)
+        secant = secant and confined(secant, loop.lyapunov, level, above)
+    queries = (
+        Query(graph, b.times(condition.uncertainty), condition.strict, secant) for b in boxes
+    )
+    return cones + [Obligation(condition.name, condition.mode, condition.wall, q) for q in queries]
+
+
+def required_region(problem: Problem, region: Box | None) -> Box:
+    """Return `region`, without which a smooth or uncertain problem has no claim."""
+    if region is None:
+        raise NeedsRegion(
+            f"{problem.name}: a global claim needs a piecewise linear problem without a "
+            "disturbance. Add a `region`, such as `region: {lower: -1, upper: 1}`."
+        )
+    return region
+
+
+def _cone_and_boxes(problem: Problem, condition: Condition) -> tuple[list[Obligation], list[Box]]:
+    """Return the cone of a piecewise linear condition, if it has one, and the boxes beyond it."""
+    x, region, secant = problem.equilibrium, condition.domain, condition.secant
     shape = np.ones(len(x)) if region is None else np.maximum(x - region.lower, region.upper - x)
     shape = np.maximum(shape / shape.max(), np.finfo(float).tiny)
-    local = localise(graph, x, shape)
+    local = localise(condition.graph, x, shape)
     boxes, scale = [], 1.0
     if region is not None:
+        # A witness is placed a power of two from x*, well within both the cone and the region.
         clearance = min((x - region.lower).min(), (region.upper - x).min())
         reach = 0.75 * min(local.radius * shape.min(), clearance)
         scale = math.ldexp(0.5, math.frexp(reach)[1])
         if local.radius < math.inf:
-            boxes = _around(region, _hole(problem, local.radius, shape))
+            boxes = _around(region, _box_within(problem, local.radius, shape))
     elif local.radius < math.inf:
-        subject = "V" if mode is None else f"mode {mode}"
+        subject = "V" if condition.mode is None else f"mode {condition.mode}"
         raise NeedsRegion(
             f"{problem.name}: a global claim needs a problem that is positively homogeneous about "
             f"the equilibrium, but {subject} has a kink or a boundary that misses it, as a bias "
             "or a limit causes. Add a `region`, such as `region: {lower: -1, upper: 1}`."
         )
-    found = []
-    if local.cone is not None:
-        cone = Query(local.cone, Directions(len(x)), strict, secant and localise(secant, x).cone)
-        found.append(Obligation(condition, mode, cone, x, scale))
-    origin = np.zeros(len(x))
-    queries = (Query(graph, box, strict, secant) for box in boxes)
-    return found + [Obligation(condition, mode, query, origin) for query in queries]
+    if local.cone is None:
+        return [], boxes
+    cone = Query(
+        local.cone, Directions(len(x)), condition.strict, secant and localise(secant, x).cone
+    )
+    return [Obligation(condition.name, condition.mode, None, cone, x, scale)], boxes
 
 
-def _hole(problem: Problem, radius: float, shape: Floats) -> Box:
+def _box_within(problem: Problem, radius: float, shape: Floats) -> Box:
     """Return a box with x* in its interior that lies within `radius * shape` of it."""
     x, reach = problem.equilibrium, Fraction(radius) * rationals(shape)
     lower = np.array([round_up(value) for value in rationals(x) - reach])

@@ -24,16 +24,24 @@ _PARTS = ("tasks", "basis", "shares", "log", "ends")
 class Checkpoint:
     """An engine that is the search, starting from the file at `path` if there is one.
 
-    Attributes:
-        saved: Whether a stopped search has been written to the file.
+    Args:
+        path: With None nothing is read or saved.
+        record: Whether to keep the proofs.
     """
 
-    def __init__(self, path: PathLike, record: bool = False) -> None:
-        self._path, self._record = path, record
-        self._arrays = read_checkpoint(path)
-        self.saved = False
+    def __init__(self, path: PathLike | None, record: bool = False) -> None:
+        self._path, self._record, self._saved = path, record, False
+        self._arrays = {} if path is None else read_checkpoint(path)
+
+    def advice(self, budget: Budget) -> str | None:
+        """Say where the work is, if `budget` stopped a search that has been saved."""
+        if self._saved and budget.expired:
+            return f"The work is saved in {self._path}. Run the same command to go on."
+        return None
 
     def __call__(self, queries: Sequence[Query], budget: Budget) -> Decision:
+        if self._path is None:
+            return search.decide(queries, budget, self._record)
         key = digest(queries) + ("-recorded" if self._record else "")
         names = [f"{key}.{index}" for index in range(len(queries))]
         known = all(f"{name}.{part}" in self._arrays for name in names for part in _PARTS)
@@ -47,7 +55,7 @@ class Checkpoint:
             self._arrays |= _packed(name, remainder)
         if budget.expired:
             write_checkpoint(self._path, self._arrays)
-            self.saved = True
+            self._saved = True
         return decision
 
 

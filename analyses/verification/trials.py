@@ -1,154 +1,327 @@
-"""Deciding one condition at one eps, or searching for an eps that holds."""
+"""Proving a claim: deciding its conditions, and finding the eps and the floor that it needs.
+
+Each unknown number is guessed from samples and then tried. A failed trial gives a counterexample,
+which corrects the guess.
+"""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from fractions import Fraction
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
 from lyapcert.analyses.system.centring import Centred
-from lyapcert.analyses.verification.constants import Range, Trial, find_eps
+from lyapcert.analyses.verification.counterexamples import Attack, Failure
 from lyapcert.analyses.verification.obligations import (
-    Condition,
+    Claim,
+    Neighbourhoods,
     Obligation,
-    Requirement,
-    below,
-    decrease_obligations,
-    positivity_obligations,
+    cover,
+    decrease_conditions,
+    landing,
+    needs_neighbourhood,
+    positivity_conditions,
+    required_region,
 )
-from lyapcert.core.arrays import Floats, Rationals
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
-from lyapcert.core.query import Decision, Query
-from lyapcert.core.rational import evaluate_exactly, rationals
-from lyapcert.core.sets import Directions
-from lyapcert.encoders.conditions.lyapunov import decrease
+from lyapcert.core.query import Decision, Query, Witness
+from lyapcert.core.rational import rationals, round_down
+from lyapcert.core.result import Bracket, Verdict
+from lyapcert.core.rounding import shortened
+from lyapcert.core.sets import Box, Directions
+from lyapcert.encoders.conditions.lyapunov import Condition, Name
 from lyapcert.engines import search
 
 type Engine = Callable[[Sequence[Query], Budget], Decision]
-type Observer = Callable[[Condition, float | None, Decision], None]
+type Observer = Callable[[Name, float | None, Decision], None]
+type Family = Callable[[float | None], list[Condition]]
+"""The conditions at an eps. None stands for the strict inequality, which some eps then meets."""
+
+RATE_TOLERANCE = 1e-3
+FLOOR_TOLERANCE = 0.01
+"""A floor is put this share above the highest V that is seen to need it, and under the level."""
 
 _SAMPLES = 2048
+_HALVINGS = 4
+"""Refutations after which it is time to ask whether any positive eps works."""
+_SMOOTH_SHARE = 0.25
+"""Bounds on smooth units need a margin, so less of the estimated eps is claimed."""
+_LOWEST_FLOOR = 1e-12
+"""As a share of the level."""
 
 
 @dataclass(frozen=True, eq=False)
-class Counterexample:
-    """A state at which a condition fails in exact arithmetic.
+class Trial:
+    """What became of some conditions.
 
     Attributes:
-        x: The nearest float64 to `x_exact`.
-        mode: The mode under which V does not decrease enough; None for positivity.
-        violation: eps1 |x - x*|_1 - V(x), or dV(x) + eps2 V(x); an omitted eps counts as 0.
+        condition: The one that failed or was left open, and else the first.
+        nearby: It fails, or is open, arbitrarily close to x*.
+        proofs: If the engine kept them, each obligation with its proof.
+        rate: If the largest eps was sought, one that is proved and one that fails.
+        claim: What `Trials.establish` proved.
     """
 
-    x: Floats
-    x_exact: Rationals
     condition: Condition
-    mode: int | None
-    violation: float
-
-    def __str__(self) -> str:
-        return (
-            f"{subject(self.condition, self.mode)} fails at x = {self.x.tolist()}, "
-            f"by {self.violation:.3g}."
-        )
-
-
-@dataclass(frozen=True, eq=False)
-class Evidence:
-    """The obligations of one trial, and what became of them."""
-
-    obligations: list[Obligation]
     decision: Decision
-    counterexample: Counterexample | None
+    failure: Failure | None = None
+    nearby: bool = False
+    neighbourhoods: Neighbourhoods = field(default_factory=dict)
+    proofs: tuple[tuple[Obligation, Any], ...] = ()
+    rate: Bracket | None = None
+    claim: Claim | None = None
+
+    @property
+    def proved(self) -> bool:
+        return self.decision.verdict == Verdict.PROVED
+
+    @property
+    def eps(self) -> float | None:
+        return self.condition.eps
 
 
+def _refuted(failure: Failure, nearby: bool = False) -> Trial:
+    return Trial(failure.condition, Decision(Verdict.REFUTED), failure, nearby)
+
+
+@dataclass(eq=False)
 class Trials:
-    """Decides one condition at a time, and counts the nodes.
+    """Decides conditions at the states of `box` with V <= `level`, and counts the nodes.
 
-    Only the states with V <= `level` count.
+    Attributes:
+        inner: A claim at a lower level, whose states are left out.
+        observe: It is told of each decision of the `engine`, with its condition and its eps.
     """
 
-    def __init__(
+    loop: Centred
+    box: Box | None
+    budget: Budget
+    level: float = math.inf
+    inner: Claim | None = None
+    engine: Engine = search.decide
+    observe: Observer = lambda *_: None
+    nodes: int = 0
+
+    def __post_init__(self) -> None:
+        self.positivity: Family = partial(positivity_conditions, self.loop, self.box)
+        self._worst = cache(lambda family, eps: self.attack.worst(family(eps)))
+        self.above = self.inner.level if self.inner else 0.0
+        self._decreases: dict[float, Family] = {}
+        self._attack: Attack | None = None
+
+    def decrease(self, floor: float = 0.0) -> Family:
+        """Return the decrease conditions of the steps that end above `floor`."""
+        family = partial(decrease_conditions, self.loop, self.box, floor=floor)
+        return self._decreases.setdefault(floor, family)
+
+    @property
+    def attack(self) -> Attack:
+        if self._attack is None:
+            box = required_region(self.loop.problem, self.box)
+            self._attack = Attack(self.loop, box, self.budget, self.level, self.above)
+        return self._attack
+
+    @property
+    def _costly(self) -> bool:
+        """Whether a failed trial costs enough, or samples miss enough, for an attack to pay."""
+        return self.loop.stored or self.level < math.inf
+
+    def establish(
         self,
-        centred: Centred,
-        budget: Budget,
-        engine: Engine = search.decide,
-        observe: Observer = lambda *_: None,
-        level: float = math.inf,
-    ) -> None:
-        self.centred, self.budget, self.engine, self.nodes = centred, budget, engine, 0
-        self.observe, self.level = observe, level
+        level: float,
+        exits: Sequence[Condition] = (),
+        *,
+        positive: bool = True,
+        floor: float = 0.0,
+        ceiling: float = math.inf,
+        best_rate: bool = False,
+    ) -> Trial:
+        """Prove the `Claim` at `level`, at the stated eps or at any. Its radius is left for later.
 
-    def decide(self, condition: Condition, eps: float | None) -> tuple[list[Obligation], Decision]:
-        build = positivity_obligations if condition == "positivity" else decrease_obligations
-        obligations = below(build(self.centred, eps), self.centred.lyapunov, self.level)
-        decision = self.engine([obligation.query for obligation in obligations], self.budget)
-        self.nodes += decision.nodes
-        self.observe(condition, eps, decision)
-        return obligations, decision
-
-    def attempt(self, condition: Condition, eps: float | None) -> Trial[Evidence]:
-        obligations, decision = self.decide(condition, eps)
-        if decision.witness is None or decision.index is None:
-            return Trial(eps, decision.verdict, Evidence(obligations, decision, None))
-        obligation = obligations[decision.index]
-        witness = obligation.locate(decision.witness)
-        if condition == "positivity":
-            size = abs(witness.x - rationals(self.centred.problem.equilibrium)).sum()
+        Args:
+            exits: The conditions by which no state leaves S, unless that is known.
+            positive: Whether to claim positivity.
+            floor: With a disturbance, the least floor; see `lowest_floor` for it and `ceiling`.
+            best_rate: Also bracket the largest eps2, and claim the best that is proved.
+        """
+        problem, steps = self.loop.problem, []
+        if exits:
+            steps.append(self.decide(exits))
+        # Positivity comes first: an eps2 is a ratio to V.
+        if positive and all(step.proved for step in steps):
+            steps.append(self.settle(self.positivity, problem.eps1))
+        if steps and not steps[-1].proved:
+            return steps[-1]
+        eps1 = steps[-1].eps if positive else None
+        if self.loop.disturbed:
+            last, floor = self.lowest_floor(level, floor, ceiling)
+            if best_rate and last.proved:
+                last = self._with_rate(self.decrease(floor), last)
+        elif best_rate:
+            # An exact engine can go straight to the best eps2.
+            settled = self.loop.stored or problem.eps2 is not None
+            first = self.settle(self.decrease(), problem.eps2) if settled else None
+            last = self._with_rate(self.decrease(), first)
         else:
-            size = evaluate_exactly(self.centred.lyapunov, witness.x)[0]
-        ratio = Fraction(eps or 0) - witness.value / size
-        stated = (
-            self.centred.problem.eps1 if condition == "positivity" else self.centred.problem.eps2
-        )
-        violation = float((Fraction(stated or 0) - ratio) * size)
-        found = Counterexample(
-            witness.x.astype(float), witness.x, condition, obligation.mode, violation
-        )
-        return Trial(eps, decision.verdict, Evidence(obligations, decision, found), ratio)
+            last = self.settle(self.decrease(), problem.eps2)
+        if not last.proved or last.eps is None:
+            return last
+        steps.append(last)
+        near = {key: found for step in steps for key, found in step.neighbourhoods.items()}
+        claim = Claim(self.loop, eps1, last.eps, self.box, level, self.level == math.inf, floor)
+        proofs = tuple(pair for step in steps for pair in step.proofs)
+        return replace(last, claim=replace(claim, neighbourhoods=near), proofs=proofs)
 
-    def search(self, condition: Condition, tolerance: float = math.inf) -> Range[Evidence]:
-        estimate = _sampled_eps(self.centred, condition, self.level)
+    def decide(self, conditions: Sequence[Condition], nearby: bool = False) -> Trial:
+        """Decide `conditions` as they are. With `nearby`, only the states next to x* count."""
+        loop, owners, asked = self.loop, [], []
+        near = dict(self.inner.neighbourhoods if self.inner else {})
+        for condition in conditions:
+            if self.inner is None and needs_neighbourhood(loop, condition):
+                box = required_region(loop.problem, self.box)
+                found = loop.near.prove(condition, box, self.budget, self.level)
+                self.nodes += found.nodes
+                if found.witness is not None:
+                    return _refuted(Failure(loop, condition, found.witness), nearby=True)
+                if found.verdict != Verdict.PROVED:
+                    decision = Decision(Verdict.UNKNOWN, reason=found.reason)
+                    return Trial(condition, decision, nearby=True)
+                near[condition.name, condition.mode] = found
+            parts = cover(loop, condition, self.level, near, self.above)
+            asked += [part for part in parts if not nearby or part.origin is not None]
+            owners += [condition] * (len(asked) - len(owners))
+        decision = self.engine([obligation.query for obligation in asked], self.budget)
+        self.nodes += decision.nodes
+        self.observe(conditions[0].name, conditions[0].eps, decision)
+        if decision.verdict == Verdict.PROVED:
+            proofs = tuple(zip(asked, decision.proofs, strict=False))
+            return Trial(conditions[0], decision, neighbourhoods=near, proofs=proofs)
+        obligation, condition = asked[decision.index or 0], owners[decision.index or 0]
+        if decision.witness is None:
+            return Trial(condition, decision)
+        failure = Failure(loop, condition, obligation.locate(decision.witness))
+        if obligation.origin is not None:
+            return _refuted(self._drawn_in(failure), nearby=True)
+        return _refuted(self.attack.worsened(failure) if self._costly else failure)
 
-        def attempt(eps: float | None) -> Trial[Evidence]:
+    def _drawn_in(self, failure: Failure) -> Failure:
+        """Move a failure of a cone towards x*, until V is under the level."""
+        x, witness = rationals(self.loop.problem.equilibrium), failure.witness
+        while self.level < math.inf and failure.height > self.level:
+            witness = Witness(x + (witness.x - x) / 16, witness.value / 16)
+            failure = replace(failure, witness=witness)
+        return failure
+
+    def suspect(self, family: Family, eps: float | None) -> Trial | None:
+        """Return a refutation that needs no search, if the attack finds one."""
+        failure = self._worst(family, eps)[1]
+        return failure and _refuted(failure)
+
+    def settle(self, family: Family, eps: float | None) -> Trial:
+        """Decide the conditions at `eps` or, if that is None, find an eps that works."""
+        return self.search(family)[0] if eps is None else self.decide(family(eps))
+
+    def search(self, family: Family, tolerance: float = math.inf) -> tuple[Trial, float]:
+        """Prove an eps within a relative `tolerance` of the largest, or show that none is positive.
+
+        An estimate from samples lies a little above the largest. Steps away from it start small and
+        grow, until they are those of a bisection. An unknown verdict ends the search.
+
+        Returns:
+            The trial that answers the question, and an eps that fails (inf if none was seen to).
+        """
+        if self._costly and (refutation := self.suspect(family, None)):
+            return refutation, 0.0
+        estimate = -self._worst(family, None)[0] if self._costly else self._sampled_eps(family)
+        step, digits = min(0.5, 0.8 * tolerance), 2 if tolerance > 1 else 6
+        if self.loop.stored and tolerance > 1:
+            step = 1 - _SMOOTH_SHARE
+        eps = _short(estimate * (1 - step), digits) if 0 < estimate < math.inf else None
+        lower, upper, failures, proved = 0.0, math.inf, 0, None
+        while True:
             if eps == 0:
                 raise InputError(
-                    f"The {condition} condition allows no eps as large as 5e-324, the least that "
-                    "float64 holds. Rescale the network or the states."
+                    f"The {family(None)[0].name} condition allows no eps as large as 5e-324, the "
+                    "least that float64 holds. Rescale the network or the states."
                 )
-            return self.attempt(condition, eps)
+            trial = self.decide(family(eps))
+            if trial.nearby and self.loop.stored and eps is not None and not (failures or proved):
+                # Whether any eps works next to x* is a quick question, with a clearer answer.
+                strict = self.decide(family(None), nearby=True)
+                if strict.failure or not (strict.proved or self._fails_outright(trial)):
+                    return strict, 0.0 if strict.failure else upper
+            if trial.failure is not None:
+                if (allowed := trial.failure.allowed) <= 0:
+                    return trial, 0.0
+                upper, failures = math.nextafter(round_down(allowed), math.inf), failures + 1
+            elif not trial.proved:
+                return proved or trial, upper
+            elif eps is not None:
+                proved, lower = trial, eps
+            if proved and (tolerance == math.inf or upper <= lower * (1 + tolerance)):
+                return proved, upper
+            if upper == math.inf:
+                eps = _short(lower * (1 + step), digits) if proved else 1.0
+            elif failures == _HALVINGS and not proved and eps is not None:
+                eps = None
+            elif self.loop.stored and not proved:
+                eps = _short(upper * _SMOOTH_SHARE, digits)
+            else:
+                eps = _short(max(upper * (1 - step), 0.5 * (lower + upper)), digits)
+            step = min(3 * step, 1.0)
 
-        return find_eps(attempt, estimate, tolerance)
+    @staticmethod
+    def _fails_outright(trial: Trial) -> bool:
+        return trial.failure is not None and trial.failure.allowed <= 0
 
-    def settle(self, condition: Condition, eps: float | None) -> Trial[Evidence]:
-        return self.search(condition).trial if eps is None else self.attempt(condition, eps)
+    def _with_rate(self, family: Family, first: Trial | None) -> Trial:
+        """Return the best trial with its `rate`, or `first` if that was not proved."""
+        best, upper = self.search(family, RATE_TOLERANCE)
+        proved = [trial for trial in (first, best) if trial and trial.proved and trial.eps]
+        rate = Bracket(max((trial.eps or 0.0 for trial in proved), default=0.0), upper)
+        if first is not None and not first.proved:
+            return replace(first, rate=rate)
+        return replace(max(proved, key=lambda trial: trial.eps or 0, default=best), rate=rate)
+
+    def lowest_floor(self, level: float, floor: float, ceiling: float) -> tuple[Trial, float]:
+        """Prove the decrease above the lowest floor, from `floor` on, that lies under `level`.
+
+        A failure raises the floor, unless its own V is above `ceiling`.
+        """
+        eps2, step = self.loop.problem.eps2, FLOOR_TOLERANCE
+        most, plain = level * (1 - FLOOR_TOLERANCE), self.decrease()(eps2)
+        needed = 0.0 if floor else self.attack.highest_landing(plain, ceiling)
+        while True:
+            raised = shortened(max(needed * (1 + step), level * _LOWEST_FLOOR), 4, up=True)
+            floor = min(max(floor, raised), most)
+            family = self.decrease(floor)
+            trial = self.suspect(family, eps2) or self.settle(family, eps2)
+            if trial.failure is None or floor == most or trial.failure.height > ceiling:
+                return trial, floor
+            flow = self.loop.flows[trial.condition.mode or 0]
+            landed = float(landing(self.loop, flow)(trial.failure.point)[0])
+            needed = max(floor, landed, self.attack.highest_landing(plain, ceiling, trial.failure))
+            step *= 1.5
+
+    def _sampled_eps(self, family: Family) -> float:
+        """Return the largest eps that some random states allow."""
+        x, rng = self.loop.problem.equilibrium, np.random.default_rng(0)
+        if self.box is None:
+            offsets = Directions(len(x)).sample(rng, _SAMPLES)
+        else:
+            offsets = self.box.sample(rng, _SAMPLES) - x
+            offsets *= rng.choice([1, 1, 1e-1, 1e-3], (_SAMPLES, 1))
+        allowed = []
+        with np.errstate(all="ignore"):
+            for condition in family(None):
+                rows = condition.graph(x + offsets)
+                size = condition.scale(x + offsets)[:, 0] if condition.scale else 1.0
+                allowed.append((-rows[:, 0] / size)[(rows[:, 1:] <= 0).all(1)])
+        return float(np.concatenate(allowed).min(initial=math.inf))
 
 
-def subject(condition: Requirement, mode: int | None) -> str:
-    """Name a condition at the start of a sentence."""
-    if condition == "positivity":
-        return "Positivity, V(x) >= eps1 |x - x*|_1,"
-    if condition == "decrease":
-        return f"The decrease condition of mode {mode}, dV(x) <= -eps2 V(x),"
-    return "Invariance"
-
-
-def _sampled_eps(centred: Centred, condition: Condition, level: float) -> float:
-    """Return the largest eps that some random states allow."""
-    problem, rng = centred.problem, np.random.default_rng(0)
-    if problem.region is None:
-        offsets = Directions(problem.states).sample(rng, _SAMPLES)
-    else:
-        offsets = problem.region.sample(rng, _SAMPLES) - problem.equilibrium
-        offsets *= rng.choice([1, 1, 1e-1, 1e-3], (_SAMPLES, 1))
-    x = problem.equilibrium + offsets
-    with np.errstate(all="ignore"):
-        value = centred.lyapunov(x)[:, 0]
-        offsets, x, value = (array[~(value > level)] for array in (offsets, x, value))
-        if condition == "positivity":
-            return float((value / np.abs(offsets).sum(1)).min(initial=math.inf))
-        changes = (decrease(centred.lyapunov, f, problem.discrete, 0.0)(x) for f in centred.flows)
-        ratios = [(-rows[:, 0] / value)[(rows[:, 1:] <= 0).all(1)] for rows in changes]
-    return float(np.concatenate(ratios).min(initial=math.inf))
+def _short(value: float, digits: int) -> float:
+    return float(f"{value:.{digits}g}")

@@ -18,9 +18,9 @@ from benchmarks.campaign.disguises import Layers, perceptron, stored_layers, sto
 from benchmarks.campaign.generation import Case, generate
 from benchmarks.campaign.truth import exact
 from lyapcert.analyses.verification.analysis import Verification, verify
+from lyapcert.analyses.verification.by_milp import verify_by_milp
 from lyapcert.analyses.verification.certification import certify
-from lyapcert.analyses.verification.second_opinion import verify_by_milp
-from lyapcert.analyses.verification.trials import Counterexample
+from lyapcert.analyses.verification.counterexamples import Counterexample
 from lyapcert.checker import OutOfTime, Rejected, check_proof
 from lyapcert.core.budget import Budget
 from lyapcert.core.problem import Problem

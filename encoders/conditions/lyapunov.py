@@ -1,15 +1,52 @@
 """The two Lyapunov conditions, as graphs whose output 0 is the violation.
 
-Each takes a `lyapunov` graph that is zero at the equilibrium: see `vanishing_at`.
+Each takes a `lyapunov` graph that is zero at the equilibrium: see `vanishing_at`. A graph that
+reads a flow has the inputs (x, w) of its field.
 """
+
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from lyapcert.core.arrays import Floats, Ints
 from lyapcert.core.builder import Builder
+from lyapcert.core.expressions import Expression
 from lyapcert.core.graph import Graph
+from lyapcert.core.sets import NO_AXES, Box
 from lyapcert.encoders.dynamics import Flow
 from lyapcert.encoders.transforms.tangent import call_with_secant, call_with_tangent
+
+type Name = Literal["positivity", "decrease", "invariance", "avoid", "initial"]
+
+
+@dataclass(frozen=True, eq=False)
+class Condition:
+    """An inequality: output 0 of `graph`, the violation, is <= 0 wherever the others are.
+
+    Attributes:
+        statement: How messages name it, at the start of a sentence.
+        domain, uncertainty: The states x, or None for all, and the values w, that `graph` reads.
+        mode, wall: The mode, and the wall of the box or the set of `avoid`, that it is about.
+        degree: The power of |x - x*| with which the violation vanishes at x*. It is 0 if there is
+            a margin at x*, or x* does not count.
+        eps, scale: The violation holds the term eps * scale(x). An eps of None counts as 0.
+        strict: A violation of zero fails too.
+        secant: `graph` as a `Query.secant`.
+    """
+
+    name: Name
+    statement: str
+    graph: Graph
+    domain: Box | None
+    uncertainty: Box = NO_AXES
+    mode: int | None = None
+    wall: int | None = None
+    degree: int = 0
+    eps: float | None = None
+    scale: Graph | None = None
+    strict: bool = False
+    secant: Graph | None = None
 
 
 def vanishing_at(network: Graph, equilibrium: Floats) -> Graph:
@@ -20,19 +57,35 @@ def vanishing_at(network: Graph, equilibrium: Floats) -> Graph:
     return builder.finish(builder.combine((1.0, value), (-1.0, offset)))
 
 
-def positivity(lyapunov: Graph, equilibrium: Floats, eps1: float) -> Graph:
-    """Return eps1 |x - x*|_1 - V(x)."""
+def distance(equilibrium: Floats, degree: int = 1) -> Graph:
+    """Return |x - x*|_1 to the power `degree`."""
+    builder = Builder(len(equilibrium))
+    terms = _distance_terms(builder, equilibrium, degree)
+    return builder.finish(builder.affine(terms, np.ones((1, len(terms)))))
+
+
+def positivity(lyapunov: Graph, equilibrium: Floats, eps1: float, degree: int = 1) -> Graph:
+    """Return eps1 |x - x*|_1^degree - V(x)."""
     builder = Builder(lyapunov.inputs)
     value = builder.call(lyapunov, builder.input)
-    distances = builder.combine((1.0, builder.input), bias=-equilibrium, left=-1.0)
-    weight = np.append(np.full(len(distances), eps1), -1.0)[None]
-    return builder.finish(builder.affine(np.concatenate([distances, value]), weight))
+    terms = _distance_terms(builder, equilibrium, degree)
+    weight = np.append(np.full(len(terms), eps1), -1.0)[None]
+    return builder.finish(builder.affine(np.concatenate([terms, value]), weight))
+
+
+def _distance_terms(builder: Builder, equilibrium: Floats, degree: int) -> Ints:
+    """Add signals whose sum is |x - x*|_1^degree."""
+    sizes = builder.combine((1.0, builder.input), bias=-equilibrium, left=-1.0)
+    if degree == 1:
+        return sizes
+    norm = Expression.of(builder, builder.affine(sizes, np.ones((1, len(sizes)))))
+    return (norm**degree).signals
 
 
 def decrease(lyapunov: Graph, flow: Flow, discrete: bool, eps2: float) -> Graph:
     """Return dV(x) + eps2 V(x) under `flow`, followed by the rows of its guard."""
-    builder = Builder(lyapunov.inputs)
-    guard = builder.call(flow.guard, builder.input)
+    builder = Builder(flow.field.inputs)
+    guard = builder.call(flow.guard, builder.input[: lyapunov.inputs])
     value, change = add_change(builder, lyapunov, flow, discrete)
     # V is read twice in discrete time because eps2 - 1 would round.
     violation = builder.combine(*change, (eps2, value))
@@ -44,9 +97,9 @@ def decrease_by_secants(lyapunov: Graph, flow: Flow, eps2: float) -> Graph:
 
     With a small time step V(x') and V(x) nearly cancel, which bounds on the two apart cannot see.
     """
-    builder = Builder(lyapunov.inputs)
-    x = builder.input
-    step = builder.combine((1.0, builder.call(flow.field, x)), (-1.0, x))
+    builder = Builder(flow.field.inputs)
+    x = builder.input[: lyapunov.inputs]
+    step = builder.combine((1.0, builder.call(flow.field, builder.input)), (-1.0, x))
     value, change = call_with_secant(builder, lyapunov, x, step)
     violation = builder.combine((1.0, change), (eps2, value))
     return builder.finish(violation, builder.call(flow.guard, x))
@@ -55,10 +108,10 @@ def decrease_by_secants(lyapunov: Graph, flow: Flow, eps2: float) -> Graph:
 def add_change(
     builder: Builder, lyapunov: Graph, flow: Flow, discrete: bool
 ) -> tuple[Ints, list[tuple[float, Ints]]]:
-    """Add V at the builder's input. Return it, and the terms that `combine` sums to dV."""
-    successor = builder.call(flow.field, builder.input)
+    """Add V at the builder's state. Return it, and the terms that `combine` sums to dV."""
+    x, successor = builder.input[: lyapunov.inputs], builder.call(flow.field, builder.input)
     if discrete:
-        value = builder.call(lyapunov, builder.input)
+        value = builder.call(lyapunov, x)
         return value, [(1.0, builder.call(lyapunov, successor)), (-1.0, value)]
-    value, derivative = call_with_tangent(builder, lyapunov, builder.input, successor)
+    value, derivative = call_with_tangent(builder, lyapunov, x, successor)
     return value, [(1.0, derivative)]

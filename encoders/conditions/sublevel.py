@@ -2,29 +2,34 @@
 
 import numpy as np
 
-from lyapcert.core.arrays import Floats, Ints
+from lyapcert.core.arrays import Floats
 from lyapcert.core.builder import Builder
 from lyapcert.core.graph import Graph
 from lyapcert.core.sets import Box, Directions
 from lyapcert.encoders.dynamics import Flow
 
 
-def confined(graph: Graph, lyapunov: Graph, level: float, above: float = 0.0) -> Graph:
-    """Return the query `graph` with the constraints V(x) <= level and, if set, V(x) >= above."""
+def confined(graph: Graph, height: Graph, level: float = np.inf, above: float = 0.0) -> Graph:
+    """Return the query `graph` with the constraints height <= level and height >= above.
+
+    Each is left out at its default. `height` reads the first inputs of `graph`.
+    """
     builder = Builder(graph.inputs)
-    outputs = builder.call(graph, builder.input)
-    value = builder.call(lyapunov, builder.input)
-    rows = [builder.combine((1.0, value), bias=-level)]
+    rows = [builder.call(graph, builder.input)]
+    value = builder.call(height, builder.input[: height.inputs])
+    if level < np.inf:
+        rows.append(builder.combine((1.0, value), bias=-level))
     if above:
         rows.append(builder.combine((-1.0, value), bias=above))
-    return builder.finish(outputs, *rows)
+    return builder.finish(*rows)
 
 
-def depth(lyapunov: Graph, level: float) -> Graph:
-    """Return level - V(x)."""
-    builder = Builder(lyapunov.inputs)
-    value = builder.call(lyapunov, builder.input)
-    return builder.finish(builder.combine((-1.0, value), bias=level))
+def lowest_violation(graph: Graph, lyapunov: Graph) -> Graph:
+    """Return -V(x), constrained to where the query `graph` has a violation of at least zero."""
+    builder = Builder(graph.inputs)
+    outputs = builder.call(graph, builder.input)
+    value = builder.call(lyapunov, builder.input[: lyapunov.inputs])
+    return builder.finish(builder.combine((-1.0, np.append(value, outputs[0]))), outputs[1:])
 
 
 def walls(box: Box) -> list[Box]:
@@ -35,25 +40,17 @@ def walls(box: Box) -> list[Box]:
     ]
 
 
-def overshoots(flow: Flow, box: Box) -> list[Graph]:
-    """Return, for each of the `walls`, how far x' lies beyond it, and the rows of the guard."""
-    builder = Builder(len(box.lower))
-    excesses, guard = _excesses(builder, flow, box), builder.call(flow.guard, builder.input)
+def outflows(flow: Flow, box: Box, discrete: bool) -> list[Graph]:
+    """Return, for each of the `walls`, how far x' leads out through it, and the rows of the guard.
+
+    That is the distance of x' beyond the wall in discrete time, and else the outward velocity.
+    """
+    builder = Builder(flow.field.inputs)
+    successor = np.repeat(builder.call(flow.field, builder.input), 2)
+    limits = np.column_stack([-box.upper, box.lower]).ravel() if discrete else 0.0
+    excesses = builder.combine((np.resize([1.0, -1.0], len(successor)), successor), bias=limits)
+    guard = builder.call(flow.guard, builder.input[: flow.guard.inputs])
     return [builder.finish(excess, guard) for excess in excesses[:, None]]
-
-
-def leaving(flow: Flow, box: Box, lyapunov: Graph) -> Graph:
-    """Return -V(x), constrained to the states that `flow` takes to a wall of `box` or beyond."""
-    builder = Builder(lyapunov.inputs)
-    farthest = _excesses(builder, flow, box)
-    while len(farthest) > 1:
-        half = (len(farthest) + 1) // 2
-        first, second = farthest[:half], farthest[-half:]
-        lead = builder.combine((1.0, second), (-1.0, first), left=0.0)
-        farthest = builder.combine((1.0, first), (1.0, lead))
-    value = builder.call(lyapunov, builder.input)
-    negated = builder.combine((-1.0, np.concatenate([value, farthest])))
-    return builder.finish(negated, builder.call(flow.guard, builder.input))
 
 
 def widened(flow: Flow, equilibrium: Floats, angles: Floats) -> Flow:
@@ -63,10 +60,4 @@ def widened(flow: Flow, equilibrium: Floats, angles: Floats) -> Flow:
     distances = builder.combine((1.0, builder.input), bias=-equilibrium, left=-1.0)
     weight = np.hstack([np.eye(len(rows)), -np.outer(angles, np.ones(len(distances)))])
     guard = builder.finish(builder.affine(np.concatenate([rows, distances]), weight))
-    return Flow(flow.mode, flow.field, guard)
-
-
-def _excesses(builder: Builder, flow: Flow, box: Box) -> Ints:
-    successor = np.repeat(builder.call(flow.field, builder.input), 2)
-    limits = np.column_stack([-box.upper, box.lower]).ravel()
-    return builder.combine((np.resize([1.0, -1.0], len(limits)), successor), bias=limits)
+    return Flow(flow.mode, flow.field, guard, flow.uncertainty)

@@ -6,7 +6,7 @@ import numpy as np
 
 from lyapcert.adapters.files import PathLike
 from lyapcert.analyses.attraction.analysis import Attraction
-from lyapcert.analyses.attraction.basin import Rays
+from lyapcert.analyses.verification.sampling import Outline
 from lyapcert.core.arrays import Floats
 from lyapcert.core.graph import Graph
 from lyapcert.core.network import Network
@@ -62,7 +62,7 @@ def plot_attraction(path: PathLike, problem: Problem, network: Network, result: 
 
 def _window(problem: Problem, lyapunov: Graph, box: Box, level: float) -> Box:
     """Return the region, or a box around the set where there is none or the set is small."""
-    extent, region = Rays.cast(lyapunov, problem.equilibrium, box).extent(level), problem.region
+    extent, region = Outline.of(lyapunov, problem.equilibrium, box, level).extent, problem.region
     if region is not None:
         widths = (extent.upper - extent.lower) / (region.upper - region.lower)
         if widths[:2].max() > _SMALLEST_SHOWN:

@@ -23,11 +23,11 @@ from lyapcert.analyses.training.loss import (
 )
 from lyapcert.analyses.training.modules import Reading, Trainee
 from lyapcert.analyses.verification.analysis import Verification
-from lyapcert.analyses.verification.obligations import Condition
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError, LyapcertError
 from lyapcert.core.result import Verdict
+from lyapcert.encoders.conditions.lyapunov import Name
 from lyapcert.inputs import ProblemLike, load_problem
 from lyapcert.session import checked_seed, session, verb
 
@@ -103,7 +103,7 @@ class LyapunovLoss:
         gradient = reading.tuning.design.reduced_gradient(gradient, reading.parameters)
         return reading.differentiable(factor * evaluation.value, gradient)
 
-    def worst_violation(self, condition: Condition = "decrease") -> Tensor:
+    def worst_violation(self, condition: Name = "decrease") -> Tensor:
         """Return the largest violation of one condition, with the gradient of that optimum.
 
         It is taken over the region or, without one, over the boundary of the unit box about x*,

@@ -1,30 +1,37 @@
 """`lyapcert.attraction`."""
 
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
+from lyapcert.adapters.networks import cross_check_loop
 from lyapcert.analyses.attraction import analysis
 from lyapcert.analyses.attraction.analysis import Attraction
 from lyapcert.analyses.verification.certification import certify_attraction
+from lyapcert.analyses.verification.resuming import Checkpoint
 from lyapcert.certificates import with_certificate
 from lyapcert.core.certificate import require_rational
 from lyapcert.inputs import (
-    NetworkLike,
+    STABILITY,
+    LyapunovLike,
     PathLike,
     ProblemLike,
     check_outputs,
-    load_network,
+    load_lyapunov,
     load_problem,
 )
-from lyapcert.session import Progress, session, verb
+from lyapcert.session import Progress, keeping, session, verb
 
 
 @verb
 def attraction(
     problem: ProblemLike,
-    network: NetworkLike,
+    network: LyapunovLike,
     *,
     certificate: PathLike | None = None,
     plot: PathLike | None = None,
+    checkpoint: PathLike | None = None,
+    scheduler: Any = None,
     timeout: float | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -34,13 +41,17 @@ def attraction(
     The conditions need hold only on that set. A timeout keeps the highest level proved so far.
 
     Args:
+        network: V, as a network, as the matrix P of a quadratic, or as a formula.
         certificate: If proved, the file to write the proof to, for `check`.
         plot: A picture to write: the set, trajectories from its edge, and what limits it.
+        checkpoint: Where a stopped search saves its open nodes, and a new one takes them up.
+        scheduler: The address of a Dask scheduler, or a `distributed.Client`, to search on.
     """
-    with session(timeout, threads, progress) as budget:
-        system = load_problem(problem)
-        lyapunov = load_network(network, system.states)
-        check_outputs(certificate, plot, inputs=(system, lyapunov))
+    with session(timeout, threads, progress, scheduler) as budget:
+        system = load_problem(problem, STABILITY | {"disturbance", "ranges", "avoid", "initial"})
+        lyapunov = load_lyapunov(network, system)
+        check_outputs(certificate, plot, checkpoint, inputs=(system, lyapunov))
+        cross_check_loop(system, lyapunov)
         if certificate is not None:
             require_rational(system, lyapunov)
         if plot is not None:
@@ -48,9 +59,14 @@ def attraction(
             from lyapcert.plots.canvas import plot_format
 
             plot_format(plot)
-        result = analysis.attraction(system, lyapunov, budget)
-        make = partial(certify_attraction, system, lyapunov, result, budget)
-        result = with_certificate(result, certificate, make)
-        if plot is not None:
-            plot_attraction(plot, system, lyapunov, result)
+        search = Checkpoint(checkpoint, record=certificate is not None)
+        result = analysis.attraction(system, lyapunov, budget, engine=search)
+        result = replace(result, advice=search.advice(budget) or result.advice)
+        if (found := result.counterexample or result.obstacle) is not None:
+            cross_check_loop(system, lyapunov, at=found.x)
+        with keeping(result):
+            make = partial(certify_attraction, system, lyapunov, result, budget)
+            result = with_certificate(result, certificate, make)
+            if plot is not None:
+                plot_attraction(plot, system, lyapunov, result)
         return result

@@ -12,8 +12,7 @@ import onnx
 from lyapcert.analyses.training.cegis import Trained
 from lyapcert.analyses.training.design import Movement, movement
 from lyapcert.analyses.training.repair import repair
-from lyapcert.analyses.verification.analysis import Verification
-from lyapcert.analyses.verification.guarantees import conclude
+from lyapcert.analyses.verification.analysis import Verification, conclude
 from lyapcert.certificates import with_certificate_of_models
 from lyapcert.core.budget import Budget
 from lyapcert.core.network import Network

@@ -13,8 +13,7 @@ from lyapcert.analyses.instability.orbits import Evidence
 from lyapcert.analyses.training import strategy
 from lyapcert.analyses.training.design import Movement, movement
 from lyapcert.analyses.training.strategy import Outcome
-from lyapcert.analyses.verification.analysis import Verification
-from lyapcert.analyses.verification.guarantees import conclude
+from lyapcert.analyses.verification.analysis import Verification, conclude
 from lyapcert.certificates import with_certificate_of_models
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget

@@ -1,35 +1,37 @@
 """`lyapcert.verify`."""
 
+import math
 from dataclasses import replace
 from functools import partial
+from numbers import Real
 from typing import Any
 
+from lyapcert.adapters.networks import cross_check_loop
 from lyapcert.analyses.verification import analysis
 from lyapcert.analyses.verification.analysis import Verification
 from lyapcert.analyses.verification.certification import certify
-from lyapcert.analyses.verification.guarantees import conclude
 from lyapcert.analyses.verification.resuming import Checkpoint
-from lyapcert.analyses.verification.trials import Engine
 from lyapcert.certificates import with_certificate
 from lyapcert.core.certificate import require_rational
 from lyapcert.core.errors import InputError
-from lyapcert.engines import search
 from lyapcert.inputs import (
-    NetworkLike,
+    STABILITY,
+    LyapunovLike,
     PathLike,
     ProblemLike,
     check_outputs,
-    load_network,
+    load_lyapunov,
     load_problem,
 )
-from lyapcert.session import Progress, session, verb
+from lyapcert.session import Progress, keeping, session, verb
 
 
 @verb
 def verify(
     problem: ProblemLike,
-    network: NetworkLike,
+    network: LyapunovLike,
     *,
+    level: float | None = None,
     best_rate: bool = False,
     engine: str = "search",
     solver: str = "highs",
@@ -45,8 +47,10 @@ def verify(
     """Prove that `network` is a Lyapunov function of `problem`, or find a state where it is not.
 
     Args:
+        network: V, as a network, as the matrix P of a quadratic, or as a formula.
+        level: Ask only about the states with V <= level, and that no trajectory leaves them.
         best_rate: Also bracket the largest eps2 that holds, to 0.1%.
-        engine: "search", or "milp" for a solver's second opinion, which the search confirms.
+        engine: "search", or "milp" to have a solver answer first, and the search confirm.
         solver, bounds: For "milp": "highs" or "gurobi", and the method for big-M constants.
         certificate: If proved, the file to write the proof to, for `check`.
         plot: A picture to write: V's level sets and pieces, trajectories and any counterexample.
@@ -59,11 +63,13 @@ def verify(
         raise InputError("solver and bounds belong to the MILP engine. Add --engine milp.")
     if engine == "milp" and checkpoint is not None:
         raise InputError("Only the search can resume from a checkpoint. Drop --engine milp.")
+    question: dict[str, Any] = {"level": checked_level(level), "best_rate": best_rate}
     with session(timeout, threads, progress, scheduler) as budget:
-        system = load_problem(problem)
-        lyapunov = load_network(network, system.states)
+        system = load_problem(problem, STABILITY | {"disturbance", "ranges"})
+        lyapunov = load_lyapunov(network, system)
         check_outputs(certificate, plot, checkpoint, inputs=(system, lyapunov))
-        if record := certificate is not None:
+        cross_check_loop(system, lyapunov)
+        if certificate is not None:
             require_rational(system, lyapunov)
         if plot is not None:
             from lyapcert.plots.canvas import plot_format
@@ -71,23 +77,30 @@ def verify(
 
             plot_format(plot)
         if engine == "search":
-            decide: Engine = partial(search.decide, record=record)
-            if checkpoint is not None:
-                decide = Checkpoint(checkpoint, record)
-            result = analysis.verify(system, lyapunov, budget, best_rate=best_rate, engine=decide)
-            if isinstance(decide, Checkpoint) and decide.saved:
-                advice = f"The work is saved in {checkpoint}. Run the same command to go on."
-                result = replace(result, advice=advice)
+            search = Checkpoint(checkpoint, record=certificate is not None)
+            result = analysis.verify(system, lyapunov, budget, engine=search, **question)
+            result = replace(result, advice=search.advice(budget) or result.advice)
         else:
-            from lyapcert.analyses.verification.second_opinion import verify_by_milp
+            from lyapcert.analyses.verification.by_milp import verify_by_milp
 
-            result = verify_by_milp(
-                system, lyapunov, budget, solver=solver, bounds=bounds, best_rate=best_rate
-            )
-        result = conclude(result, budget)
-        make = partial(certify, system, lyapunov, result, budget)
-        result = with_certificate(result, certificate, make)
-        if plot is not None:
-            found = result.counterexample
-            plot_verification(plot, system, lyapunov, None if found is None else found.x)
+            question |= {"solver": solver, "bounds": bounds}
+            result = verify_by_milp(system, lyapunov, budget, **question)
+        result = analysis.conclude(result, budget)
+        state = result.counterexample and result.counterexample.x
+        if state is not None:
+            cross_check_loop(system, lyapunov, at=state)
+        with keeping(result):
+            make = partial(certify, system, lyapunov, result, budget)
+            result = with_certificate(result, certificate, make)
+            if plot is not None:
+                plot_verification(plot, system, lyapunov, state)
         return result
+
+
+def checked_level(level: float | None) -> float | None:
+    """Return the argument `level`, if it is omitted or a positive number."""
+    if level is None:
+        return None
+    if isinstance(level, bool) or not isinstance(level, Real) or not 0 < float(level) < math.inf:
+        raise InputError(f"level must be a positive, finite number, not {level!r}.")
+    return float(level)

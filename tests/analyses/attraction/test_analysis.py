@@ -1,12 +1,14 @@
 import json
 import math
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import lyapcert
 from lyapcert.adapters.onnx import read_network
+from lyapcert.analyses.attraction import levels
 from lyapcert.analyses.attraction.analysis import attraction
 from lyapcert.core.budget import Budget
 from lyapcert.engines import search
@@ -40,7 +42,8 @@ def test_no_run_from_the_set_leaves_it_or_fails_to_converge(seed):
     loop = random_loop(seed, 2 + (seed % 5 == 0), time, dtype=dtype, modes=1 + seed // 6)
     problem = loop.problem if seed % 3 else loop.problem.replace(eps1=None, eps2=None)
     result = lyapcert.attraction(problem, loop.model, threads=1)
-    assert result.verdict == "proved" and result.upper <= 1.01 * result.level
+    assert result.verdict == "proved"
+    assert result.share == 1 if result.upper is None else result.upper <= 1.01 * result.level
     x = problem.region.sample(np.random.default_rng(seed), 20_000)
     x = x[result.box.contains(x) & (loop.value(x) <= result.level)]
     assert len(x) / 20_000 == pytest.approx(result.share, abs=0.02)
@@ -53,11 +56,20 @@ def test_no_run_from_the_set_leaves_it_or_fails_to_converge(seed):
     assert result.radius < 1e-2
 
 
-def test_the_set_stops_at_the_nearest_wall():
+def test_the_set_is_the_whole_region_if_nothing_leaves():
     result = solve(L1, modes=HALF, width=2.0)
-    assert_brackets(result, 2)
-    assert (result.obstacle.condition, result.obstacle.mode) == ("invariance", None)
-    assert result.share == pytest.approx(0.5, abs=0.02) and "sampling" in result.summary
+    assert 4 <= result.level < 4.2 and result.upper is None
+    assert result.share == 1 and "sampling" in result.summary
+
+
+def test_the_set_touches_the_walls_up_to_where_the_flow_turns_outwards():
+    """On the wall x2 = 2 the velocity is 4 x1 - 2, so (0.5, 2) is the lowest way out."""
+    result = solve(
+        norm_model(np.diag([8, 1])), "continuous", 2.0, modes=[{"A": [[-1, 0], [4, -1]]}]
+    )
+    assert_brackets(result, 6)
+    assert result.obstacle.condition == "invariance" and abs(result.obstacle.x[1]) == 2
+    assert result.extent["x2"].upper == 2
 
 
 def test_the_share_of_a_tiny_set_is_measured_too():
@@ -136,23 +148,23 @@ def test_without_a_region_the_box_grows_to_the_set():
 def test_the_claim_holds_at_the_level_and_fails_at_the_upper_one():
     loop = random_loop(0)
     result = lyapcert.attraction(loop.problem, loop.model)
-    higher = type(result)(**vars(result) | {"level": result.upper})
-    verdicts = [
-        search.decide([o.query for o in r.claim], Budget()).verdict for r in (result, higher)
-    ]
+    claims = result.claim, replace(result.claim, level=1.001 * result.upper)
+    verdicts = [search.decide([o.query for o in c.obligations()], Budget()).verdict for c in claims]
     assert verdicts == ["proved", "refuted"]
 
 
-def test_an_interrupt_keeps_the_level_proved_so_far():
+@pytest.mark.parametrize("patience", [0.0, 15.0])
+def test_an_interrupt_keeps_a_level(patience, monkeypatch):
+    """With no patience the proof goes shell by shell. Otherwise a low level is salvaged."""
+    monkeypatch.setattr(levels, "_DIRECT_SECONDS", patience)
     interrupt = threading.Event()
 
     def progress(line):
-        if line.startswith("level") and not line.startswith("level 0 "):
+        if line.startswith("level") and (patience or float(line.split()[1]) > 0.5):
             interrupt.set()
 
-    problem = lyapcert.Problem(time="discrete", modes=HALF, region={"lower": -1, "upper": 1})
-    problem = load_problem(problem)
-    result = attraction(problem, read_network(L1), Budget(progress=progress, interrupt=interrupt))
-    assert result.verdict == "proved" and 0 < result.level < 0.9 and result.eps2 > 0
-    assert "interrupted" in result.summary
-    assert attraction(problem, read_network(L1), Budget(interrupt=interrupt)).verdict == "unknown"
+    problem = lyapcert.Problem(region={"lower": -4, "upper": 4}, **saturated("discrete", 1.5))
+    budget = Budget(progress=progress, interrupt=interrupt)
+    result = attraction(load_problem(problem), read_network(ABS), budget)
+    assert result.verdict == "proved" and 0 < result.level < 1.9 and result.eps2 > 0
+    assert "interrupted" in result.summary and (patience or result.level > 0.5)

@@ -25,7 +25,7 @@ def test_the_equilibrium_in_the_message_is_accepted_when_pasted(seed):
     line = refusal(wrong, loop.model).splitlines()[-1]
     pasted = wrong.replace(**yaml.safe_load(line))
     assert pasted.equilibrium == pytest.approx(loop.problem.equilibrium, abs=1e-6)
-    assert lyapcert.verify(pasted, loop.model).verdict in ("proved", "refuted")
+    assert lyapcert.verify(pasted, loop.model).degree == 1
 
 
 @pytest.mark.parametrize(("guess", "nearest"), [(0.3, 0.0), (1.7, 2.0), (-40.0, -2.0)])

@@ -120,7 +120,7 @@ def test_a_zero_of_v_refutes_when_eps1_is_omitted():
 
 
 def test_a_gap_between_modes_is_refused_with_a_state_in_it():
-    with pytest.raises(lyapcert.InputError, match=r"do not cover.*x = \[1\.0, "):
+    with pytest.raises(lyapcert.InputError, match=r"do not cover.*x = \[\d"):
         lyapcert.verify(problem({"A": HALF, "P": [[1, 0]]}), L1)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import lyapcert
-from lyapcert.analyses.verification import guarantees
+from lyapcert.analyses.verification import analysis
 from tests.support.loops import random_loop
 from tests.support.models import mlp_model, norm_model
 
@@ -21,14 +21,16 @@ def around(x, time, **keys):
 
 
 @pytest.mark.parametrize("time", TIMES)
-def test_the_level_is_close_under_the_lowest_wall(time):
-    matrix = 0.5 * np.eye(2) - (time == "continuous") * np.eye(2)
+def test_the_level_is_close_under_the_lowest_state_that_leaves(time):
+    """x1 pushes x2 over the lower wall: from (-0.75, 0) in a step, or from (-0.75, -0.75)."""
+    matrix = np.array([[0, 0], [1, 0]]) - (time == "continuous") * np.eye(2)
     region = {"lower": [-2, -0.75], "upper": [3, 4]}
     problem = lyapcert.Problem(time=time, modes=[{"A": matrix}], region=region)
-    result = lyapcert.verify(problem, norm_model(np.eye(2)))
-    assert 0.7 < result.level < 0.75 and f"V(x) <= {result.level} " in result.summary
+    result = lyapcert.verify(problem, norm_model(np.diag([2, 1])))
+    highest = 1.5 if time == "discrete" else 2.25
+    assert 0.96 * highest < result.level < highest and f"V(x) <= {result.level} " in result.summary
     assert {"residual", "radius"}.isdisjoint(result.to_json())
-    assert lyapcert.verify(problem.replace(region=None), norm_model(np.eye(2))).level is None
+    assert lyapcert.verify(problem.replace(region=None), norm_model(np.diag([2, 1]))).level is None
 
 
 def test_the_radius_is_zero_if_only_v_was_recentred():
@@ -83,8 +85,7 @@ def test_no_radius_is_claimed_where_the_stored_mode_breaks_the_decrease():
     model = mlp_model([split, np.ones((1, 4))], [[-1, -1, 1, 1], None])
     problem = lyapcert.Problem(time="discrete", modes=modes, equilibrium=[1, 1], eps1=1, eps2=0.25)
     result = lyapcert.verify(problem, model)
-    assert (result.verdict, result.radius) == ("proved", np.inf) and "No ball" in result.summary
-    assert result.to_json()["radius"] is None
+    assert (result.verdict, result.radius) == ("unknown", None) and "no ball" in result.summary
 
 
 @pytest.mark.parametrize("time", TIMES)
@@ -104,7 +105,7 @@ def test_small_random_loops_get_one_verdict_from_both_engines(time):
 
 @pytest.mark.parametrize("time", TIMES)
 def test_a_level_that_is_cut_short_is_still_positive_and_true(time, monkeypatch):
-    monkeypatch.setattr(guarantees, "_LEVEL_SECONDS", -1.0)
+    monkeypatch.setattr(analysis, "_LEVEL_SECONDS", -1.0)
     matrix = np.array([[0, 0], [64, 0]]) - (time == "continuous") * np.eye(2)
     region = {"lower": -1, "upper": 1}
     problem = lyapcert.Problem(time=time, modes=[{"A": matrix}], region=region, eps1=1)

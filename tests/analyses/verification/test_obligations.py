@@ -3,7 +3,7 @@ import pytest
 
 from lyapcert.adapters.onnx import read_network
 from lyapcert.analyses.system.centring import centre
-from lyapcert.analyses.verification.obligations import decrease_obligations, invariance_obligations
+from lyapcert.analyses.verification.obligations import decrease_obligations, exit_conditions
 from lyapcert.core.sets import Box
 from tests.support.loops import random_loop
 
@@ -21,18 +21,10 @@ def test_the_cone_and_the_boxes_give_the_true_violation_at_every_state(seed):
     assert found == pytest.approx(loop.value(loop.step(x)) - 0.75 * loop.value(x), abs=1e-12)
 
 
-def test_invariance_asks_about_each_wall_and_each_jump_over_one():
-    loop = random_loop(0)
-    centred, box = (
-        centre(loop.problem, read_network(loop.model)),
-        Box(*np.array([[1, 2], [3, 5.0]])),
-    )
-    queries = [o.query for o in invariance_obligations(centred.lyapunov, centred.flows, box, 0.5)]
-    corners = [[*query.domain.lower, *query.domain.upper] for query in queries[:4]]
-    assert corners == [[3, 2, 3, 5], [1, 2, 1, 5], [1, 5, 3, 5], [1, 2, 3, 2]]
-    x = box.centre[None]
-    (first, second), excess = loop.step(x)[0], loop.value(x)[0] - 0.5
-    overshoots = [first - 3, 1 - first, second - 5, 2 - second]
-    expected = [-excess] * 4 + [number for beyond in overshoots for number in (beyond, excess)]
-    assert np.hstack([query.graph(x[0]) for query in queries]) == pytest.approx(expected)
-    assert [query.strict for query in queries] == [True] * 4 + [False] * 4
+def test_invariance_asks_about_each_jump_over_a_wall():
+    loop, box = random_loop(0), Box(*np.array([[1, 2], [3, 5.0]]))
+    conditions = exit_conditions(centre(loop.problem, read_network(loop.model)), box)[:4]
+    ((first, second),) = loop.step(box.centre[None])
+    overshoots = [condition.graph(box.centre)[0] for condition in conditions]
+    assert overshoots == pytest.approx([first - 3, 1 - first, second - 5, 2 - second])
+    assert [condition.wall for condition in conditions] == [0, 1, 2, 3]

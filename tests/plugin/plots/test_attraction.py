@@ -30,6 +30,6 @@ def test_the_command_gives_the_level_and_a_picture(tmp_path):
     )
     line = ["attraction", str(problem), str(model), "--json", "--plot"]
     answer = json.loads(CliRunner().invoke(main, [*line, str(tmp_path / "set.png")]).stdout)
-    assert answer["level"] < 1 <= answer["upper"] and answer["box"]["upper"] == [1, 1]
+    assert 2 <= answer["level"] < 2.1 and answer["box"]["upper"] == [1, 1]
     assert green_share(tmp_path / "set.png") > 0.2
     assert CliRunner().invoke(main, [*line, str(tmp_path / "set.txt")]).exit_code == 2

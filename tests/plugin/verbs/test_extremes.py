@@ -30,10 +30,10 @@ def test_a_kink_whose_distance_underflows_is_not_moved_onto_the_equilibrium():
     assert not centre(lyapcert.Problem(**HALVING), read_network(model)).misses
 
 
-@pytest.mark.parametrize(("weight", "message"), [(1e-300, "5e-324"), (1e300, "beyond 1e308")])
-def test_a_constant_outside_float64_is_refused(weight, message):
-    with pytest.raises(lyapcert.InputError, match=message):
-        lyapcert.verify(lyapcert.Problem(**HALVING), scaled_norm(weight, weight))
+def test_a_v_outside_float64_is_proved_only_if_float64_holds_an_eps():
+    with pytest.raises(lyapcert.InputError, match="5e-324"):
+        lyapcert.verify(lyapcert.Problem(**HALVING), scaled_norm(1e-300, 1e-300))
+    assert lyapcert.verify(lyapcert.Problem(**HALVING), scaled_norm(1e300, 1e300)).eps1 == 1
 
 
 @pytest.mark.parametrize(("weight", "at"), [(1e300, 0.3), (1e-300, 0.3), (1.0, 1e300)])

@@ -4,12 +4,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from lyapcert.analyses.verification.analysis import Verification, verify
-from lyapcert.analyses.verification.obligations import Condition
 from lyapcert.core.budget import Budget
+from lyapcert.core.graph import piecewise_linear
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 from lyapcert.core.query import Decision
 from lyapcert.core.result import Verdict
+from lyapcert.encoders.conditions.lyapunov import Name
 from lyapcert.encoders.milp.conditions import require_encodable
 from lyapcert.engines.pwl.milp.decision import Opinion, decide
 from lyapcert.engines.pwl.milp.optimum import Optimum
@@ -21,7 +22,7 @@ _ADVICE = "Use --engine search, which is faster and has no tolerances."
 class SolverRun(Optimum):
     """The worst violation of one condition at one eps, on the solver's word."""
 
-    condition: Condition
+    condition: Name
     eps: float | None
 
     def __str__(self) -> str:
@@ -46,18 +47,23 @@ def verify_by_milp(
     *,
     solver: str = "highs",
     bounds: str = "auto",
+    level: float | None = None,
     best_rate: bool = False,
 ) -> MilpVerification:
     """Verify with the MILP engine. The summary gives the solver's last run on each condition."""
     require_encodable(problem, network.graph)
+    for part in (network, *problem.networks):
+        piecewise_linear(part.graph, "The MILP engine")
     runs = []
 
-    def record(condition: Condition, eps: float | None, decision: Decision) -> None:
+    def record(condition: Name, eps: float | None, decision: Decision) -> None:
         if isinstance(decision, Opinion):
             runs.append(SolverRun(**vars(decision.optimum), condition=condition, eps=eps))
 
     engine = partial(decide, solver=solver, bounds=bounds)
-    result = verify(problem, network, budget, best_rate=best_rate, engine=engine, observe=record)
+    result = verify(
+        problem, network, budget, level=level, best_rate=best_rate, engine=engine, observe=record
+    )
     last = {run.condition: str(run) for run in runs}
     result = replace(result, summary="\n".join([result.summary, *last.values()]))
     if result.verdict == Verdict.UNKNOWN and runs:
