@@ -30,8 +30,8 @@ _TOKEN = re.compile(
     )\s*+""",
     re.VERBOSE,
 )
-_SCALAR = re.compile(r"([XY])((?:_\d{1,9})+)", re.ASCII)
-_INDEXED = re.compile(r"([^\s\[]*)\s*\[\s*((?:\d{1,9}\s*,\s*)*\d{1,9})?\s*\]", re.ASCII)
+_SCALAR = re.compile(r"([XY])((?:_\d{1,9}){1,16})", re.ASCII)
+_INDEXED = re.compile(r"([^\s\[]*)\s*\[\s*((?:\d{1,9}\s*,\s*){0,15}\d{1,9})?\s*\]", re.ASCII)
 _IGNORED = ("set-logic", "set-info", "set-option", "check-sat", "get-model", "get-value", "exit")
 _TYPES = ("real", "float16", "float32", "float64")
 
@@ -155,7 +155,9 @@ class _Declarations:
                 isinstance(word, str) for word in words
             ) and (typed := _INDEXED.fullmatch(" ".join(map(str, words)))):
                 if typed[1].lower() not in _TYPES:
-                    raise Refusal(f"{name} has type {shown(typed[1])}; use {', '.join(_TYPES)}.")
+                    raise Refusal(
+                        f"{name[:40]} has type {shown(typed[1])}; use {', '.join(_TYPES)}."
+                    )
                 variable = Variable(name, typed[1].lower(), _indices(typed[2]))
                 (self._inputs if kind == "declare-input" else self._outputs).append(variable)
             case _:
@@ -174,7 +176,7 @@ class _Declarations:
                 _sort_scalars(group)
             for variable in group:
                 if variable.name in self._places:
-                    raise Refusal(f"{variable.name} is declared twice.")
+                    raise Refusal(f"{variable.name[:40]} is declared twice.")
                 self._places[variable.name] = start, variable.shape
                 start += variable.size
         return tuple(self._inputs), tuple(self._outputs)
@@ -187,7 +189,9 @@ class _Declarations:
             raise Refusal(f"{shown(word)} is neither a number nor a declared variable.")
         start, shape = self._places[name]
         if len(indices) != len(shape) or any(map(int.__ge__, indices, shape, strict=True)):
-            raise Refusal(f"{shown(word)} is not an element of {name}, of shape {list(shape)}.")
+            raise Refusal(
+                f"{shown(word)} is not an element of {name[:40]}, of shape {list(shape)}."
+            )
         flat = 0
         for index, size in zip(indices, shape, strict=True):
             flat = flat * size + index
