@@ -44,6 +44,7 @@ def write_model(model: onnx.ModelProto, path: str | os.PathLike[str]) -> None:
 def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     """Yield `nodes` and those of their subgraphs."""
     for node in nodes:
+        limits.poll()
         yield node
         for attribute in node.attribute:
             if attribute.HasField("g"):

@@ -92,6 +92,8 @@ class Assertions:
         if len(parts) == 1 or not all(parts):
             return min(parts, key=len)
         common = self._merged([part[0] for part in parts if len(part) == 1])
+        if len(common.rows) > 1:
+            common = Case(common.limits, self._tightest(common.rows))
         choices = [part for part in parts if len(part) > 1]
         if math.prod(map(len, choices[: MAX_CASES.bit_length()])) > MAX_CASES:
             raise _too_many()
@@ -110,6 +112,18 @@ class Assertions:
                 for key, limit in limits.items():
                     first[key] = max(first[key], limit) if key in first else limit
         return Case(first, tuple(row for case in cases for row in case.rows))
+
+    def _tightest(self, rows: Sequence[Inequality]) -> tuple[Inequality, ...]:
+        """Return `rows` without those that a parallel one implies."""
+        best: dict[object, tuple[Limit, Inequality]] = {}
+        for row in rows:
+            self._spend(_OBJECT * len(row.terms))
+            scale = abs(row.terms[min(row.terms)])
+            direction = frozenset((index, factor / scale) for index, factor in row.terms.items())
+            limit = Limit(-row.constant / scale, row.strict)
+            if direction not in best or limit > best[direction][0]:
+                best[direction] = limit, row
+        return tuple(row for _, row in best.values())
 
     def _spend(self, steps: int) -> None:
         before, self._steps = self._steps, self._steps + steps

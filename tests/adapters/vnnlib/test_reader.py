@@ -70,6 +70,12 @@ def test_the_cases_mean_what_the_formula_does(tmp_path):
             assert satisfied(asked, values) == holds(values), text
 
 
+def test_only_the_tightest_of_parallel_comparisons_is_kept(tmp_path):
+    rows = ["(>= Y_0 1)", "(> (* 2 Y_0) 6)", "(>= Y_0 3)", "(<= Y_0 9)", "(< Y_0 10)"]
+    (case,) = read(tmp_path, boxed(1, 1, *rows)).cases
+    assert case.rows == (({1: 2}, -6, True), ({1: -1}, 9, False))
+
+
 def test_decimals_are_exact(tmp_path):
     (case,) = read(tmp_path, boxed(1, 1, "(<= Y_0 0.1)", lower="(- 1e-3)")).cases
     assert case.limits[0, 1].value == Fraction(-1, 1000) and case.rows[0].constant == Fraction(
