@@ -1,18 +1,25 @@
-"""Finding the states that a closed loop leaves at rest, and saying why another is not one."""
+"""Finding the states that a closed loop leaves at rest, and saying why another is not one.
+
+Damped Newton steps find them, and Krawczyk's test proves that a true one lies close by.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from lyapcert.analyses.local.derivatives import Derivatives, Interval
+from lyapcert.analyses.local.point import Point
 from lyapcert.analyses.system.snapping import SnappedFlow, snap_flow
 from lyapcert.core.arrays import Floats
+from lyapcert.core.balls import Undefined, evaluate_in_balls
 from lyapcert.core.budget import Budget
-from lyapcert.core.builder import Builder
-from lyapcert.core.graph import Graph
+from lyapcert.core.derivatives import Linearisation
+from lyapcert.core.intervals import output_range
 from lyapcert.core.problem import Problem
+from lyapcert.core.rounding import FLOOR, growth
+from lyapcert.core.sets import Box
 from lyapcert.encoders.dynamics import Flow, closed_loop
-from lyapcert.encoders.transforms.tangent import call_with_tangent
 
 STARTS = 64
 _STEPS = 40
@@ -23,6 +30,8 @@ _NEGLIGIBLE = 1e-9
 _APART = 0.01
 """The share of the region within which a proof may count another equilibrium as x* itself."""
 _ADVICE_SECONDS = 10.0
+_INFLATIONS = 8
+"""How often the box of Krawczyk's test is enlarged before the test fails."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +74,38 @@ def other_equilibrium(problem: Problem, budget: Budget) -> Rest | None:
     nearest_first = np.argsort(distances)[np.sort(distances) > _APART][:_MOST_TRIED]
     tried = (_at_rest(problem, flows, x) for r in roots[nearest_first] for x in _spellings(r))
     return next(filter(None, tried), None)
+
+
+def enclosure(problem: Problem, x: Floats) -> Box | None:
+    """Return a small box about `x` that provably holds a state which a mode leaves at rest."""
+    boxes = (_krawczyk(problem, flow, x) for flow in closed_loop(problem))
+    return next(filter(None, boxes), None)
+
+
+@np.errstate(all="ignore")
+def _krawczyk(problem: Problem, flow: Flow, x: Floats) -> Box | None:
+    """Find a box that y - Y motion(y) maps into itself, for a matrix Y near the inverse Jacobian.
+
+    That map then has a fixed point there, and contracts, so Y is regular and the motion is zero.
+    """
+    size, target = len(x), problem.discrete * x
+    miss = Point(flow.field, x).miss(flow.field.outputs, target)
+    if not miss.any():
+        rows = evaluate_in_balls(flow.guard, x)
+        return Box(x, x) if all(row <= 0 for row in rows) else None
+    centre, identity, reach = Interval.exact(x), np.eye(size), np.spacing(np.abs(x)) + FLOOR
+    for _ in range(_INFLATIONS):
+        jacobian = Derivatives(flow.field, centre, reach[None]).jacobian[0]
+        jacobian += Interval.exact(-identity * problem.discrete)
+        if not np.isfinite(jacobian.size).all():
+            return None
+        inverse = Interval.exact(-np.linalg.pinv(jacobian.mid, rtol=0.0))
+        terms = (Interval.exact(identity) + inverse @ jacobian).size @ reach + inverse.size @ miss
+        if (terms * (1 + growth(size)) < reach).all():
+            box = Box(*Interval(x, reach).ends)
+            return box if (output_range(flow.guard, box).upper <= 0).all() else None
+        reach = np.maximum(reach, 2 * terms)
+    return None
 
 
 def describe(problem: Problem, rest: Rest | None) -> str:
@@ -134,14 +175,16 @@ def _roots(problem: Problem, flow: Flow, starts: Floats, budget: Budget) -> Floa
 
     Where a piece is singular the step is the shortest, which finds the nearest of a line of zeros.
     """
-    graph, size = _motion_with_tangent(problem, flow), problem.states
+    size = problem.states
 
     def motion(x: Floats) -> Floats:
         return flow.field(x) - x if problem.discrete else flow.field(x)
 
     def jacobians(x: Floats) -> Floats:
-        columns = [graph(np.hstack([x, np.tile(axis, (len(x), 1))])) for axis in np.eye(size)]
-        return np.nan_to_num(np.stack(columns, -1), posinf=0.0, neginf=0.0)
+        linear = Linearisation(flow.field, x)
+        columns = [linear.forward(np.outer(axis, np.ones(len(x))))[1].T for axis in np.eye(size)]
+        matrices = np.stack(columns, -1) - problem.discrete * np.eye(size)
+        return np.nan_to_num(matrices, posinf=0.0, neginf=0.0)
 
     x, moving = starts.copy(), np.arange(len(starts))
     for _ in range(_STEPS):
@@ -161,14 +204,6 @@ def _roots(problem: Problem, flow: Flow, starts: Floats, budget: Budget) -> Floa
     return x[still & (flow.guard(x) <= _NEGLIGIBLE * scale * np.abs(rows).sum(1)).all(1)]
 
 
-def _motion_with_tangent(problem: Problem, flow: Flow) -> Graph:
-    """Return the graph from (x, d) to the derivative along d of x' - x, or of x'."""
-    builder = Builder(2 * problem.states)
-    x, direction = np.split(builder.input, 2)
-    _, change = call_with_tangent(builder, flow.field, x, direction)
-    return builder.finish(builder.combine((1.0, change), (-float(problem.discrete), direction)))
-
-
 def _spellings(root: Floats) -> Iterator[Floats]:
     """Yield the states that `root` may stand for, the tidiest first."""
     cleared = np.where(np.abs(root) < _NEGLIGIBLE * np.abs(root).max(), 0.0, root) + 0.0
@@ -178,7 +213,10 @@ def _spellings(root: Floats) -> Iterator[Floats]:
 
 
 def _at_rest(problem: Problem, flows: Sequence[Flow], x: Floats) -> Rest | None:
-    snapped = [snap_flow(problem, flow, x) for flow in flows]
+    try:
+        snapped = [snap_flow(problem, flow, x) for flow in flows]
+    except Undefined:
+        return None
     if not any(flow.holds for flow in snapped) or any(flow.moves for flow in snapped):
         return None
     return Rest(x, max(flow.residual for flow in snapped))

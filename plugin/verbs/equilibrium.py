@@ -1,11 +1,15 @@
 """`lyapcert.equilibrium`."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
-from lyapcert.analyses.system.equilibria import describe, nearest_equilibrium
+from lyapcert.adapters.problem_file import build_problem
+from lyapcert.analyses.system.equilibria import describe, enclosure, nearest_equilibrium
 from lyapcert.core.arrays import Floats
-from lyapcert.core.problem import EquilibriumOutside
+from lyapcert.core.problem import EquilibriumOutside, Problem
 from lyapcert.core.result import Result, Verdict
+from lyapcert.core.rounding import shortened
+from lyapcert.core.sets import Box
 from lyapcert.inputs import ProblemLike, load_problem
 from lyapcert.session import Progress, session, verb
 
@@ -16,11 +20,14 @@ class Equilibrium(Result):
 
     Attributes:
         x: A state that the other verbs accept as x*. Nothing is claimed about its stability.
-        residual: By how much the stored numbers miss it, in exact arithmetic.
+        residual: By how much the stored numbers miss it, in exact or ball arithmetic.
+        box: It holds `x` and a true equilibrium of the stored system. A smooth system needs one
+            for the verdict proved.
     """
 
     x: Floats | None = None
     residual: float | None = None
+    box: Box | None = None
 
 
 @verb
@@ -37,8 +44,37 @@ def equilibrium(
             system = load_problem(problem)
         except EquilibriumOutside as error:
             system = error.problem
-        rest = nearest_equilibrium(system, budget)
+        rest = nearest_equilibrium(system.without_gain, budget)
         if rest is None:
             summary = f"None was found: {budget.reason}." if budget.expired else None
             return Equilibrium(verdict=Verdict.UNKNOWN, summary=summary or describe(system, None))
-        return Equilibrium(verdict=Verdict.PROVED, summary=describe(system, rest), **vars(rest))
+        box = enclosure(_centred_at(system, rest.x), rest.x)
+        smooth = any(network.graph.smooth for network in system.networks)
+        return Equilibrium(
+            verdict=Verdict.UNKNOWN if smooth and box is None else Verdict.PROVED,
+            summary=f"{_accuracy(box)} {describe(system, rest)}",
+            box=box,
+            **vars(rest),
+        )
+
+
+def _centred_at(problem: Problem, x: Floats) -> Problem:
+    """A gain acts on x - x*, so its loop depends on which state is x*."""
+    if problem.without_gain is problem:
+        return problem
+    try:
+        return build_problem({**problem.keys, "equilibrium": x}, problem.name, Path())
+    except EquilibriumOutside as error:
+        return error.problem
+
+
+def _accuracy(box: Box | None) -> str:
+    if box is None:
+        return (
+            "The state below is at rest up to rounding, but no exact equilibrium was shown next to "
+            "it: the Jacobian is singular there, or it lies on the boundary of a mode."
+        )
+    if not box.radius.any():
+        return "The state below is exactly at rest."
+    distance = shortened(1.01 * float(box.radius.max()), 2, up=True)
+    return f"An exact equilibrium lies within {distance:g} of the state below, on each axis."

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import yaml
 from click.testing import CliRunner
+from flint import arb, ctx
 
 import lyapcert
 from lyapcert.cli import main
@@ -70,3 +71,29 @@ def test_a_region_that_misses_the_stated_or_the_true_one_is_named(tmp_path, regi
     found = CliRunner().invoke(main, ["equilibrium", str(path)])
     assert found.exit_code == 0
     assert "\nequilibrium: [2.0]\n" in refused.stderr and "\nequilibrium: [2.0]\n" in found.stdout
+
+
+def test_a_smooth_equilibrium_is_enclosed_though_the_origin_is_undefined():
+    dynamics = {"x": "y - 1", "y": "1 - log(x) - y^2/2"}
+    found = lyapcert.equilibrium(
+        lyapcert.Problem(time="continuous", dynamics=dynamics, equilibrium="nearest")
+    )
+    with ctx.workprec(200):
+        true = [arb(0.5).exp(), arb(1)]
+        assert all(
+            a <= x <= b for a, x, b in zip(found.box.lower, true, found.box.upper, strict=True)
+        )
+    assert found.verdict == "proved" and found.box.radius.max() < 1e-13
+
+
+def test_a_root_that_only_rounding_makes_is_not_proved():
+    dynamics = {"x": "x^2 - 2*x + 1 + 1e-17"}
+    found = lyapcert.equilibrium(lyapcert.Problem(time="continuous", dynamics=dynamics))
+    assert found.verdict == "unknown" and found.box is None
+
+
+def test_a_gain_is_centred_on_the_state_that_its_offset_holds():
+    keys = {"inputs": ["u"], "controller": {"gain": [[2.0]], "offset": [0.5]}}
+    problem = lyapcert.Problem(time="continuous", dynamics={"x": "u - sin(x)"}, **keys)
+    found = lyapcert.equilibrium(problem)
+    assert found.x == pytest.approx([np.pi / 6], rel=1e-14) and found.box.radius < 1e-14
