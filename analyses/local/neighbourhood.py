@@ -51,6 +51,10 @@ _SMALL = 2.0**-20
 _NOISE = 1e-11
 """A leading term this small, next to its own terms, counts as zero."""
 _MOST_CELLS = 4096
+_TOO_COARSE = "rounding makes the stored numbers miss x* by more than the margin there allows"
+_JUMP = (
+    "in continuous time a kink of V at x* must pass exactly through it, and follow no smooth unit"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -204,9 +208,6 @@ class Near:
         return next(filter(None, (_replay(graph, point) for point in tried)), None)
 
 
-_TOO_COARSE = "rounding makes the stored numbers miss x* by more than the margin there allows"
-
-
 class _Attempts:
     """Proofs of one condition, each for the w of one cell."""
 
@@ -274,7 +275,10 @@ class _Attempts:
             return core >= least_core and slack * term.remainder(i, core) < -peak.upper
 
         found = _largest_fit(holds, term.exact and not least_core)
-        return found or _Failure(self._no_margin(), peak.x, peak.lower > 2 * noise)
+        if found:
+            return found
+        reason = _JUMP if least > CLOSE * abs(peak.lower) > 0 and expansion.graph.gated else None
+        return _Failure(reason or self._no_margin(), peak.x, peak.lower > 2 * noise)
 
     def _guarded(self, term: Graph) -> tuple[Graph, float]:
         """Constrain `term` by the boundaries through x*. Return too the core that this needs."""
@@ -297,7 +301,7 @@ class _Attempts:
             for stage, span in zip(source.graph.stages, source.graph.spans, strict=True):
                 if isinstance(stage.unit, Smooth) and not np.isfinite(ranges[span]).all():
                     return f"the {stage.unit} has no derivative at x*"
-        return "a kink of V passes through x* after a smooth unit, or too close to it"
+        return "a kink of V misses x* by too little, or a derivative overflows"
 
     def _no_margin(self) -> str:
         """Say why the leading term gives no box."""
