@@ -8,14 +8,26 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from lyapcert.adapters.files import PathLike, write_atomically
-from lyapcert.core.certificate import Certificate, Condition, Cone, Cover, Sublevel, Tree
+from lyapcert.adapters.onnx import model_from_graph, read_network
+from lyapcert.core.certificate import (
+    Certificate,
+    Condition,
+    Cone,
+    Cover,
+    Inner,
+    Neighbourhood,
+    Sublevel,
+    Tree,
+)
 from lyapcert.core.errors import InputError
 from lyapcert.core.sets import Box
 
-FORMAT, VERSION = "lyapcert-certificate", 1
+FORMAT, VERSION = "lyapcert-certificate", 2
 MAX_BYTES = 2**26
 MAX_WORDS = 2**25
 """The most words in all the trees of a file."""
@@ -26,6 +38,7 @@ _WORD = np.dtype("<u4")
 _REMEDY = "Write it again with --certificate."
 _QUICKLY = Field(fail_fast=True)
 _Positive = Annotated[float, Field(gt=0)]
+_Size = Annotated[float, Field(ge=0)]
 _Vector = Annotated[list[float], _QUICKLY]
 
 
@@ -61,6 +74,11 @@ class _Cone(_Keys):
     shares: _Vector
 
 
+class _Neighbourhood(_Keys):
+    reach: _Vector
+    core: _Size
+
+
 class _Cover(_Keys):
     condition: Condition
     mode: int | None
@@ -68,33 +86,59 @@ class _Cover(_Keys):
     secant: bool
     slabs: Annotated[list[_Slab], _QUICKLY]
     cone: _Cone | None
+    neighbourhood: _Neighbourhood | None = None
 
 
-class _Version1(_Header, extra="forbid"):
+class _Claim(_Keys):
+    """The defaults are for version 1, which lacks those keys."""
+
     problem: str
     network: str
-    eps1: _Positive
+    eps1: _Positive | None
     eps2: _Positive
     sublevel: _Sublevel | None
-    misses: _Vector
+    misses: _Vector | None
     covers: Annotated[list[_Cover], _QUICKLY]
+    degree: Literal[1, 2] = 1
+    throughout: bool = False
+    floor: _Size = 0.0
+    radius: _Size | None = None
+    widening: _Size = 0.0
+    avoids: bool = False
+    initial: bool = False
+
+
+class _Inner(_Claim):
+    onnx: str
+
+
+class _Document(_Header, _Claim, extra="forbid"):
+    inner: _Inner | None = None
 
 
 def write_certificate(certificate: Certificate, path: PathLike) -> None:
     """Write `certificate` atomically, unless `read_certificate` would refuse its size."""
-    document = {"format": FORMAT, "version": VERSION, **vars(certificate)}
-    if (sublevel := certificate.sublevel) is not None:
-        document["sublevel"] = {**_box_keys(sublevel.box), "level": sublevel.level}
-    document["misses"] = sorted(certificate.misses)
-    document["covers"] = [_cover_keys(cover) for cover in certificate.covers]
+    document = {"format": FORMAT, "version": VERSION, **_claim_keys(certificate), "inner": None}
+    if (inner := certificate.inner) is not None:
+        model = model_from_graph(inner.network.graph).SerializeToString()
+        document["inner"] = {**_claim_keys(inner.certificate), "onnx": _text(model)}
     content = json.dumps(document, allow_nan=False).encode() + b"\n"
-    words = sum(len(tree) for cover in certificate.covers for tree in cover.trees)
+    words = sum(map(len, certificate.trees))
     if words > MAX_WORDS or _too_large(content):
         raise InputError(
             f"{path}: the claim is proved, but in {words:,} steps, too many for a certificate. A "
             "smaller eps1 or eps2 gives a shorter proof."
         )
     write_atomically(path, content)
+
+
+def _claim_keys(certificate: Certificate) -> dict[str, Any]:
+    sublevel, misses = certificate.sublevel, certificate.misses
+    return {name: getattr(certificate, name) for name in _Claim.model_fields} | {
+        "sublevel": sublevel and {**_box_keys(sublevel.box), "level": sublevel.level},
+        "misses": None if misses is None else sorted(misses),
+        "covers": [_cover_keys(cover) for cover in certificate.covers],
+    }
 
 
 def _cover_keys(cover: Cover) -> dict[str, Any]:
@@ -104,7 +148,9 @@ def _cover_keys(cover: Cover) -> dict[str, Any]:
         "faces": [_packed(tree) for tree in cover.cone.faces],
         "shares": cover.cone.shares.ravel().tolist(),
     }
-    return {**vars(cover), "slabs": slabs, "cone": cone}
+    near = cover.neighbourhood
+    neighbourhood = near and {"reach": near.reach.tolist(), "core": near.core}
+    return {**vars(cover), "slabs": slabs, "cone": cone, "neighbourhood": neighbourhood}
 
 
 def _box_keys(box: Box) -> dict[str, list[float]]:
@@ -112,7 +158,11 @@ def _box_keys(box: Box) -> dict[str, list[float]]:
 
 
 def _packed(tree: Tree) -> str:
-    return base64.b64encode(zlib.compress(tree.astype(_WORD).tobytes(), 3)).decode()
+    return _text(zlib.compress(tree.astype(_WORD).tobytes(), 3))
+
+
+def _text(data: bytes) -> str:
+    return base64.b64encode(data).decode()
 
 
 def _too_large(content: bytes) -> bool:
@@ -133,12 +183,12 @@ def read_certificate(path: PathLike) -> Certificate:
     try:
         document = json.loads(content)
         version = _Header.model_validate(document).version
-        if version != VERSION:
+        if not 1 <= version <= VERSION:
             raise InputError(
-                f"{path}: this certificate has version {version}, and this lyapcert reads version "
-                f"{VERSION}. Upgrade lyapcert."
+                f"{path}: this certificate has version {version}, and this lyapcert reads up "
+                f"to version {VERSION}. Upgrade lyapcert."
             )
-        return _certificate(_Version1.model_validate(document))
+        return _certificate(_Document.model_validate(document))
     except InputError:
         raise
     except ValidationError as faults:
@@ -147,12 +197,12 @@ def read_certificate(path: PathLike) -> Certificate:
         cause = f"{where!r:.80}: {fault['msg']}"
     except RecursionError:
         cause = "it nests too deeply"
-    except (ValueError, zlib.error) as error:
+    except (ValueError, zlib.error, DecodeError) as error:
         cause = str(error)
     raise InputError(f"{path}: not a certificate, or a damaged one ({cause}). {_REMEDY}")
 
 
-def _certificate(keys: _Version1) -> Certificate:
+def _certificate(document: _Document) -> Certificate:
     room = MAX_WORDS
 
     def unpacked(text: str) -> Tree:
@@ -166,14 +216,25 @@ def _certificate(keys: _Version1) -> Certificate:
         room -= len(data) // _WORD.itemsize
         return np.frombuffer(data, _WORD)
 
-    covers = []
-    for cover in keys.covers:
-        slabs = tuple((slab.box, unpacked(slab.tree)) for slab in cover.slabs)
-        cone = None
-        if cover.cone is not None:
-            basis = np.reshape(cover.cone.basis, (math.isqrt(len(cover.cone.basis)),) * 2)
-            cone = Cone(basis, tuple(map(unpacked, cover.cone.faces)), np.array(cover.cone.shares))
-        covers.append(Cover(cover.condition, cover.mode, cover.wall, cover.secant, slabs, cone))
-    sublevel = None if keys.sublevel is None else Sublevel(keys.sublevel.box, keys.sublevel.level)
-    claim = keys.eps1, keys.eps2, sublevel, frozenset(keys.misses)
-    return Certificate(keys.problem, keys.network, *claim, tuple(covers))
+    def cover(keys: _Cover) -> Cover:
+        slabs, cone = tuple((slab.box, unpacked(slab.tree)) for slab in keys.slabs), None
+        if keys.cone is not None:
+            basis = np.reshape(keys.cone.basis, (math.isqrt(len(keys.cone.basis)),) * 2)
+            cone = Cone(basis, tuple(map(unpacked, keys.cone.faces)), np.array(keys.cone.shares))
+        near = keys.neighbourhood
+        neighbourhood = near and Neighbourhood(np.array(near.reach), near.core)
+        return Cover(keys.condition, keys.mode, keys.wall, keys.secant, slabs, cone, neighbourhood)
+
+    def claim(keys: _Claim, inner: Inner | None = None) -> Certificate:
+        parts = {name: getattr(keys, name) for name in _Claim.model_fields} | {
+            "sublevel": keys.sublevel and Sublevel(keys.sublevel.box, keys.sublevel.level),
+            "misses": None if keys.misses is None else frozenset(keys.misses),
+            "covers": tuple(map(cover, keys.covers)),
+        }
+        return Certificate(**parts, inner=inner)
+
+    if document.inner is None:
+        return claim(document)
+    model = onnx.load_from_string(base64.b64decode(document.inner.onnx, validate=True))
+    network = read_network(model, name="the certificate's inner function")
+    return claim(document, Inner(network, claim(document.inner)))

@@ -10,19 +10,23 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import ArrayLike
 
+from lyapcert.core.balls import ball_trace
 from lyapcert.core.network import Network
-from lyapcert.core.problem import Problem
+from lyapcert.core.problem import FormulaMode, Problem
 from lyapcert.core.rational import evaluate_exactly
 
 
 def network_fingerprint(network: Network) -> str:
-    """Digest the stored tensors, in any order, and the exact outputs at one state.
+    """Digest the stored tensors, in any order, and the outputs at one state, exact if rational.
 
     The outputs stand for the operators and their attributes. A digest of the graph would change
     whenever the importer improves.
     """
     tensors = sorted(_numbers(network.parameters[tensor.span]) for tensor in network.tensors)
     state = [(-1) ** axis * (2 * axis + 3) / 16 for axis in range(network.graph.inputs)]
+    if network.graph.smooth or network.graph.irrational:
+        values = ball_trace(network.graph, state)[1][network.graph.outputs]
+        return _digest([*tensors, *(f"{0.0 if y.contains(0) else float(y):.12e}" for y in values)])
     outputs = evaluate_exactly(network.graph, state)
     return _digest([*tensors, *(f"{y.numerator:x}/{y.denominator:x}" for y in outputs)])
 
@@ -31,10 +35,16 @@ def problem_fingerprint(problem: Problem) -> str:
     """Digest every key that the Lyapunov conditions depend on."""
     parts = [problem.time, _numbers(problem.equilibrium)]
     parts += [_numbers(eps or ()) for eps in (problem.eps1, problem.eps2)]
-    if problem.region is not None:
-        parts += ["region", _numbers(problem.region.lower), _numbers(problem.region.upper)]
+    ranges = problem.ranges if problem.range_names else None
+    boxes = {"region": problem.region, "ranges": ranges, "disturbance": problem.disturbance}
+    for name, box in boxes.items():
+        parts += [name, _numbers(box.lower), _numbers(box.upper)] if box else []
     for mode in problem.modes:
-        parts += ["mode", *map(_numbers, (mode.A, mode.B, mode.c, mode.domain.P, mode.domain.q))]
+        if isinstance(mode, FormulaMode):
+            parts += ["mode", network_fingerprint(mode.dynamics)]
+        else:
+            parts += ["mode", *map(_numbers, (mode.A, mode.B, mode.c))]
+        parts += [_numbers(mode.domain.P), _numbers(mode.domain.q)]
     if problem.dynamics is not None:
         parts += ["dynamics", network_fingerprint(problem.dynamics)]
     if (controller := problem.controller) is not None:

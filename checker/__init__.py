@@ -1,11 +1,15 @@
-"""Checking a certificate in exact arithmetic.
+"""Checking a certificate, by a second implementation that shares no code with the engines.
 
-This is a second implementation, on purpose: it shares no code with the encoders, the analyses or
-the other engines. Read it in this order: `system`, `circuits`, `claims`, `programs`, `farkas`,
-`bounds`, `pieces`, `shallow`, `trees`, `proof`.
+Read it in this order:
+
+- What is claimed: `proof`, `claims` and `system`, on the numbers of `reals` and the functions of
+  `circuits`.
+- How a claim's domain is covered: `covering`, `local` (next to x*) and `trees`.
+- How a box is closed: `bounds`, `rules` and `duality` in float64, and `exact` and `shallow` in
+  rational arithmetic.
 """
 
+from lyapcert.checker.outcomes import OutOfTime, Rejected
 from lyapcert.checker.proof import Checked, check_proof
-from lyapcert.checker.rejection import OutOfTime, Rejected
 
 __all__ = ["Checked", "OutOfTime", "Rejected", "check_proof"]

@@ -1,173 +1,299 @@
-"""Linear upper bounds over a box, in integers.
+"""Second-order bounds on a circuit over a batch of boxes, in float64 with the rounding included.
 
-The box is scaled until its corners are whole, and the constant signal with it. Nothing is rounded,
-except in choosing the slope of a line, and any slope is sound.
+A box is centre + radius * t, for t in [-1, 1]^n. Going forward, each signal gets an affine form in
+t and an error (affine arithmetic), from which each unit gets its model. Going back, the models are
+substituted into an output, as in CROWN, and their quadratic terms are collected.
+
+Rounding is bounded in advance (Higham, "Accuracy and stability of numerical algorithms", ch. 3): a
+sum of k products, in any order, is off by at most k 2**-53 times the sum of their sizes. Every
+such sum of sizes is charged `gamma`, which is over four times that for the longest sum here.
 """
 
-import math
-from functools import cached_property
+from collections import defaultdict
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lyapcert.checker.farkas import contradictory
-from lyapcert.checker.programs import Layer, Program
-from lyapcert.core.arrays import Ints, Rationals
-from lyapcert.core.sets import Box
+from lyapcert.checker.circuits import SMALLEST, Affine, Circuit, Kink, Layer, Piecewise, Secant
+from lyapcert.checker.rules import Model, model
+from lyapcert.core.arrays import ROUNDOFF, Bools, Floats, Ints
 
-_PLANE_BITS = 60
-_GRID = 2**16
-"""How much finer than a box's own corners those of its parts may be."""
+_LARGEST = 2.0**200
+"""While all sizes are below this, `SMALLEST` covers underflow. Above it, nothing is bounded."""
+
+
+def _gamma(terms: int) -> float:
+    return 4 * (terms + 32) * ROUNDOFF
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Affine functions weight @ columns[reads], each weight known to within its `doubt`."""
+
+    reads: Ints
+    weight: Floats
+    doubt: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Units of one kind that do not read each other, with their `arguments` and their `columns`."""
+
+    layer: Layer
+    arguments: Rows
+    columns: slice
+
+
+class Folded:
+    """A circuit with its affine layers multiplied out, and only the units that `outputs` need.
+
+    Its *columns* are the constant 1, the inputs, and then the units of the `blocks`.
+
+    Attributes:
+        depends: (outputs, columns), what each output is computed from.
+    """
+
+    @np.errstate(all="ignore")
+    def __init__(self, circuit: Circuit, outputs: Ints) -> None:
+        weight, doubt, layers = _multiply_out(circuit)
+        depends = doubt[outputs] != 0
+        for layer, columns in reversed(layers):
+            depends |= depends[:, columns] @ (doubt[layer.reads] != 0).any(0).astype(float) > 0
+        needed, depths = depends.any(0), np.zeros(weight.shape[1], int)
+        self.inputs = len(circuit.inputs)
+        groups = defaultdict(list)
+        for layer, columns in layers:
+            depths[columns] = depth = 1 + depths[(doubt[layer.reads] != 0).any((0, 1))].max(
+                initial=0
+            )
+            if needed[columns].any():
+                settings = [v for name, v in vars(layer).items() if name not in ("reads", "slopes")]
+                kind = int(depth), type(layer).__name__, len(layer.reads), *settings
+                groups[kind].append((layer, columns))
+        order, self.blocks = np.arange(1 + self.inputs), []
+
+        def rows(signals: Ints) -> Rows:
+            reads = np.flatnonzero((doubt[signals][:, order] != 0).any(0))
+            weights, doubts = (array[signals][:, order[reads]] for array in (weight, doubt))
+            return Rows(reads, weights, doubts + self.gamma * np.abs(weights))
+
+        self.gamma = _gamma(4 * int(needed.sum()) + self.inputs**2)
+        for kind in sorted(groups):
+            columns = np.concatenate([columns for _, columns in groups[kind]])
+            layer = _joined([layer for layer, _ in groups[kind]], needed[columns])
+            span = slice(len(order), len(order) + layer.size)
+            self.blocks.append(Block(layer, rows(layer.reads.ravel()), span))
+            order = np.append(order, columns[needed[columns]])
+        self.outputs, self.depends, self.columns = rows(outputs), depends[:, order], len(order)
+
+
+def _multiply_out(circuit: Circuit) -> tuple[Floats, Floats, list[tuple[Layer, Ints]]]:
+    """Return each signal's weights on all columns, their radii, and the other layers' columns."""
+    width, layers = 1 + len(circuit.inputs), []
+    count = width + sum(layer.size for layer in circuit.layers if not isinstance(layer, Affine))
+    weight, doubt = np.zeros((2, circuit.signals, count))
+    own = circuit.inputs, 1 + circuit.inputs
+    weight[own], doubt[own] = 1.0, SMALLEST
+    for layer, span in circuit:
+        if not isinstance(layer, Affine):
+            own = np.arange(span.start, span.stop), width + np.arange(layer.size)
+            weight[own], doubt[own], width = 1.0, SMALLEST, width + layer.size
+            layers.append((layer, own[1]))
+            continue
+        (factors, radii), (bias, bias_radius) = layer.weight.floats, layer.bias.floats
+        gamma = _gamma(factors.shape[1])
+        radii = radii + gamma * np.abs(factors)
+        read, spread = weight[layer.reads, :width], doubt[layer.reads, :width]
+        weight[span, :width] = np.vecmat(factors, read) if read.ndim == 3 else factors @ read
+        factors = np.hstack([np.abs(factors) + radii, radii])
+        read = np.concatenate([spread, np.abs(read)], -2)
+        spread = np.vecmat(factors, read) if read.ndim == 3 else factors @ read
+        weight[span, 0] += bias
+        spread[:, 0] += bias_radius + gamma * np.abs(bias)
+        doubt[span, :width] = spread * (1 + gamma) + SMALLEST * (spread != 0)
+    return weight, doubt, layers
+
+
+def _joined(layers: list[Layer], kept: Bools) -> Layer:
+    names = ("reads", "slopes") if isinstance(layers[0], Piecewise) else ("reads",)
+    arrays = {name: np.hstack([getattr(layer, name) for layer in layers]) for name in names}
+    return replace(layers[0], **{name: array[:, kept] for name, array in arrays.items()})
+
+
+@dataclass(frozen=True, eq=False)
+class Forms:
+    """Signals on each box. Each is centre + slopes . t, give or take `error`.
+
+    Attributes:
+        terms: (..., 1 + n, boxes), the centre and then the slopes.
+        spread: The sum of the slopes' sizes.
+        rounding: The part of `error` that is the doubt in the weights, and their rounding.
+    """
+
+    terms: Floats
+    spread: Floats
+    error: Floats
+    rounding: Floats
+
+    @property
+    def centre(self) -> Floats:
+        return self.terms[..., 0, :]
+
+    @property
+    def slopes(self) -> Floats:
+        return self.terms[..., 1:, :]
+
+
+@dataclass(frozen=True, eq=False)
+class Quadratic:
+    """An upper bound on each box: constant + slopes . t + t . curvature . t. Boxes come last.
+
+    Attributes:
+        slack: (n, boxes), a guess at how much of the bound's excess is due to each axis.
+    """
+
+    constant: Floats
+    slopes: Floats
+    curvature: Floats | None
+    slack: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class _Relaxed:
+    """A block on each box. `pad` covers the rounding of its model and of its arguments."""
+
+    arguments: Forms
+    lower: Floats
+    upper: Floats
+    model: Model
+    pad: Floats
 
 
 class Bounds:
-    """What holds throughout `box`. Those of a `parent`, on a box around it, are kept.
+    """The forward pass over the boxes from `lower` to `upper`, each (inputs, boxes)."""
 
-    Attributes:
-        scale: The value of the constant signal, and the factor on each coordinate.
-        sides: For each kink, 1 or -1 if it keeps its right or its left slope, else 0.
-        layers: Those of the program, or shorter ones that equal them in the box.
-        planes: For each row, an upper bound that is linear in (1, the scaled coordinates).
-    """
+    @np.errstate(all="ignore")
+    def __init__(self, folded: Folded, lower: Floats, upper: Floats) -> None:
+        self.folded, (size, self.count) = folded, lower.shape
+        centre = lower / 2 + upper / 2
+        radius = np.maximum(upper - centre, centre - lower) * (1 + 4 * ROUNDOFF)
+        self._terms = np.empty((folded.columns, 1 + size, self.count))
+        self._errors, self._sizes = np.zeros((2, folded.columns, self.count))
+        self._undefined = np.zeros((folded.columns, self.count), bool)
+        own = slice(1, 1 + size)
+        self._terms[: own.stop] = 0.0
+        self._terms[0, 0] = self._sizes[0] = 1.0
+        self._terms[own, 0], self._sizes[own] = centre, np.abs(centre) + radius
+        self._terms[np.r_[own], np.r_[own]] = radius
+        self._relaxed: list[_Relaxed] = []
+        for block in folded.blocks:
+            self._relaxed.append(self._relax(block))
+        self._undefined[0] = ~(self._sizes.max(0) < _LARGEST)
+        self._void = self._undefined[0] | np.zeros((len(folded.depends), 1), bool)
+        if self._undefined[1:].any():
+            self._void |= folded.depends.astype(float) @ self._undefined > 0
 
-    def __init__(self, program: Program, box: Box, parent: Bounds | None = None) -> None:
-        self.program = program
-        ratios = [value.as_integer_ratio() for value in (*box.lower, *box.upper)]
-        self.scale: int = math.lcm(parent.scale if parent else 1, *(q * _GRID for _, q in ratios))
-        self._lower, self._upper = self.corners(box)
-        self.sides: Ints = parent.sides.copy() if parent else np.zeros(program.signals, np.int64)
-        # By signal, the slopes and then the offsets of its upper and lower line.
-        self._lines: Rationals = np.zeros((4, program.signals), object)
-        if parent:
-            self._lines[:2] = parent._lines[:2]
-        self._ranges: dict[int, tuple[int, int]] = {}
-        self.layers: list[Layer] = parent._shorter_layers if parent else program.layers
-        for index, layer in enumerate(self.layers[:-1]):
-            self._tighten(index, layer, parent)
-        self.planes = self._planes(self.layers[-1].weight, len(self.layers) - 1)
+    @np.errstate(all="ignore")
+    def ranges(self) -> tuple[Floats, Floats]:
+        """Bound every output from below and from above; NaN where it may be undefined."""
+        forms = self._forms(self.folded.outputs, (-1,))
+        radius = np.where(self._void, np.nan, forms.spread + forms.error)
+        return forms.centre - radius, forms.centre + radius
 
-    @property
-    def kinks(self) -> int:
-        """The number of kinks whose own input may be zero in the box."""
-        return sum(not self.program.gates[signal] for signal in self._ranges)
+    def signs(self, box: int) -> dict[int, int]:
+        """For the circuit's signals that choose a slope: their sign in one box, or 0 if unknown."""
+        signs = {}
+        for block, relaxed in zip(self.folded.blocks, self._relaxed, strict=True):
+            if isinstance(block.layer, Piecewise):
+                sides = (relaxed.lower[..., box] > 0).astype(int) - (relaxed.upper[..., box] < 0)
+                switches = block.layer.switches
+                sides = sides[-len(switches) :] * (not self._undefined[:, box].any())
+                signs.update(zip(switches.ravel().tolist(), sides.ravel().tolist(), strict=True))
+        return signs
 
-    def corners(self, box: Box) -> tuple[Rationals, Rationals]:
-        """Return the scaled corners of `box`, rounded outwards."""
-        lower = [p * self.scale // q for p, q in map(float.as_integer_ratio, box.lower)]
-        upper = [-(-p * self.scale // q) for p, q in map(float.as_integer_ratio, box.upper)]
-        return np.array(lower, object), np.array(upper, object)
+    def open_kinks(self) -> Ints:
+        """Count, for each box, the kinks that may bend in it."""
+        count = np.zeros(self.count, int)
+        for block, relaxed in zip(self.folded.blocks, self._relaxed, strict=True):
+            if isinstance(block.layer, Kink | Secant):
+                count += (~((relaxed.lower[-1] > 0) | (relaxed.upper[-1] < 0))).sum(0)
+        return count
 
-    def exclude(self, box: Box) -> bool:
-        """Whether the planes leave no room for a violation in `box`, a part of their own."""
-        lower, upper = self.corners(box)
-        free = lower < upper
-        # The planes in terms of t in [0, 1], where a coordinate is lower + t (upper - lower).
-        starts = self.planes[:, 0] + self.planes[:, 1:].dot(lower)
-        rises = (self.planes[:, 1:] * (upper - lower))[:, free]
-        peaks = starts + np.maximum(rises, 0).sum(1)
-        if (peaks < 0).any() or (peaks[0] == 0 and not self.program.at_zero):
-            return True
-        if len(peaks) == 1:
-            return False
-        planes = [_shortened(plane) for plane in np.column_stack([starts, rises])]
-        one, *t = np.eye(1 + free.sum(), dtype=object)
-        return contradictory([*planes, *t, *(one - axis for axis in t)], [one])
+    def _forms(self, rows: Rows, shape: tuple[int, ...]) -> Forms:
+        read = self._terms[rows.reads].reshape(len(rows.reads), self._terms[0].size)
+        terms = (rows.weight @ read).reshape(*shape, *self._terms.shape[1:])
+        rounding = rows.doubt @ self._sizes[rows.reads] + SMALLEST
+        error = np.abs(rows.weight) @ self._errors[rows.reads] + rounding
+        spread = np.abs(terms[..., 1:, :]).sum(-2)
+        return Forms(terms, spread, error.reshape(spread.shape), rounding.reshape(spread.shape))
 
-    def _tighten(self, index: int, layer: Layer, parent: Bounds | None) -> None:
-        """Bound the inputs of the layer's open kinks, and enclose each kink between two lines."""
-        rows = []
-        for row in np.flatnonzero(self.sides[layer.signals] == 0).tolist():
-            gates = self.program.gates[layer.signals[row]]
-            if gates and {self.sides[gate] for gate in gates} in ({1}, {-1}):
-                self._settle(layer.signals[row], self.sides[gates[0]])
+    def _relax(self, block: Block) -> _Relaxed:
+        """Choose the block's model, and give its units their forms."""
+        z = self._forms(block.arguments, block.layer.reads.shape)
+        radius = z.spread + z.error
+        lower, upper = z.centre - radius, z.centre + radius
+        unit = model(block.layer, z.centre, radius, lower, upper)
+        if (undefined := ~(unit.error < _LARGEST)).any():
+            self._undefined[block.columns] = undefined
+            unit.offset[undefined], unit.error[undefined] = 0.0, 1.0
+            for array in (*unit.slopes, *(q for q, _, _ in unit.curvature)):
+                array[undefined] = 0.0
+        used, steepness = slice(len(unit.slopes)), np.abs(unit.slopes)
+        terms = self._terms[block.columns]
+        np.einsum("aub,aunb->unb", unit.slopes, z.terms[used], out=terms)
+        terms[:, 0] += unit.offset
+        error, bend = unit.error + (steepness * z.error[used]).sum(0), 0.0
+        for factor, i, j in unit.curvature:
+            extreme = factor * radius[i] * radius[j]
+            terms[:, 0] += extreme / 2 if i == j else 0.0
+            error += np.abs(extreme) / (2 if i == j else 1)
+            bend += np.abs(extreme)
+        if isinstance(block.layer, Piecewise):
+            pad = 4 * np.abs(block.layer.slopes).max(0)[:, None] * z.rounding.sum(0)
+        else:
+            pad = 2 * ((steepness + SMALLEST) * z.rounding[used]).sum(0)
+        pad += self.folded.gamma * (np.abs(unit.offset) + error + bend) + SMALLEST
+        self._errors[block.columns] = error = error + pad
+        self._sizes[block.columns] = (
+            np.abs(terms[:, 0]) + (steepness * z.spread[used]).sum(0) + error
+        )
+        self._sizes[block.columns][~(radius.max(0) + pad < _LARGEST)] = np.inf
+        return _Relaxed(z, lower, upper, unit, pad)
+
+    @np.errstate(all="ignore")
+    def quadratic(self, output: int) -> Quadratic:
+        """Bound one output from above. The constant is infinite where it may be undefined."""
+        folded, rows, size = self.folded, self.folded.outputs, self.folded.inputs
+        weights = np.zeros((folded.columns, self.count))
+        weights[rows.reads] = rows.weight[output, :, None]
+        constant = rows.doubt[output] @ self._sizes[rows.reads] + SMALLEST
+        curvature, slack = None, np.zeros((size, self.count))
+        for block, relaxed in zip(folded.blocks[::-1], self._relaxed[::-1], strict=True):
+            if not folded.depends[output, block.columns].any():
+                continue
+            weight, unit, z = weights[block.columns], relaxed.model, relaxed.arguments
+            heft, gap = np.abs(weight), unit.error
+            for factor, i, j in unit.curvature:
+                cross = z.error[i] * (z.spread[j] + z.error[j]) + z.spread[i] * z.error[j]
+                gap = gap + np.abs(factor) * cross
+                scaled = (weight * factor)[:, None] * z.slopes[i]
+                square = np.einsum("uib,ujb->ijb", scaled, z.slopes[j])
+                curvature = square if curvature is None else curvature + square
+            if unit.lines is None:
+                passed, offset = weight * unit.slopes, weight * unit.offset + heft * gap
             else:
-                rows.append(row)
-        if not rows:
-            return
-        weight = layer.weight[rows]
-        planes = self._planes(np.vstack([weight, -weight]), index)
-        slopes = planes[:, 1:]
-        peaks = planes[:, 0] + (slopes * np.where(slopes > 0, self._upper, self._lower)).sum(1)
-        highs, lows = peaks[: len(rows)], -peaks[len(rows) :]
-        for signal, low, high in zip(layer.signals[rows].tolist(), lows, highs, strict=True):
-            if parent:
-                (least, most), factor = parent._ranges[signal], self.scale // parent.scale
-                low, high = max(low, least * factor), min(high, most * factor)
-            gated = bool(self.program.gates[signal])
-            if gated or low <= 0 <= high:
-                self._ranges[signal] = low, high
-                self._lines[:, signal] = _lines(*self.program.slopes[signal], low, high, gated)
-            else:
-                self._settle(signal, 1 if low > 0 else -1)
-
-    def _settle(self, signal: int, side: int) -> None:
-        self.sides[signal] = side
-        self._lines[:2, signal] = self.program.slopes[signal][int(side > 0)]
-
-    def _planes(self, weight: Rationals, index: int) -> Rationals:
-        """Bound from above some rows over the reads of layer `index`."""
-        coefficients, offsets = self._substitute(weight, index, self._lines)
-        coefficients[:, 0] = coefficients[:, 0] * self.scale + offsets
-        return coefficients[:, : self.program.width]
-
-    def _substitute(
-        self, weight: Rationals, index: int, lines: Rationals
-    ) -> tuple[Rationals, Rationals]:
-        """Replace kinks by `lines`, latest first. Return all coefficients, and the offsets.
-
-        A kink takes its upper line if its coefficient is positive, else its lower one.
-        """
-        coefficients = np.zeros((len(weight), self.program.signals), object)
-        reached, offsets = np.zeros(self.program.signals, bool), np.zeros(len(weight), object)
-        coefficients[:, self.layers[index].reads], reached[self.layers[index].reads] = weight, True
-        for layer in reversed(self.layers[:index]):
-            if reached[layer.signals].any():
-                block = coefficients[:, layer.signals]
-                upper, lower, above, below = lines[:, layer.signals]
-                positive = block > 0
-                offsets += (block * np.where(positive, above, below)).sum(1)
-                on_inputs = block * np.where(positive, upper, lower)
-                coefficients[:, layer.reads] += on_inputs.dot(layer.weight)
-                reached[layer.reads] = True
-        return coefficients, offsets
-
-    @cached_property
-    def _shorter_layers(self) -> list[Layer]:
-        """The layers with the settled kinks multiplied out, once there are enough to repay it."""
-        if 2 * len(self._ranges) >= sum(len(layer.signals) for layer in self.layers):
-            return self.layers
-        kept, layers = self.sides == 0, []
-        settled_lines = np.where(kept, 0, self._lines)
-        for index, layer in enumerate(self.layers):
-            rows = kept[layer.signals]
-            weight = layer.weight[rows] if len(layer.signals) else layer.weight
-            if len(weight):
-                coefficients = self._substitute(weight, index, settled_lines)[0]
-                reads = np.flatnonzero(kept & (coefficients != 0).any(0))
-                layers.append(Layer(layer.signals[rows], reads, coefficients[:, reads]))
-        return layers
-
-
-def _lines(left: int, right: int, low: int, high: int, gated: bool) -> tuple[int, int, int, int]:
-    """Return the slopes, then the offsets, of lines above and below a kink with z in [low, high].
-
-    The kink less a line has its extremes at the ends of the range, or at z = 0 if it bends there.
-    """
-    least, most = (left, right) if left < right else (right, left)
-    above = max(high, 0)
-    span = above + max(-low, 0) or 1
-    chord = (most - least) * above // span
-    upper, lower = least + chord, most - chord
-    if gated:
-        ends = [(slope, z) for slope in (left, right) for z in (low, high)]
-    else:
-        ends = [(left, low), (right, high), (0, 0)]
-        tangent = left + (right - left) * min(max(12 * above - 5 * span, 0), 2 * span) // (2 * span)
-        upper, lower = (upper, tangent) if left < right else (tangent, lower)
-    rise = max([(slope - upper) * z for slope, z in ends])
-    return upper, lower, rise, min([(slope - lower) * z for slope, z in ends])
-
-
-def _shortened(plane: Rationals) -> Rationals:
-    """Divide a plane by a power of two, rounding up. Where t >= 0 it can only rise."""
-    shift = max(0, max(abs(plane)).bit_length() - _PLANE_BITS)
-    return -(-plane >> shift)
+                above, rise, below, drop = unit.lines
+                positive, negative = np.maximum(weight, 0.0), np.minimum(weight, 0.0)
+                passed, offset = (
+                    positive * above + negative * below,
+                    positive * rise + negative * drop,
+                )
+            constant += (offset + heft * relaxed.pad).sum(0)
+            passed = passed.reshape(-1, self.count)
+            weights[block.arguments.reads] += block.arguments.weight[: len(passed)].T @ passed
+            slack += np.einsum("aub,aunb->nb", heft * gap / (z.spread + SMALLEST), np.abs(z.slopes))
+        linear = np.einsum("cb,cnb->nb", weights[: 1 + size], self._terms[: 1 + size])
+        constant += linear[0]
+        return Quadratic(
+            np.where(self._void[output], np.inf, constant), linear[1:], curvature, slack
+        )

@@ -1,127 +1,180 @@
-"""What a certificate must prove. Each claim says that no state of a domain is a violation."""
+"""What a certificate must prove. Each claim says that no point of a domain is a violation.
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+They are derived from the problem and V. The certificate gives only the constants of its statement.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-from flint import fmpq
 
-from lyapcert.checker.circuits import Circuit, Form, combine
-from lyapcert.checker.system import ONE, Function, System, Unit, exact
-from lyapcert.core.arrays import Floats
-from lyapcert.core.certificate import Certificate, Condition
-from lyapcert.core.sets import Box
+from lyapcert.checker.circuits import Circuit, Kink, Violation
+from lyapcert.checker.reals import Real
+from lyapcert.checker.system import Flow, System
+from lyapcert.core.arrays import Ints
+from lyapcert.core.certificate import Condition
+from lyapcert.core.sets import NO_AXES, Box, Polytope
 
 
-@dataclass(frozen=True, eq=False)
-class Violation:
-    """The states at which `rows[0]` is > 0 (or >= 0, if `at_zero`) and the others are >= 0."""
+class Point:
+    """A circuit in the making, with the state `x` and the uncertain `w` for its inputs."""
 
-    circuit: Circuit
-    rows: list[Form]
-    at_zero: bool
+    def __init__(self, system: System, uncertain: int, secant: bool) -> None:
+        self.system, self.secant = system, secant
+        self.circuit = Circuit(len(system.centre) + uncertain)
+        self.x, self._value = self.circuit.inputs[: len(system.centre)], None
+
+    @property
+    def value(self) -> Ints:
+        """V(x)."""
+        if self._value is None:
+            self._value = self.circuit.call(self.system.lyapunov, self.x)
+        return self._value
+
+    def distance(self) -> Ints:
+        """|x - x*|_1."""
+        offsets = self.circuit.sum((1.0, self.x), bias=-self.system.centre)
+        sizes = self.circuit.add(Kink(offsets[None], np.outer([-1.0, 1.0], np.ones(len(self.x)))))
+        return self.circuit.affine(sizes, np.ones((1, len(sizes))))
+
+    def successor(self, flow: Flow) -> Ints:
+        return self.circuit.call(flow.field, self.circuit.inputs)
+
+    def change(self, flow: Flow) -> Ints:
+        """dV: the derivative of V along the flow, or V(x') - V(x)."""
+        circuit, lyapunov, step = self.circuit, self.system.lyapunov, self.successor(flow)
+        if discrete := self.system.problem.discrete:
+            if not self.secant:
+                return circuit.sum((1.0, circuit.call(lyapunov, step)), (-1.0, self.value))
+            step = circuit.sum((1.0, step), (-1.0, self.x))
+        self._value, change = circuit.call_with_change(lyapunov, self.x, step, finite=discrete)
+        return change
+
+    def guard(self, flow: Flow) -> Ints:
+        """The rows that are all >= 0 where the flow may act."""
+        rows = self.circuit.affine(self.x, -flow.rows[:, 1:], -flow.rows[:, 0])
+        if not any(flow.angles):
+            return rows
+        return self.circuit.sum((1.0, rows), (flow.angles, np.repeat(self.distance(), len(rows))))
 
 
 @dataclass(frozen=True, eq=False)
 class Claim:
-    """One condition on `domain`, or everywhere if that is None."""
+    """No state of `domain` with V <= `level`, at which `flow` may act, has `rows` in violation.
+
+    Attributes:
+        domain: None stands for every state.
+        rows: Adds the objective and any further constraints, as a `Violation` has them.
+        degree: The order to which the objective vanishes at x*, or 0 if the claim leaves x* out.
+        core: What must hold instead within the core, where rounding hides that order.
+    """
 
     system: System
-    certificate: Certificate
-    domain: Box | None
     condition: Condition
+    rows: Callable[[Point], list[Ints]]
+    domain: Box | None
+    level: Real | None = None
+    flow: Flow | None = None
     mode: int | None = None
     wall: int | None = None
+    at_zero: bool = False
+    degree: int = 0
+    core: Claim | None = None
 
     def __str__(self) -> str:
         mode = "" if self.mode is None else f" under mode {self.mode}"
-        return f"{self.condition}{mode}{'' if self.wall is None else f' at wall {self.wall}'}"
+        place = {"invariance": f" at wall {self.wall}", "avoid": f"[{self.wall}]"}
+        return f"{self.condition}{place.get(self.condition, '')}{mode}"
 
-    def violation(self, basis: Floats | None = None, secant: bool = False) -> Violation:
-        """Return it in terms of x or, with a `basis`, locally in y, where x = x* + basis @ y."""
-        system, size = self.system, len(self.system.centre)
-        circuit = Circuit(size, local=basis is not None)
-        axes = [{1 + axis: ONE} for axis in range(size)]
-        x = axes
-        if basis is not None:
-            x = [
-                combine(*zip(map(exact, row), axes, strict=True), constant=centre)
-                for row, centre in zip(basis, system.centre, strict=True)
-            ]
-        sublevel = self.certificate.sublevel
-        if self.condition == "positivity":
-            value, *rows = self._positivity(circuit, x)
-        elif self.condition == "decrease":
-            value, *rows = self._decrease(circuit, x, secant)
-        else:
-            (value,), rows = circuit.call(system.lyapunov, x), []
-        if sublevel is not None and self.wall is not None and system.problem.discrete:
-            axis, place, sign = _wall(sublevel.box, self.wall)
-            rows = [
-                combine((sign, self._successor(circuit, x)[axis]), constant=-sign * exact(place))
-            ]
-        # In continuous time any state of the sublevel set on a wall is a violation.
-        at_zero = not rows
-        if self.mode is not None:
-            rows += [combine((-ONE, row)) for row in circuit.call(system.flows[self.mode].guard, x)]
-        if sublevel is not None:
-            rows.append(combine((-ONE, value), constant=exact(sublevel.level)))
-        return Violation(circuit, rows, at_zero)
+    @property
+    def uncertainty(self) -> Box:
+        return NO_AXES if self.flow is None else self.system.uncertainty
 
-    def barriers(self) -> tuple[Circuit, list[Form]]:
-        """Return the rows of the mode's guard that exclude x*, in a local circuit of their own."""
-        circuit = Circuit(len(self.system.centre), local=True)
-        x = [combine((ONE, {1 + i: ONE}), constant=at) for i, at in enumerate(self.system.centre)]
-        rows = [] if self.mode is None else circuit.call(self.system.flows[self.mode].guard, x)
-        return circuit, [row for row in rows if row.get(0, 0) > 0]
-
-    def _positivity(self, circuit: Circuit, x: list[Form]) -> tuple[Form, Form]:
-        """V(x), and eps1 |x - x*|_1 - V(x)."""
-        distances = Function(len(x))
-        distances.outputs = [
-            distances.add(Unit([(ONE, axis)], -centre, left=-ONE))
-            for axis, centre in enumerate(self.system.centre)
-        ]
-        (value,), eps1 = circuit.call(self.system.lyapunov, x), exact(self.certificate.eps1)
-        return value, combine((-ONE, value), *((eps1, d) for d in circuit.call(distances, x)))
-
-    def _decrease(self, circuit: Circuit, x: list[Form], secant: bool) -> tuple[Form, Form]:
-        """V(x), and dV(x) + eps2 V(x)."""
-        lyapunov, successor = self.system.lyapunov, self._successor(circuit, x)
-        if not self.system.problem.discrete:
-            value, change = circuit.call_with_change(lyapunov, x, successor, secant=False)
-        elif secant:
-            step = [combine((ONE, a), (-ONE, b)) for a, b in zip(successor, x, strict=True)]
-            value, change = circuit.call_with_change(lyapunov, x, step, secant=True)
-        else:
-            (value,), (following,) = circuit.call(lyapunov, x), circuit.call(lyapunov, successor)
-            change = combine((ONE, following), (-ONE, value))
-        return value, combine((ONE, change), (exact(self.certificate.eps2), value))
-
-    def _successor(self, circuit: Circuit, x: list[Form]) -> list[Form]:
-        return circuit.call(self.system.flows[self.mode or 0].field, x)
+    def violation(self, secant: bool = False) -> Violation:
+        """Return it as a circuit of (x, w). With `secant`, V(x') - V(x) is taken unit by unit."""
+        point = Point(self.system, len(self.uncertainty.lower), secant)
+        rows = self.rows(point)
+        if self.flow is not None:
+            rows.append(point.guard(self.flow))
+        if self.level is not None:
+            rows.append(point.circuit.sum((-1.0, point.value), bias=self.level))
+        return Violation(point.circuit, np.concatenate(rows), self.at_zero)
 
 
-def claims(system: System, certificate: Certificate) -> Iterator[Claim]:
-    """Yield the claims that add up to the theorem. The certificate gives only its constants."""
-    sublevel, modes = certificate.sublevel, range(len(system.flows))
-    claim = partial(Claim, system, certificate)
-    yield claim(system.problem.region, "positivity")
-    yield from (claim(system.problem.region, "decrease", mode) for mode in modes)
-    if sublevel is None:
-        return
+def positivity(system: System, box: Box | None, eps1: float, degree: int, above: float) -> Claim:
+    """V(x) >= eps1 |x - x*|_1^degree: everywhere, or if `above` is set, where V >= `above`."""
+
+    def rows(point: Point) -> list[Ints]:
+        distance = point.distance() if degree == 1 else point.circuit.product(point.distance())
+        shortfall = point.circuit.sum((eps1, distance), (-1.0, point.value))
+        return [shortfall, point.circuit.sum((1.0, point.value), bias=-above)][: 1 + bool(above)]
+
+    return Claim(system, "positivity", rows, box, degree=0 if above else degree)
+
+
+def decrease(
+    system: System, box: Box | None, mode: int, flow: Flow, eps2: float, floor: float, degree: int
+) -> Claim:
+    """dV(x) <= -eps2 V(x), where V is above `floor`: after the step, in discrete time.
+
+    With a `degree` the floor is used only in the core.
+    """
+
+    def height(point: Point, change: Ints) -> Ints:
+        terms = [(1.0, point.value), (1.0, change)][: 1 + system.problem.discrete]
+        return point.circuit.sum(*terms, bias=-floor)
+
+    def rows(point: Point) -> list[Ints]:
+        change = point.change(flow)
+        excess = point.circuit.sum((1.0, change), (eps2, point.value))
+        return [excess] if degree else [excess, height(point, change)]
+
+    claim = Claim(system, "decrease", rows, box, flow=flow, mode=mode, degree=degree)
+    return replace(claim, core=replace(claim, rows=lambda at: [height(at, at.change(flow))]))
+
+
+def invariance(system: System, box: Box, level: Real, mode: int, flow: Flow) -> Iterator[Claim]:
+    """No state with V <= `level` leaves `box`: x' lies in it, or on a wall points inwards.
+
+    By Nagumo's theorem a velocity may also run along the wall, if the field is Lipschitz.
+    """
+    discrete = system.problem.discrete
+    lipschitz = len(system.flows) == 1 and not len(flow.rows) and not flow.field.smooth
     for wall in range(2 * len(system.centre)):
-        if system.problem.discrete:
-            yield from (claim(sublevel.box, "invariance", mode, wall) for mode in modes)
-        else:
-            axis, place, _ = _wall(sublevel.box, wall)
-            face = Box(np.array(sublevel.box.lower), np.array(sublevel.box.upper))
-            face.lower[axis] = face.upper[axis] = place
-            yield claim(face, "invariance", None, wall)
+        axis, is_lower = divmod(wall, 2)
+        place, outward = (box.lower[axis], -1.0) if is_lower else (box.upper[axis], 1.0)
+        face = Box(box.lower.copy(), box.upper.copy())
+        face.lower[axis] = face.upper[axis] = place
+        rows = partial(_outflow, flow, axis, outward, place if discrete else 0.0)
+        claim = Claim(
+            system, "invariance", rows, box if discrete else face, level, flow, mode, wall
+        )
+        yield replace(claim, at_zero=not (discrete or lipschitz))
 
 
-def _wall(box: Box, wall: int) -> tuple[int, float, fmpq]:
-    """Return the axis of a wall, its place, and the sign of its outward normal."""
-    axis, is_lower = divmod(wall, 2)
-    return (axis, box.lower[axis], -ONE) if is_lower else (axis, box.upper[axis], ONE)
+def _outflow(flow: Flow, axis: int, outward: float, place: float, point: Point) -> list[Ints]:
+    return [point.circuit.sum((outward, point.successor(flow)[[axis]]), bias=-outward * place)]
+
+
+def avoidance(system: System, box: Box, level: Real, index: int, hazard: Polytope) -> Claim:
+    """No state with V <= `level` lies in `hazard`."""
+
+    def rows(point: Point) -> list[Ints]:
+        return [point.circuit.affine(point.x, -hazard.P, hazard.q)]
+
+    return Claim(system, "avoid", rows, box, level, wall=index, at_zero=True)
+
+
+def covering(system: System, box: Box, level: Real) -> Claim:
+    """V <= `level` on all of `box`."""
+    return Claim(system, "initial", lambda at: [at.circuit.sum((1.0, at.value), bias=-level)], box)
+
+
+def containment(system: System, box: Box, inner: Circuit, level: Real, floor: Real) -> Claim:
+    """The function `inner` is at most `level` wherever V <= `floor`."""
+
+    def rows(point: Point) -> list[Ints]:
+        return [point.circuit.sum((1.0, point.circuit.call(inner, point.x)), bias=-level)]
+
+    return Claim(system, "containment", rows, box, floor)

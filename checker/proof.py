@@ -1,35 +1,48 @@
-"""The whole argument: the modes cover the states, and each claim's domain is covered and closed."""
+"""The whole argument: the modes cover the states, each claim's domain is covered and closed, and
+what is left of the distance from x* fits the radius.
+"""
 
 import math
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from fractions import Fraction
-from functools import cache
+from functools import partial
 
 import numpy as np
-from flint import fmpq_mat
+from flint import arb, ctx, fmpq
 
-from lyapcert.checker.circuits import Circuit, Form
-from lyapcert.checker.claims import Claim, Violation, claims
-from lyapcert.checker.farkas import contradictory
-from lyapcert.checker.pieces import exclude_everywhere
-from lyapcert.checker.programs import Program
-from lyapcert.checker.rejection import Rejected, require, require_time
-from lyapcert.checker.shallow import dominated, flattened, holds_on_rays
-from lyapcert.checker.system import ONE, ZERO, System, exact
-from lyapcert.checker.trees import Walker, require_whole
-from lyapcert.core.arrays import Floats, Rationals
+from lyapcert.checker import claims
+from lyapcert.checker.claims import Claim
+from lyapcert.checker.covering import Prover, within
+from lyapcert.checker.outcomes import Rejected, require
+from lyapcert.checker.reals import PRECISION, ZERO, exact, rounded_up
+from lyapcert.checker.system import System, output_ranges, require_coverage
+from lyapcert.checker.trees import Walker, count_leaves, require_whole
 from lyapcert.core.budget import Budget
-from lyapcert.core.certificate import Certificate, Cover, Tree
+from lyapcert.core.certificate import Certificate, Inner
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
-from lyapcert.core.sets import Box, Directions
+
+LARGEST_BALL = 0.01
+"""The share of the box, on each axis, that the ball which trajectories end in may span."""
+_CORES = (2**7, 2**20, 2**33)
+"""The sizes to try for the core of moved faces, as multiples of the farthest move."""
 
 
 @dataclass(frozen=True)
 class Checked:
-    """The largest miss that was set to zero, the leaves, and those that needed more splits."""
+    """What a check found.
 
-    residual: Fraction
+    Attributes:
+        residual: The largest miss that was set to zero.
+        radius: Trajectories end within this 1-norm distance of x*; None if that is not claimed.
+        core: Positivity was not shown within this 1-norm distance of x*.
+        leaves, refined: The boxes that were closed, and those that needed further splits.
+    """
+
+    residual: float
+    radius: float | None
+    core: float
     leaves: int
     refined: int
 
@@ -38,156 +51,188 @@ def check_proof(
     problem: Problem, network: Network, certificate: Certificate, budget: Budget
 ) -> Checked:
     """Return only if the claim of `certificate` is a theorem; else raise `Rejected`."""
-    require(certificate.eps1 >= (problem.eps1 or 0), "it claims a smaller eps1 than the problem")
-    require(certificate.eps2 >= (problem.eps2 or 0), "it claims a smaller eps2 than the problem")
-    for cover in certificate.covers:
-        for tree in cover.trees:
-            require_whole(tree)
-    if certificate.sublevel is not None:
-        problem = _within(problem, certificate.sublevel.box)
-    system, walker = System(problem, network, certificate.misses), Walker(budget)
-    _check_modes(system, budget)
-    covers = {(cover.condition, cover.mode, cover.wall): cover for cover in certificate.covers}
-    for claim in claims(system, certificate):
-        require_time(budget)
-        key = claim.condition, claim.mode, claim.wall
+    eps1, eps2 = certificate.eps1, certificate.eps2
+    require(
+        eps1 is None or eps1 >= (problem.eps1 or 0), "it claims a smaller eps1 than the problem"
+    )
+    require(eps2 >= (problem.eps2 or 0), "it claims a smaller eps2 than the problem")
+    trees = certificate.trees
+    for tree in trees:
+        require_whole(tree)
+    with ctx.workprec(PRECISION), ThreadPoolExecutor(budget.threads) as pool:
+        walker = Walker(budget, pool, sum(map(count_leaves, trees)))
+        return _Argument(problem, network, certificate, walker).check()
+
+
+class _Argument:
+    """The check of one certificate.
+
+    Attributes:
+        box, level: The set is the states of `box` at which the system's V is at most `level`. It
+            holds those at which the stored V is at most the certificate's level.
+    """
+
+    def __init__(
+        self, problem: Problem, network: Network, certificate: Certificate, walker: Walker
+    ) -> None:
+        self.system = System(problem, network, certificate.misses, certificate.widening)
+        self.certificate, self.walker, self.box, self.level = (
+            certificate,
+            walker,
+            problem.region,
+            None,
+        )
+        self._prover = Prover(certificate.covers, walker)
+        if (sublevel := certificate.sublevel) is not None:
+            x, box, region = problem.equilibrium, sublevel.box, problem.region or sublevel.box
+            require(box.lower.shape == box.upper.shape == x.shape, "its box has the wrong size")
+            require(within(box, region), "its box reaches outside the region")
+            require(
+                bool(((box.lower < x) & (x < box.upper)).all()),
+                "its box leaves out the equilibrium",
+            )
+            self.box, self.level = box, exact(sublevel.level) + self.system.shift
+
+    def check(self) -> Checked:
+        certificate, system = self.certificate, self.system
+        require(certificate.eps1 is not None or certificate.floor > 0, "it claims no positivity")
+        require(
+            certificate.misses is None or not certificate.floor, "it recentres a loop with a floor"
+        )
+        require_coverage(system, self.box, self.walker.budget)
+        for claim in self._inequalities():
+            self._prover.prove(replace(claim, level=None if certificate.throughout else self.level))
+        floor = exact(certificate.floor) if certificate.misses is None else self._recentred_floor()
+        radius, level = self._radius(floor), self.level
+        if level is not None:
+            require(floor < level, "trajectories are not shown to stay under its level")
+        elif floor and self.box is not None:
+            # Without some invariant set above the floor, the radius would be about no trajectory.
+            level = floor * fmpq(1025, 1024)
+        for claim in self._safety(level):
+            self._prover.prove(claim)
+        if certificate.inner is not None:
+            return replace(self._hand_over(certificate.inner), core=0.0, **self._counts())
+        sizes = rounded_up(system.residual), radius, rounded_up(self._prover.core)
+        return Checked(*sizes, **self._counts())
+
+    def _counts(self) -> dict[str, int]:
+        return {"leaves": self.walker.leaves, "refined": self.walker.refined}
+
+    def _inequalities(self) -> Iterator[Claim]:
+        certificate, system, floor = self.certificate, self.system, self.certificate.floor
+        if certificate.eps1 is not None:
+            above = floor if certificate.inner else 0.0
+            yield claims.positivity(system, self.box, certificate.eps1, certificate.degree, above)
+        for mode, flow in enumerate(system.flows):
+            decrease = partial(
+                claims.decrease, system, self.box, mode, flow, certificate.eps2, floor
+            )
+            cover = self._prover.cover(claim := decrease(certificate.degree))
+            yield claim if not floor or cover.cone or cover.neighbourhood else decrease(0)
+
+    def _hand_over(self, inner: Inner) -> Checked:
+        """Check the second function's own claim, and that its set holds all under the floor."""
         try:
-            _check_claim(claim, covers.get(key, Cover(*key, False, (), None)), walker)
+            argument = _Argument(self.system.problem, inner.network, inner.certificate, self.walker)
+            require(inner.certificate.inner is None, "it hands over to a third")
+            checked = argument.check()
         except Rejected as failure:
-            raise Rejected(f"{claim}: {failure}") from None
-    return Checked(max(system.misses, default=Fraction(0)), walker.leaves, walker.refined)
+            raise Rejected(f"the inner function: {failure}") from None
+        if self.box is None or not (argument.box is None or within(self.box, argument.box)):
+            raise Rejected("the inner function's box does not hold its own")
+        require(checked.radius is not None, "the inner function leaves a floor of its own")
+        if argument.box is not None:
+            if argument.level is None:
+                raise Rejected("the inner function has no invariant set")
+            heights = argument.system.lyapunov, argument.level, exact(self.certificate.floor)
+            self._prover.prove(claims.containment(self.system, self.box, *heights))
+        return checked
 
+    def _safety(self, level: fmpq | None) -> Iterator[Claim]:
+        """Yield the claims that the set is invariant, clear of `avoid`, and holds `initial`."""
+        certificate, system, box, problem = (
+            self.certificate,
+            self.system,
+            self.box,
+            self.system.problem,
+        )
+        if box is None or level is None:
+            require(
+                not (certificate.avoids and problem.avoid), "it has no set that avoids anything"
+            )
+            require(not certificate.initial or box is None, "it has no set that holds `initial`")
+            return
+        for mode, (flow, stored) in enumerate(zip(system.flows, system.stored, strict=True)):
+            # The stored field acts on its own domain, and wherever the proof's domain fills a gap.
+            yield from claims.invariance(
+                system, box, level, mode, replace(flow, field=stored.field)
+            )
+            if (stored.rows[:, 0] < flow.rows[:, 0]).any():
+                yield from claims.invariance(system, box, level, mode, stored)
+        for index, hazard in enumerate(problem.avoid if certificate.avoids else ()):
+            yield claims.avoidance(system, box, level, index, hazard)
+        if certificate.initial:
+            if problem.initial is None or not within(problem.initial, box):
+                raise Rejected("its box does not hold `initial`")
+            yield claims.covering(system, problem.initial, level - 2 * system.shift)
 
-def _within(problem: Problem, box: Box) -> Problem:
-    """Return `problem` with `box` for its region."""
-    x, region = problem.equilibrium, problem.region or box
-    require(box.lower.shape == box.upper.shape == x.shape, "its box has the wrong size")
-    inside = (region.lower <= box.lower) & (box.upper <= region.upper)
-    require(bool(inside.all()), "its box reaches outside the region")
-    require(bool(((box.lower < x) & (x < box.upper)).all()), "its box leaves out the equilibrium")
-    return replace(problem, region=box)
+    def _radius(self, floor: fmpq) -> float | None:
+        """By positivity, the states under `floor` lie in a ball. Return its radius."""
+        certificate, box = self.certificate, self.box
+        stated, eps1, degree = certificate.radius, certificate.eps1, certificate.degree
+        if certificate.floor and (stated is None or certificate.inner):
+            return None
+        if eps1 is None:
+            raise Rejected("it claims a radius without positivity")
+        power = max(floor / exact(eps1), self._prover.core**degree)
+        needed = rounded_up(arb(power).root(degree)) if power else 0.0
+        radius = needed if stated is None else stated
+        failure = f"the stored system is shown to end only within {needed:.3g} of x*"
+        require(
+            radius < math.inf and power <= exact(radius) ** degree, f"{failure}, not {radius:.3g}"
+        )
+        small = box is None or not radius or (radius < LARGEST_BALL * box.radius).all()
+        require(bool(small), f"{failure}, which is not small beside its box")
+        return radius
 
+    def _recentred_floor(self) -> fmpq:
+        """Bound the recentred V that the stored system ends under.
 
-def _check_modes(system: System, budget: Budget) -> None:
-    """Show that every state lies in a mode.
-
-    Modes are closed and the region has an interior, so a gap would hold an open cell. A cell is a
-    list of rows that are > 0, over (1, x).
-    """
-    size, region = len(system.centre), system.problem.region
-    x = [{1 + axis: ONE} for axis in range(size)]
-    guards = [Circuit(size, local=False).call(flow.guard, x) for flow in system.flows]
-    domains = sorted(([_row(form, size) for form in guard if form] for guard in guards), key=len)
-    walls = [{0: ONE}]
-    if region is not None:
-        require(bool((region.lower < region.upper).all()), "the region has no interior")
-        walls += [{0: -exact(low), 1 + axis: ONE} for axis, low in enumerate(region.lower)]
-        walls += [{0: exact(high), 1 + axis: -ONE} for axis, high in enumerate(region.upper)]
-    cells = [([_row(wall, size) for wall in walls], 0)]
-    while cells:
-        require_time(budget)
-        cell, index = cells.pop()
-        require(index < len(domains), "the modes do not cover the states")
-        if contradictory((), [*cell, *(-row for row in domains[index])]):
-            cells.append((cell, index + 1))
-            continue
-        for row in domains[index]:
-            if not contradictory((), [*cell, row]):
-                cells.append(([*cell, row], index + 1))
-                cell = [*cell, -row]
-
-
-def _row(form: Form, size: int) -> Rationals:
-    scale = math.lcm(*(int(weight.q) for weight in form.values()))
-    return np.array([int(form.get(signal, ZERO) * scale) for signal in range(1 + size)], object)
-
-
-def _check_claim(claim: Claim, cover: Cover, walker: Walker) -> None:
-    rest = claim.domain
-    for slab, _ in cover.slabs:
-        if rest is None:
-            raise Rejected("a slab lies outside the domain")
-        rest = _peeled(rest, slab)
-    if rest is not None or claim.domain is None:
-        _check_centre(claim, cover, rest, walker)
-    _follow(claim, None, cover.secant, cover.slabs, walker)
-
-
-def _peeled(box: Box, slab: Box) -> Box | None:
-    """Return the rest of `box`; `slab` must be all of it but for one end of one axis."""
-    require(slab.lower.shape == slab.upper.shape == box.lower.shape, "a slab has the wrong size")
-    starts_later, ends_sooner = slab.lower != box.lower, slab.upper != box.upper
-    inside = (box.lower <= slab.lower) & (slab.lower <= slab.upper) & (slab.upper <= box.upper)
-    differences = int(starts_later.sum() + ends_sooner.sum())
-    require(bool(inside.all()) and differences <= 1, "the slabs leave part of the domain open")
-    if not differences:
-        return None
-    lower = np.where(ends_sooner, slab.upper, box.lower)
-    return Box(lower, np.where(starts_later, slab.lower, box.upper))
-
-
-def _check_centre(claim: Claim, cover: Cover, rest: Box | None, walker: Walker) -> None:
-    """Close what the slabs leave, or the whole space, by the claim's local form at x*."""
-    size, radii = len(claim.system.centre), None
-    if rest is not None:
-        corners = zip(rest.lower, rest.upper, claim.system.centre, strict=True)
-        radii = [max(abs(exact(low) - x), abs(exact(high) - x)) for low, high, x in corners]
-    guard, barriers = claim.barriers()
-    if any(guard.keep_signs([row, *guard.assumed], radii) for row in barriers):
-        return
-    local = claim.violation(np.eye(size))
-    straight = local.circuit.keep_signs(local.circuit.assumed, radii)
-    require(straight, "a kink that misses the equilibrium lies in what the slabs leave open")
-    failing = (row for row in local.rows[1:] if row.get(0, ZERO) < 0)
-    if any(local.circuit.keep_signs([row], radii) for row in failing):
-        return
-    if cover.cone is None:
-        raise Rejected("nothing covers the states next to the equilibrium")
-    cone, basis, trees = _cone(local), cover.cone.basis, cover.cone.faces
-    if not trees:
-        _check_whole_cone(cone, cover.cone.shares, walker.budget)
-        return
-    require(basis.shape == (size, size) and len(trees) == 2 * size, "a cone has the wrong size")
-    require(fmpq_mat(size, size, [*map(exact, basis.flat)]).det() != 0, "a basis is singular")
-    faces = tuple(zip(Directions(size).faces(), trees, strict=True))
-    _follow(claim, basis, cover.secant, faces, walker)
-
-
-def _check_whole_cone(cone: Violation, shares: Floats, budget: Budget) -> None:
-    form = flattened(cone)
-    if shares.size:
-        holds = form is not None and dominated(form, shares, budget)
-        require(holds, "its shares do not bound the condition next to the equilibrium")
-    elif form is None or not holds_on_rays(form, budget):
-        holds = exclude_everywhere(Program(cone), budget)
-        require(holds, "the condition fails next to the equilibrium")
-
-
-def _cone(local: Violation) -> Violation:
-    """Drop the constraints that are slack at x*, which can only add violations.
-
-    What is left must be positively homogeneous. Then x* is no violation, and any other violation
-    has a multiple on a face of the unit box.
-    """
-    objective, *constraints = local.rows
-    rows = [objective, *(row for row in constraints if row.get(0, ZERO) <= 0)]
-    forms = [*rows, *(kink.z for kink in local.circuit.kinks.values())]
-    homogeneous = not any(0 in form for form in forms)
-    require(homogeneous and not local.at_zero, "it is not homogeneous about the equilibrium")
-    return replace(local, rows=rows)
-
-
-def _follow(
-    claim: Claim,
-    basis: Floats | None,
-    secant: bool,
-    trees: tuple[tuple[Box, Tree], ...],
-    walker: Walker,
-) -> None:
-    @cache
-    def program(secant: bool) -> Program:
-        violation = claim.violation(basis, secant)
-        return Program(violation if basis is None else _cone(violation))
-
-    for box, tree in trees:
-        walker.follow(tree, box, program(secant), lambda: program(False))
+        A stored field adds at most `push` to dV, which gives push / eps2. A stored mode may also
+        act in a sliver outside its recentred domain. Beyond a core about x*, that lies in the
+        domain widened by a small angle, where V must still fall at half the rate.
+        """
+        system, rate = self.system, self.certificate.eps2
+        pairs = list(zip(system.flows, system.stored, strict=True))
+        slivers = [np.maximum(flow.rows[:, 0] - stored.rows[:, 0], ZERO) for flow, stored in pairs]
+        moves = [
+            sliver / abs(row[1:]).max()
+            for flow, widths in zip(system.flows, slivers, strict=True)
+            for sliver, row in zip(widths, flow.rows, strict=True)
+            if sliver
+        ]
+        if not moves:
+            return system.push / exact(rate)
+        for factor in _CORES:
+            core = max(moves) * factor
+            try:
+                for mode, (flow, widths) in enumerate(zip(system.flows, slivers, strict=True)):
+                    if any(widths):
+                        wider = replace(flow, angles=flow.angles + widths / core)
+                        claim = claims.decrease(system, self.box, mode, wider, rate / 2, 0.0, 1)
+                        self._prover.prove(replace(claim, level=self.level), whole_cone=False)
+            except Rejected:
+                continue
+            boxes = [ball := (system.centre - core, system.centre + core)]
+            for flow, stored in pairs if system.problem.discrete else ():
+                lowest = (
+                    stored.rows @ np.append(1, system.centre)
+                    - abs(stored.rows[:, 1:]).sum(1) * core
+                )
+                boxes += [output_ranges(flow.field, *ball)] if (lowest <= 0).all() else []
+            height = max(output_ranges(system.lyapunov, *box)[1][0] for box in boxes)
+            return max(system.push / exact(rate / 2), height + system.push)
+        raise Rejected(
+            "V is not shown to fall between the stored and the recentred faces of a mode"
+        )

@@ -4,16 +4,14 @@ Its objective is the sum of sign(plane @ x) * (term @ x) over distinct planes, p
 """
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
-from flint import fmpq, fmpq_mat, fmpz_mat
+from flint import fmpq_mat, fmpz_mat
 
-from lyapcert.checker.circuits import Form, combine
-from lyapcert.checker.claims import Violation
-from lyapcert.checker.rejection import require, require_time
-from lyapcert.checker.system import ONE, ZERO, exact
+from lyapcert.checker.exact import Flat, Form, combine, integers
+from lyapcert.checker.outcomes import require, require_time
+from lyapcert.checker.reals import ONE, ZERO, exact
 from lyapcert.core.arrays import Floats, Rationals
 from lyapcert.core.budget import Budget
 
@@ -35,16 +33,16 @@ class Shallow:
     guards: Rationals
 
 
-def flattened(cone: Violation) -> Shallow | None:
+def shallow_form(cone: Flat) -> Shallow | None:
     """Return the form of a homogeneous `cone`, or None if some kink reads another."""
-    size, kinks = cone.circuit.size, cone.circuit.kinks
+    size, kinks = cone.size, cone.kinks
     objective, *constraints = cone.rows
     linear = {signal: weight for signal, weight in objective.items() if signal <= size}
     terms: dict[tuple[int, ...], Form] = {}
     for signal in objective.keys() - linear.keys():
         kink, half = kinks[signal], objective[signal] / 2
-        gate = kinks[kink.gates[0]].z if kink.gates else kink.z
-        if len(kink.gates) > 1 or max([*kink.z, *gate]) > size:
+        gate = kink.switch
+        if max([*kink.z, *gate]) > size:
             return None
         plane, sign = _plane(gate, size), 1 if gate[min(gate)] > 0 else -1
         bend = sign * half * (kink.right - kink.left)
@@ -75,7 +73,7 @@ def dominated(form: Shallow, shares: Floats, budget: Budget) -> bool:
     shifts = max(lengths) - np.array(lengths, object)
     normals = form.planes << shifts[:-1, None]
     (count, size), planes = normals.shape, fmpz_mat(normals.tolist())
-    guess, scale = _scaled(map(exact, shares.flat))
+    guess, scale = integers(map(exact, shares.flat))
     missing = fmpz_mat((form.terms << shifts[-1]).tolist()) * scale
     missing -= fmpz_mat(*shape, guess) * planes
     system, targets = planes, np.eye(size, dtype=object)
@@ -137,15 +135,9 @@ def _spans(rows: Rationals) -> bool:
     return len(rows) > 0 and fmpz_mat(rows.tolist()).rank() == rows.shape[1]
 
 
-def _scaled(numbers: Iterable[fmpq]) -> tuple[list[int], int]:
-    numbers = list(numbers)
-    scale = math.lcm(*(int(number.q) for number in numbers))
-    return [int(number * scale) for number in numbers], scale
-
-
 def _whole(forms: list[Form], size: int) -> Rationals:
     """Return the least positive multiple of a matrix of forms that is whole."""
-    entries = _scaled(form.get(1 + axis, ZERO) for form in forms for axis in range(size))[0]
+    entries = integers(form.get(1 + axis, ZERO) for form in forms for axis in range(size))[0]
     return np.array(entries, object).reshape(-1, size) // (math.gcd(*entries) or 1)
 
 

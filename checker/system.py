@@ -1,183 +1,237 @@
-"""V and the closed loop as lists of rational units, recentred on x*."""
+"""V and the closed loop as circuits, read from the problem and the network as they are stored.
 
-from collections.abc import Iterable, Sequence
+A piecewise linear proof may be about the *recentred* loop, in which kinks and faces that miss x* by
+rounding are moved onto it, and x* is an exact equilibrium. Any such move is sound, since the drift
+that it leaves between the two loops is bounded here and has to fit the certificate's radius.
+"""
+
 from dataclasses import dataclass, replace
-from fractions import Fraction
-from typing import Any
 
 import numpy as np
-from flint import fmpq
 
-from lyapcert.checker.rejection import require
-from lyapcert.core.arrays import ROUNDOFF, Floats, entries
-from lyapcert.core.certificate import networks_in, require_rational
-from lyapcert.core.graph import Graph
+from lyapcert.checker.circuits import (
+    Affine,
+    Circuit,
+    Kink,
+    Numbers,
+    Reals,
+    each,
+    layer_values,
+)
+from lyapcert.checker.exact import contradictory, whole
+from lyapcert.checker.outcomes import require, require_time
+from lyapcert.checker.reals import ONE, ZERO, Real, Symbolic, ball, exact, magnitude, sign
+from lyapcert.core.arrays import Ints
+from lyapcert.core.budget import Budget
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Controller, Problem
-
-ZERO, ONE = fmpq(0), fmpq(1)
-_ROUNDINGS = 8
-_ALLOWANCE = 4
-"""A miss may be this many times the estimate of what rounding does."""
+from lyapcert.core.sets import NO_AXES, Box
 
 
-def exact(number: Any) -> fmpq:
-    """Return the value of a float, an integer or a `Fraction`."""
-    return fmpq(*number.as_integer_ratio())
-
-
-def fraction(number: fmpq) -> Fraction:
-    return Fraction(int(number.p), int(number.q))
-
-
-@dataclass(frozen=True)
-class Unit:
-    """With z = bias + the sum of weight * signal, it emits left * z if z < 0, else right * z."""
-
-    terms: Sequence[tuple[fmpq, int]]
-    bias: fmpq = ZERO
-    left: fmpq = ONE
-    right: fmpq = ONE
-
-
-class Function:
-    """Units in the order of evaluation. The signals are the inputs, and then the units."""
-
-    def __init__(self, inputs: int) -> None:
-        self.inputs = list(range(inputs))
-        self.units: list[Unit] = []
-        self.outputs: list[int] = []
-
-    def add(self, unit: Unit) -> int:
-        self.units.append(unit)
-        return len(self.inputs) + len(self.units) - 1
-
-    def affine(self, matrix: Floats, offsets: Floats, arguments: list[int]) -> list[int]:
-        return [
-            self.add(Unit(list(zip(map(exact, row), arguments, strict=True)), exact(offset)))
-            for row, offset in zip(matrix, offsets, strict=True)
-        ]
-
-    def call(self, graph: Graph, arguments: list[int]) -> list[int]:
-        signals = list(arguments)
-        for stage in graph.stages:
-            weights = stage.exact.get("weight", entries(stage.weight)).ravel().tolist()
-            biases = stage.exact.get("bias", stage.bias).tolist()
-            if isinstance(stage.weight, np.ndarray):
-                reads = np.tile(stage.reads, stage.size)
-                starts = np.arange(stage.size + 1) * len(stage.reads)
-            else:
-                reads, starts = stage.reads[stage.weight.indices], stage.weight.indptr
-            for row in range(stage.size):
-                span = range(starts[row], starts[row + 1])
-                terms = [(exact(weights[i]), signals[reads[i]]) for i in span if weights[i]]
-                numbers = biases[row], stage.unit.left[row], stage.unit.right[row]
-                signals.append(self.add(Unit(terms, *map(exact, numbers))))
-        return [signals[output] for output in graph.outputs]
-
-    def lower(self, amounts: Iterable[fmpq]) -> None:
-        """Subtract `amounts` from the outputs."""
-        pairs = zip(self.outputs, amounts, strict=True)
-        self.outputs = [self.add(Unit([(ONE, output)], -amount)) for output, amount in pairs]
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Flow:
-    """Wherever every output of `guard` is <= 0, x' may be `field(x)`."""
+    """x' may be field(x, w) wherever P x - q <= angles |x - x*|_1. `rows` holds [-q, P] exactly."""
 
-    field: Function
-    guard: Function
+    field: Circuit
+    rows: Reals
+    angles: Reals
 
 
 class System:
-    """A problem and its V, with V(x*) = 0, and with x* fixed by every flow that holds it.
-
-    A miss at x* is set to zero if it is one of those `stated`, and rounding can explain it.
+    """A problem and its V, with V(x*) = 0.
 
     Attributes:
-        misses: The magnitudes of those that were.
+        uncertainty: The box of w, which holds the ranged parameters and then the disturbances.
+        flows, stored: For each mode, the flow that the proof is about, and the one as stored.
+        residual: The largest miss that was set to zero.
+        shift: Bounds the difference between the stored V and `lyapunov`.
+        push: Bounds what a stored field adds to the dV of a recentred one.
     """
 
-    def __init__(self, problem: Problem, network: Network, stated: frozenset[float]) -> None:
-        require_rational(problem, network)
+    def __init__(
+        self, problem: Problem, network: Network, misses: frozenset[float] | None, widening: float
+    ) -> None:
+        """`misses` holds the sizes of those to set to zero. With None nothing is moved at all."""
         shape = network.graph.inputs, len(network.graph.outputs)
         require(shape == (problem.states, 1), "the network is not a scalar function of the state")
-        self.problem, self._stated = problem, stated
-        self.centre = [exact(value) for value in problem.equilibrium]
-        self.misses: list[Fraction] = []
-        self.lyapunov = Function(problem.states)
-        self.lyapunov.outputs = self.lyapunov.call(network.graph, self.lyapunov.inputs)
-        self.lyapunov.lower(value for value, _ in self._snap(self.lyapunov, network.roundoff))
-        self.flows = _closed_loop(problem)
-        for mode, flow in enumerate(self.flows):
-            self._fix(mode, flow)
-        require(set(map(float, self.misses)) == stated, "rounding does not explain a stated miss")
+        self.problem, self.centre, self._misses = (
+            problem,
+            Numbers(problem.equilibrium).exact,
+            misses,
+        )
+        self.residual = self.shift = self.push = ZERO
+        pushes = problem.disturbance or NO_AXES
+        disturbed = np.flatnonzero((pushes.lower != 0) | (pushes.upper != 0))
+        self.uncertainty = problem.ranges.times(
+            Box(pushes.lower[disturbed], pushes.upper[disturbed])
+        )
+        self.flows = self.stored = _closed_loop(problem, disturbed)
+        lyapunov = Circuit(problem.states)
+        lyapunov.outputs = lyapunov.call_graph(network.graph, lyapunov.inputs, network.name)
+        if misses is None:
+            value = self._stored_value(lyapunov)
+        else:
+            smooth = any(circuit.smooth for circuit in (lyapunov, *(f.field for f in self.flows)))
+            require(not (smooth or problem.uncertain), "only a piecewise linear loop is recentred")
+            stored, (lyapunov, value, shifts) = lyapunov, self._moved(lyapunov)
+            if shifts.any():
+                self.shift = shifts[0] + magnitude((value - self._stored_value(stored))[0])
+            self.flows = [self._recentred(flow, lyapunov) for flow in self.stored]
+        lyapunov.outputs = lyapunov.sum((1.0, lyapunov.outputs), bias=-value)
+        self.lyapunov, self.widening = lyapunov, exact(widening)
+        self.flows = [
+            replace(flow, angles=self.widening * abs(flow.rows[:, 1:]).max(1))
+            for flow in self.flows
+        ]
 
-    def _fix(self, mode: int, flow: Flow) -> None:
-        """Move the mode's boundaries onto x*, and if it then holds x*, make it rest there."""
-        rows = self._snap(flow.guard, ROUNDOFF)
-        offsets = [self._miss(*row) for row in rows]
-        flow.guard.lower(offsets)
-        roundoff = max([ROUNDOFF] + [network.roundoff for network in networks_in(self.problem)])
-        successor = self._snap(flow.field, roundoff)
-        if all(value <= offset for (value, _), offset in zip(rows, offsets, strict=True)):
-            rest = self.centre if self.problem.discrete else [ZERO] * len(self.centre)
-            moves = [(y - x, error) for (y, error), x in zip(successor, rest, strict=True)]
-            fixed = all(self._miss(move, error) == move for move, error in moves)
-            require(fixed, f"mode {mode} moves the equilibrium")
-            flow.field.lower(move for move, _ in moves)
+    def _stored_value(self, function: Circuit) -> Reals:
+        """Return the outputs at x*."""
+        values = np.resize(self.centre, function.signals)
+        for layer, span in function:
+            values[span] = layer_values(layer, values)
+        finite = all(ball(value).is_finite() for value in values[function.outputs])
+        require(finite, "V is undefined at the equilibrium")
+        return values[function.outputs]
 
-    def _snap(self, function: Function, roundoff: float) -> list[tuple[fmpq, fmpq]]:
-        """Move kinks onto x*. Return each output there, and the square of its rounding error."""
-        relative = exact(roundoff)
-        values, errors = list(self.centre), [(relative * x) ** 2 for x in self.centre]
-        for index, unit in enumerate(function.units):
-            terms = [unit.bias, *(weight * values[signal] for weight, signal in unit.terms)]
-            error = (_ROUNDINGS * relative * sum(map(abs, terms))) ** 2
-            error += sum(weight**2 * errors[signal] for weight, signal in unit.terms)
-            z = sum(terms, ZERO)
-            if unit.left != unit.right and self._miss(z, error):
-                function.units[index], z = replace(unit, bias=unit.bias - z), ZERO
-            slope = unit.left if z < 0 else unit.right
-            values.append(slope * z)
-            errors.append(error * (slope**2 if z else max(unit.left**2, unit.right**2)))
-        return [(values[output], errors[output]) for output in function.outputs]
+    def _moved(self, function: Circuit) -> tuple[Circuit, Reals, Reals]:
+        """Move kinks onto x*. Return the circuit, its outputs there, and how far they moved."""
+        moved = Circuit(len(self.centre))
+        values, signals = np.resize(self.centre, function.signals), np.arange(function.signals)
+        shifts = np.full(function.signals, ZERO)
+        for layer, span in function:
+            reads = signals[layer.reads]
+            if isinstance(layer, Kink) and any(misses := each(self._miss, values[layer.reads[0]])):
+                reads = moved.sum((1.0, reads[0]), bias=-misses)[None]
+                values[layer.reads[0]] -= misses
+                shifts[span] = each(magnitude, misses)
+                values[span] = layer_values(layer, values)
+                values[layer.reads[0]] += misses
+            else:
+                values[span] = layer_values(layer, values)
+            signals[span] = moved.add(replace(layer, reads=reads))
+        moved.outputs = signals[function.outputs]
+        return moved, values[function.outputs], spread(function, shifts)
 
-    def _miss(self, value: fmpq, squared_error: fmpq) -> fmpq:
+    def _miss(self, value: Real) -> Real:
         """Return `value` if it is to be set to zero, else 0."""
-        if not 0 < value**2 <= _ALLOWANCE**2 * squared_error:
-            return ZERO
-        size = fraction(abs(value))
-        if size > np.finfo(float).max or float(size) not in self._stated:
-            return ZERO
-        self.misses.append(size)
-        return value
+        in_doubt = isinstance(value, Symbolic) and not sign(value)
+        if in_doubt or (self._misses and abs(float(ball(value).mid())) in self._misses):
+            self.residual = max(self.residual, magnitude(value))
+            return value
+        return ZERO
+
+    def _recentred(self, flow: Flow, lyapunov: Circuit) -> Flow:
+        """Move the mode's faces onto x*, and if it then holds x*, make it rest there."""
+        rows, point = flow.rows.copy(), np.append(ONE, self.centre)
+        rows[:, 0] -= each(self._miss, rows @ point)
+        field, successor, drift = self._moved(flow.field)
+        motion = successor - self.centre if self.problem.discrete else successor
+        if (rows @ point <= 0).all() and any(motion):
+            field.outputs = field.sum((1.0, field.outputs), bias=-motion)
+            drift = drift + each(magnitude, motion)
+            self.residual = max(self.residual, *map(magnitude, motion))
+        if any(drift):
+            changes = np.append(drift, np.full(lyapunov.signals - len(drift), ZERO))
+            self.push = max(self.push, spread(lyapunov, changes)[0])
+        return replace(flow, field=field if any(drift) else flow.field, rows=rows)
 
 
-def _closed_loop(problem: Problem) -> list[Flow]:
-    flows = []
-    for mode in problem.modes or (None,):
-        field, guard = Function(problem.states), Function(problem.states)
-        arguments = field.inputs
-        if problem.controller is not None:
-            arguments = arguments + _control(field, problem.controller)
-        if mode is not None:
-            field.outputs = field.affine(np.hstack([mode.A, mode.B]), mode.c, arguments)
-            guard.outputs = guard.affine(mode.domain.P, -mode.domain.q, guard.inputs)
-        elif problem.dynamics is not None:
-            field.outputs = field.call(problem.dynamics.graph, arguments)
-        flows.append(Flow(field, guard))
+def spread(function: Circuit, shifts: Reals) -> Reals:
+    """Bound the change of the outputs, if each input or kink's argument is moved by its shift."""
+    changes = shifts.copy()
+    for layer, span in function if any(shifts) else ():
+        if isinstance(layer, Affine):
+            changes[span] = layer.sums(each(magnitude, layer.weight.exact), changes)
+        elif isinstance(layer, Kink):
+            steepest = abs(Numbers(layer.slopes).exact).max(0)
+            changes[span] = steepest * (changes[layer.reads[0]] + shifts[span])
+        else:
+            raise TypeError("Only a piecewise linear network has a constant slope bound.")
+    return changes[function.outputs]
+
+
+def output_ranges(function: Circuit, lower: Reals, upper: Reals) -> tuple[Reals, Reals]:
+    """Bound the outputs of a piecewise linear network on a box, by exact interval arithmetic."""
+    middle, radius = (np.resize(v / 2, function.signals) for v in (upper + lower, upper - lower))
+    for layer, span in function:
+        if isinstance(layer, Affine):
+            middle[span] = layer_values(layer, middle)
+            radius[span] = layer.sums(each(magnitude, layer.weight.exact), radius)
+        elif isinstance(layer, Kink):
+            low, high = _ends(middle[layer.reads[0]], radius[layer.reads[0]])
+            points = np.array([low, high, np.minimum(np.maximum(low, ZERO), high)])
+            values = points * np.where(points < 0, *Numbers(layer.slopes).exact)
+            low, high = values.min(0), values.max(0)
+            middle[span], radius[span] = (high + low) / 2, (high - low) / 2
+        else:
+            raise TypeError("Exact intervals need a piecewise linear network.")
+    return _ends(middle[function.outputs], radius[function.outputs])
+
+
+def _ends(middle: Reals, radius: Reals) -> tuple[Reals, Reals]:
+    """Return the rational ends of intervals whose middles may be irrational."""
+    near = each(lambda x: ball(x).mid().fmpq() if isinstance(x, Symbolic) else x, middle)
+    radius = radius + each(magnitude, middle - near)
+    return near - radius, near + radius
+
+
+def _closed_loop(problem: Problem, disturbed: Ints) -> list[Flow]:
+    flows, sizes = [], [problem.states, len(problem.range_names), len(disturbed)]
+    require(problem.controller is not None or not problem.controls, "the loop is open")
+    for plant, domain in problem.plants:
+        field = Circuit(sum(sizes))
+        x, parameters, pushes = np.split(field.inputs, np.cumsum(sizes[:-1]))
+        u = x[:0] if problem.controller is None else _control(field, problem.controller, x)
+        field.outputs = field.call_graph(plant, np.concatenate([x, u, parameters]), problem.name)
+        field.outputs[disturbed] = field.sum((1.0, field.outputs[disturbed]), (1.0, pushes))
+        rows = Numbers(np.column_stack([-domain.q, domain.P]).astype(float)).exact
+        flows.append(Flow(field, rows, np.full(len(rows), ZERO)))
     return flows
 
 
-def _control(field: Function, controller: Controller) -> list[int]:
+def _control(field: Circuit, controller: Controller, x: Ints) -> Ints:
     """Add u, less whatever lies beyond its limits."""
-    clipped = []
-    policy = field.call(controller.network.graph, field.inputs)
-    for u, lower, upper in zip(policy, controller.lower, controller.upper, strict=True):
-        terms = [(ONE, u)]
-        for limit, slopes in ((lower, (ONE, ZERO)), (upper, (ZERO, ONE))):
-            if np.isfinite(limit):
-                terms.append((-ONE, field.add(Unit([(ONE, u)], -exact(limit), *slopes))))
-        clipped.append(field.add(Unit(terms)))
+    u = field.call_graph(controller.network.graph, x, controller.network.name)
+    clipped = u.copy()
+    for limit, slopes in ((controller.lower, [[1.0], [0.0]]), (controller.upper, [[0.0], [1.0]])):
+        finite = np.isfinite(limit)
+        beyond = field.sum((1.0, u[finite]), bias=-limit[finite])
+        excess = field.add(Kink(beyond[None], np.repeat(slopes, len(beyond), 1)))
+        clipped[finite] = field.sum((1.0, clipped[finite]), (-1.0, excess))
     return clipped
+
+
+def require_coverage(system: System, region: Box | None, budget: Budget) -> None:
+    """Show that every state of `region` lies in a mode.
+
+    Modes are closed and the region has an interior, so a gap would hold an open cell: a list of
+    rows over (1, x) that are > 0. Widened modes are tested on each pyramid in which one entry of
+    x - x* or of its negative is the largest. That entry is linear, and is at most |x - x*|_1.
+    """
+    if any(not len(flow.rows) for flow in system.flows):
+        return
+    one, *axes = np.eye(1 + len(system.centre), dtype=object) * ONE
+    walls = [one]
+    if region is not None:
+        require(bool((region.lower < region.upper).all()), "the region has no interior")
+        walls += [axis - exact(low) * one for axis, low in zip(axes, region.lower, strict=True)]
+        walls += [exact(high) * one - axis for axis, high in zip(axes, region.upper, strict=True)]
+    offsets = [
+        s * (axis - x * one) for axis, x in zip(axes, system.centre, strict=True) for s in (1, -1)
+    ]
+    for largest in offsets if system.widening else [0 * one]:
+        pyramid = [largest - other for other in offsets if system.widening and other is not largest]
+        guards = (flow.rows - np.outer(flow.angles, largest) for flow in system.flows)
+        domains = sorted(([whole(row) for row in guard if any(row)] for guard in guards), key=len)
+        cells = [([*map(whole, walls + pyramid)], 0)]
+        while cells:
+            require_time(budget)
+            cell, index = cells.pop()
+            require(index < len(domains), "the modes do not cover the states")
+            if contradictory((), [*cell, *(-row for row in domains[index])]):
+                cells.append((cell, index + 1))
+                continue
+            for row in domains[index]:
+                if not contradictory((), [*cell, row]):
+                    cells.append(([*cell, row], index + 1))
+                    cell = [*cell, -row]

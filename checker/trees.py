@@ -1,103 +1,236 @@
-"""Following a tree over a box. Each cut leaves two parts, and both must be closed."""
+"""Closing boxes: following the certificate's trees to their leaves, and splitting on from there.
 
-from collections.abc import Callable
+A tree is only a hint. Each cut leaves two parts that cover their box, and every part must be closed
+by the checker's own bounds or, on a piecewise linear circuit, in exact arithmetic.
+"""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from lyapcert.checker.bounds import Bounds
-from lyapcert.checker.pieces import exclude_in_box
-from lyapcert.checker.programs import Program
-from lyapcert.checker.rejection import Rejected, require, require_time
+from lyapcert.checker.bounds import Bounds, Folded
+from lyapcert.checker.circuits import Violation
+from lyapcert.checker.duality import excluded
+from lyapcert.checker.exact import Flat, excluded_exactly
+from lyapcert.checker.outcomes import Rejected, require, require_time
+from lyapcert.core.arrays import Floats, Ints
 from lyapcert.core.budget import Budget
 from lyapcert.core.certificate import Step, Tree
 from lyapcert.core.sets import Box
 
 MAX_DEPTH = 4096
-MAX_HALVINGS = 12
-"""How deep the checker splits a leaf that its bounds fail to close."""
+MAX_HALVINGS = 100
+"""How often, for each axis, the checker halves a leaf that its bounds fail to close."""
 MAX_KINKS = 16
-"""The most kinks that it then enumerates, unless the leaf asks for enumeration."""
-_FEW_KINKS = 3
+"""The most kinks whose pieces it lists, unless the leaf asks for that."""
+_BATCH_NUMBERS = 2**19
+"""The size of a batch's affine forms. It should about fit a core's cache."""
+_FEW = 48
+"""A smaller batch takes no less time, so fewer boxes than this are cut more than once."""
+_TURN = 8
+"""One cut in this many goes to the axes in turn, so that none is left out for good."""
+_PROBES, _PROBED_FROM = 8, 4
+"""So many boxes of a batch, once halved so often, are also bounded at their centres."""
 
 
 def require_whole(tree: Tree) -> None:
     """Refuse words that are not exactly one tree, in which every part has its leaf."""
-    steps = tree.astype(np.uint8) & 7
-    require(bool((steps <= max(Step)).all()), "a tree has an unknown step")
-    changes = (steps == Step.SPLIT).astype(np.int8) - (steps <= Step.ENUMERATE)
-    waiting = np.cumsum(changes, dtype=np.int32)
+    require(bool(((tree & 7) <= max(Step)).all()), "a tree has an unknown step")
+    waiting = _waiting(tree)
     require(bool((waiting[:-1] >= 0).all()), "a tree goes on after its last leaf")
     require(len(tree) > 0 and waiting[-1] < 0, "a tree lacks a leaf, so part of its box is open")
     require(waiting.max() < MAX_DEPTH, f"a tree is more than {MAX_DEPTH} splits deep")
 
 
+def count_leaves(tree: Tree) -> int:
+    """Count the leaves and the clipped parts."""
+    return int(np.isin(tree & 7, (Step.BOUND, Step.ENUMERATE, Step.CLIP)).sum())
+
+
+def _waiting(words: Tree) -> Any:
+    """After each word, the subtrees that wait for their turn; -1 at the end of a tree."""
+    steps = words.astype(np.uint8) & 7
+    changes = (steps == Step.SPLIT).astype(np.int8) - (steps <= Step.ENUMERATE)
+    return np.cumsum(changes, dtype=np.int32)
+
+
+@dataclass(frozen=True, eq=False)
+class Boxes:
+    """Boxes in columns.
+
+    Attributes:
+        corners: (2, n, boxes), the lower and the upper one.
+        word: The place in the trees of the word that each box has, or descends from.
+        halvings: How often the checker has halved it since.
+    """
+
+    corners: Floats
+    word: Ints
+    halvings: Ints
+
+    def __len__(self) -> int:
+        return len(self.word)
+
+    def __getitem__(self, which: Any) -> Boxes:
+        return Boxes(self.corners[..., which], self.word[which], self.halvings[which])
+
+    def box(self, index: int) -> Box:
+        return Box(*self.corners[..., index])
+
+    @np.errstate(all="ignore")
+    def cut(self, axis: Ints, share: Any) -> tuple[Boxes, Boxes]:
+        """Return the lower and the upper parts. Rounding moves a cut, but for both parts alike."""
+        boxes, below, above = np.arange(len(self)), self.corners.copy(), self.corners.copy()
+        lower, upper = self.corners[:, axis, boxes]
+        place = np.fmin(np.fmax(lower + (upper - lower) * share, lower), upper)
+        below[1, axis, boxes] = above[0, axis, boxes] = place
+        return replace(self, corners=below), replace(self, corners=above)
+
+
+def _joined(parts: Sequence[Boxes]) -> Boxes:
+    fields = zip(*(vars(part).values() for part in parts), strict=True)
+    return Boxes(*(np.concatenate(arrays, -1) for arrays in fields))
+
+
+def _taken(stack: list[Boxes], count: int) -> Boxes:
+    """Take up to `count` boxes off the top of `stack`."""
+    parts = []
+    while stack and count > 0:
+        parts.append(top := stack.pop())
+        if len(top) > count:
+            stack.append(top[:-count])
+            parts[-1] = top[-count:]
+        count -= len(top)
+    return _joined(parts[::-1])
+
+
+def _leaves(roots: Sequence[Box], trees: Sequence[Tree], words: Tree) -> Iterator[Boxes]:
+    """Yield the leaves and the clipped parts of the `trees`, which are joined in `words`."""
+    starts = np.cumsum([0, *map(len, trees[:-1])])
+    corners = np.array([[root.lower, root.upper] for root in roots]).transpose(1, 2, 0)
+    free = corners[0] < corners[1]
+    axes = np.argsort(~free, 0, stable=True)
+    # A split's second subtree starts at the next word before which as many subtrees wait.
+    order, second = (
+        np.argsort(np.append(0, _waiting(words)[:-1]), stable=True),
+        np.empty(len(words), np.int32),
+    )
+    second[order[:-1]] = order[1:]
+    stack = [Boxes(corners, starts, np.zeros(len(roots), int))]
+    while stack:
+        boxes = _taken(stack, 2**14)
+        step = words[boxes.word] & 7
+        yield boxes[step <= Step.ENUMERATE]
+        plain, boxes = boxes[step == Step.PLAIN], boxes[np.isin(step, (Step.SPLIT, Step.CLIP))]
+        word, root = words[boxes.word].astype(int), np.searchsorted(starts, boxes.word, "right") - 1
+        clips, upper, axis = word & 7 == Step.CLIP, word >> 3 & 1 == 1, (word >> 8) - 1
+        known = (axis >= 0) & (axis < free.sum(0)[root])
+        require(bool(known.all()), "a tree cuts an axis that its box does not have")
+        below, above = boxes.cut(axes[axis, root], np.where(clips, word >> 4 & 15, 8) / 16)
+        first = replace(boxes, corners=np.where(upper, above.corners, below.corners))
+        other = replace(boxes, corners=np.where(upper, below.corners, above.corners))
+        yield other[clips]
+        following, other = _joined([plain, first]), other[~clips]
+        parts = replace(other, word=second[other.word]), replace(following, word=following.word + 1)
+        stack += filter(len, parts)
+
+
 class Walker:
-    """Checks trees, and counts the `leaves` and clipped parts, and those that it `refined`."""
+    """Closes boxes on the threads of `pool`, and reports progress out of `total` leaves.
 
-    def __init__(self, budget: Budget) -> None:
-        self.budget, self.leaves, self.refined = budget, 0, 0
+    Attributes:
+        leaves, refined: The leaves that were closed, and those that needed more than one bound.
+    """
 
-    def follow(self, tree: Tree, root: Box, program: Program, plain: Callable[[], Program]) -> None:
-        """Close `root`, starting on `program`. `plain` gives the same without secants."""
-        require_whole(tree)
-        free = np.flatnonzero(root.lower < root.upper)
-        waiting: list[tuple[Box, Program, Bounds | None]] = [(root, program, None)]
-        clipped = False
-        for word in map(int, tree):
-            step, upper, sixteenths, axis = word & 7, word >> 3 & 1, word >> 4 & 15, word >> 8
-            box, program, bounds = waiting.pop()
-            if step == Step.PLAIN:
-                waiting.append((box, plain(), None))
-                clipped = False
-                continue
-            if bounds is None or not clipped:
-                bounds = self._bound(program, box, bounds)
-            clipped = step == Step.CLIP
-            if step in (Step.BOUND, Step.ENUMERATE):
-                self._close(box, bounds, plain, asked=step == Step.ENUMERATE)
-                continue
-            require(1 <= axis <= len(free), "a tree cuts an axis that its box does not have")
-            parts = _cut(box, free[axis - 1], sixteenths if clipped else 8)
-            if clipped:
-                self._close(parts[1 - upper], bounds, plain, asked=False)
-            else:
-                waiting.append((parts[1 - upper], program, bounds))
-            waiting.append((parts[upper], program, bounds))
+    def __init__(self, budget: Budget, pool: Executor, total: int) -> None:
+        self.budget, self._pool, self._total = budget, pool, total
+        self.leaves, self.refined = 0, 0
 
-    def _bound(self, program: Program, box: Box, parent: Bounds | None) -> Bounds:
-        require_time(self.budget)
-        return Bounds(program, box, parent)
-
-    def _close(self, box: Box, bounds: Bounds, plain: Callable[[], Program], asked: bool) -> None:
-        self.leaves += 1
-        self.budget.progress(f"{self.leaves:,} leaves checked")
-        if not bounds.exclude(box):
-            self.refined += not asked
-            self._refine(box, bounds, plain, 0 if asked else MAX_HALVINGS, asked)
-
-    def _refine(
-        self, box: Box, parent: Bounds, plain: Callable[[], Program], halvings: int, asked: bool
-    ) -> None:
-        bounds = self._bound(parent.program, box, parent)
-        if bounds.exclude(box):
+    def close(self, violation: Violation, hints: Sequence[tuple[Box, Tree]]) -> None:
+        """Return only if none of the boxes holds a violation."""
+        if not hints:
             return
-        free = np.flatnonzero(box.lower < box.upper)
-        if halvings and len(free) and bounds.kinks > _FEW_KINKS:
-            for half in _cut(box, free[halvings % len(free)], 8):
-                self._refine(half, bounds, plain, halvings - 1, asked)
-            return
-        if bounds.program is not plain():
-            bounds = self._bound(plain(), box, None)
-        within_reach = asked or bounds.kinks <= MAX_KINKS
-        if not (within_reach and exclude_in_box(bounds, box, self.budget)):
-            fault = "the condition fails" if within_reach else "the bounds do not close"
-            raise Rejected(f"{fault} on the box from {box.lower.tolist()} to {box.upper.tolist()}")
+        roots, trees = zip(*hints, strict=True)
+        words, folded = np.concatenate(trees), Folded(violation.circuit, violation.rows)
+        size = max(_FEW, _BATCH_NUMBERS // (folded.columns * (1 + folded.inputs)))
+        bound = partial(self._bound, violation, folded, words)
+        leaves, stack, done = _leaves(roots, trees, words), [], 0.0
+        while True:
+            wanted, fresh = size * self.budget.threads - sum(map(len, stack)), []
+            while wanted > 0 and (boxes := next(leaves, None)) is not None:
+                fresh.append(boxes)
+                wanted -= len(boxes)
+            stack[:0] = filter(len, fresh)
+            batches = [_taken(stack, size) for _ in range(self.budget.threads) if stack]
+            if not batches:
+                break
+            require_time(self.budget)
+            results = (self._pool.map if len(batches) > 1 else map)(bound, batches)
+            for batch, (parts, refined) in zip(batches, results, strict=True):
+                done += np.ldexp(1.0, -batch.halvings).sum() - np.ldexp(1.0, -parts.halvings).sum()
+                self.refined += refined
+                stack += [parts] if len(parts) else []
+            reached = self.leaves + round(done)
+            self.budget.progress(f"{min(reached, self._total):,} of {self._total:,} leaves checked")
+        self.leaves += sum(map(count_leaves, trees))
+
+    def _bound(
+        self, violation: Violation, folded: Folded, words: Tree, boxes: Boxes
+    ) -> tuple[Boxes, int]:
+        """Return the parts that stay open, and how many leaves are cut for the first time.
+
+        A box whose centre alone does not close is stuck: no cut can help it.
+        """
+        probed = np.argsort(boxes.halvings)[-_PROBES:]
+        probed = probed[boxes.halvings[probed] >= _PROBED_FROM]
+        centres = (boxes.corners[..., probed] / 2).sum(0)
+        bounds = Bounds(folded, *np.concatenate([boxes.corners, [centres, centres]], -1))
+        closed, scores = excluded([bounds.quadratic(row) for row in range(len(violation.rows))])
+        stuck, remaining = np.zeros(len(boxes), bool), ~closed[: len(boxes)]
+        stuck[probed] = ~closed[len(boxes) :]
+        hopeless = boxes.halvings >= MAX_HALVINGS * folded.inputs
+        if remaining.any() and violation.circuit.rational:
+            kinks, asked = (
+                bounds.open_kinks()[: len(boxes)],
+                words[boxes.word] & 7 == Step.ENUMERATE,
+            )
+            affordable = np.where(stuck, MAX_KINKS, boxes.halvings // folded.inputs - 1)
+            affordable = np.maximum(affordable, 3 if stuck.any() else -1).clip(None, MAX_KINKS)
+            for index in np.flatnonzero(remaining & (asked | (kinks <= affordable))):
+                flat, box = Flat(violation, bounds.signs(index)), boxes.box(index)
+                if not excluded_exactly(flat, box, self.budget):
+                    raise Rejected(f"the condition fails on {_described(box)}")
+                remaining[index] = False
+        else:
+            hopeless |= stuck
+        for index in np.flatnonzero(remaining & hopeless)[:1]:
+            raise Rejected(f"the bounds do not close on {_described(boxes.box(index))}")
+        refined = int((remaining & (boxes.halvings == 0)).sum())
+        return _halved(boxes[remaining], scores[:, : len(boxes)][:, remaining]), refined
 
 
-def _cut(box: Box, axis: int, sixteenths: int) -> tuple[Box, Box]:
-    """Return the lower and the upper part. Rounding moves the cut, but for both parts alike."""
-    lower, upper = float(box.lower[axis]), float(box.upper[axis])
-    below, above = np.array(box.upper), np.array(box.lower)
-    cut = lower + (upper - lower) * (sixteenths / 16)
-    below[axis] = above[axis] = min(cut, upper) if cut > lower else lower
-    return Box(box.lower, below), Box(above, box.upper)
+def _described(box: Box) -> str:
+    return f"the box from {box.lower.tolist()} to {box.upper.tolist()}"
+
+
+@np.errstate(all="ignore")
+def _halved(boxes: Boxes, scores: Floats) -> Boxes:
+    """Cut each box where its score is highest. Deep boxes also take each axis in its turn."""
+    size = len(scores)
+    while len(boxes):
+        lower, upper = boxes.corners
+        middle = lower / 2 + upper / 2
+        scores = np.where((lower < middle) & (middle < upper), np.nan_to_num(scores), -1.0)
+        turn = boxes.halvings // _TURN % size
+        forced = (boxes.halvings % _TURN == _TURN - 1) & (scores[turn, np.arange(len(boxes))] >= 0)
+        axis = np.where(forced, turn, scores.argmax(0))
+        scores[axis, np.arange(len(boxes))] /= 2
+        boxes = _joined(replace(boxes, halvings=boxes.halvings + 1).cut(axis, 0.5))
+        scores = np.tile(scores, 2)
+        if 2 * len(boxes) > _FEW:
+            break
+    return boxes

@@ -8,12 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lyapcert.core.arrays import Floats
-from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network
-from lyapcert.core.problem import Problem
 from lyapcert.core.sets import Box
 
-type Condition = Literal["positivity", "decrease", "invariance"]
+type Condition = Literal["positivity", "decrease", "invariance", "avoid", "initial", "containment"]
 type Tree = NDArray[np.uint32]
 """Words in preorder, each `step | upper << 3 | sixteenths << 4 | axis << 8`."""
 
@@ -22,7 +20,7 @@ class Step(IntEnum):
     """What a word does with the box at hand."""
 
     BOUND = 0
-    """Linear bounds close it."""
+    """Bounds close it."""
     ENUMERATE = 1
     """Its linear pieces are listed."""
     SPLIT = 2
@@ -30,7 +28,11 @@ class Step(IntEnum):
     CLIP = 3
     """It is cut; the tree of the `upper` or lower part follows, and its bounds close the other."""
     PLAIN = 4
-    """The tree that follows does not use secants."""
+    """The search left its secants here. The tree that follows is for the same box."""
+
+
+LEAF: Tree = np.array([Step.BOUND], np.uint32)
+"""The tree that gives no hint."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,20 +49,30 @@ class Cone:
 
 
 @dataclass(frozen=True, eq=False)
+class Neighbourhood:
+    """Next to x* a condition holds where some |x_i - x*_i| is at least `core * reach[i]`."""
+
+    reach: Floats
+    core: float
+
+
+@dataclass(frozen=True, eq=False)
 class Cover:
-    """The proof of one condition: slabs peeled off its domain, and a cone for what is left.
+    """The hints for one condition: slabs peeled off its domain, and how to close what is left.
 
     Attributes:
-        wall: For invariance, 2 k for the region's upper wall on axis k, and 2 k + 1 for the lower.
-        secant: Whether its trees start by bounding V(x') - V(x) unit by unit.
+        wall: For invariance, 2 k for the box's upper wall on axis k, and 2 k + 1 for the lower.
+            For `avoid`, the place of the set in that list.
+        secant: Whether to bound V(x') - V(x) unit by unit.
     """
 
     condition: Condition
     mode: int | None
     wall: int | None
-    secant: bool
-    slabs: tuple[tuple[Box, Tree], ...]
-    cone: Cone | None
+    secant: bool = False
+    slabs: tuple[tuple[Box, Tree], ...] = ()
+    cone: Cone | None = None
+    neighbourhood: Neighbourhood | None = None
 
     @property
     def trees(self) -> list[Tree]:
@@ -77,36 +89,48 @@ class Sublevel:
 
 @dataclass(frozen=True, eq=False)
 class Certificate:
-    """A claim about one problem and one network, and its proof.
+    """A claim about one problem and one network, and hints for its proof.
 
     Attributes:
         problem, network: Their fingerprints.
-        sublevel: If set, the claim is about these states alone, and that none leaves them.
-        misses: The magnitudes, to the nearest float64, of what recentring set to zero.
+        eps1, degree: V(x) >= eps1 |x - x*|_1^degree, unless `eps1` is None.
+        eps2, floor: dV(x) <= -eps2 V(x), for every step that ends above `floor`.
+        sublevel: If set, no trajectory leaves these states.
+        throughout: The two inequalities hold on all of its box, and not only on those states.
+        misses: The magnitudes, to the nearest float64, of what recentring set to zero; None if the
+            proof is about the numbers as stored.
+        radius: Trajectories end within this 1-norm distance of x*.
+        widening: The angle by which the modes are widened, to close gaps between them.
+        avoids, initial: The set is clear of the problem's `avoid`, and holds its `initial`.
+        inner: Its set holds every state under the `floor`, where nothing is claimed of V.
     """
 
     problem: str
     network: str
-    eps1: float
+    eps1: float | None
     eps2: float
     sublevel: Sublevel | None
-    misses: frozenset[float]
+    misses: frozenset[float] | None
     covers: tuple[Cover, ...]
+    degree: Literal[1, 2] = 1
+    throughout: bool = False
+    floor: float = 0.0
+    radius: float | None = None
+    widening: float = 0.0
+    avoids: bool = False
+    initial: bool = False
+    inner: Inner | None = None
+
+    @property
+    def trees(self) -> list[Tree]:
+        """All of its trees, and those of its `inner` part."""
+        own = [tree for cover in self.covers for tree in cover.trees]
+        return own + (self.inner.certificate.trees if self.inner else [])
 
 
-def require_rational(problem: Problem, *networks: Network) -> None:
-    """Refuse a network whose weights have no exact value."""
-    for network in (*networks, *networks_in(problem)):
-        if network.graph.irrational:
-            raise InputError(
-                f"{network.name}: certificates need rational weights, and this network takes a "
-                "square root (in BatchNormalization, say). Fold that into the layer before it."
-            )
-        if network.graph.gated or network.graph.smooth:
-            raise InputError(f"{network.name} is not a continuous, piecewise linear network.")
+@dataclass(frozen=True, eq=False)
+class Inner:
+    """A second Lyapunov function, and the certificate of its own invariant set."""
 
-
-def networks_in(problem: Problem) -> list[Network]:
-    """Return the learned dynamics and the controller, where `problem` has them."""
-    networks = problem.dynamics, problem.controller.network if problem.controller else None
-    return [network for network in networks if network is not None]
+    network: Network
+    certificate: Certificate

@@ -116,7 +116,7 @@ def finetune(**arguments: Any) -> lyapcert.Result:
 @click.argument("network")
 @click.argument("certificate")
 def check(**arguments: Any) -> lyapcert.Result:
-    """Check the proof in CERTIFICATE, in exact arithmetic."""
+    """Check the proof in CERTIFICATE, independently of the search."""
     return lyapcert.check(**arguments)
 
 

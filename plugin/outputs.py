@@ -6,7 +6,6 @@ from pathlib import Path
 import onnx
 
 from lyapcert.adapters.onnx import model_from_graph, updated_model, write_model
-from lyapcert.core.certificate import require_rational
 from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
@@ -54,8 +53,6 @@ class Destination:
                 f"{problem.name} has no `controller`, so there is none to write to "
                 f"{controller_out}. Add one, or leave out --controller-out."
             )
-        if certificate is not None:
-            require_rational(problem, *inputs)
         check_outputs(output, controller_out, certificate, inputs=(problem, *inputs))
         paths = tuple(None if path is None else Path(path) for path in (output, controller_out))
         spare = tuple(_marked(path, "unproved") for path in paths)

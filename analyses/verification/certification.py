@@ -1,22 +1,31 @@
-"""Turning the search's record of a proof into a certificate."""
+"""Turning a proved claim into a certificate: its statement, and the search's trees as hints."""
 
 import math
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lyapcert.adapters.fingerprints import network_fingerprint, problem_fingerprint
-from lyapcert.analyses.system.centring import Centred, centre
 from lyapcert.analyses.verification.analysis import Verification
-from lyapcert.analyses.verification.obligations import Obligation, obligations
+from lyapcert.analyses.verification.obligations import Claim, Obligation
 from lyapcert.core.budget import Budget
-from lyapcert.core.certificate import Certificate, Cone, Cover, Step, Sublevel, Tree
+from lyapcert.core.certificate import (
+    LEAF,
+    Certificate,
+    Condition,
+    Cone,
+    Cover,
+    Neighbourhood,
+    Step,
+    Sublevel,
+    Tree,
+)
 from lyapcert.core.errors import LyapcertError
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
@@ -25,10 +34,8 @@ from lyapcert.core.sets import Box
 from lyapcert.engines import search
 from lyapcert.engines.search import walks
 
-if TYPE_CHECKING:
-    from lyapcert.analyses.attraction.analysis import Attraction
-
-type _Proofs = Sequence[tuple[Obligation, search.Proof]]
+type _Key = tuple[Condition, int | None, int | None]
+type _Proofs = Sequence[tuple[Obligation, search.Proof | None]]
 
 recording_search = partial(search.decide, record=True)
 
@@ -39,87 +46,94 @@ _STEPS = {
     walks.CLIP: Step.CLIP,
     walks.PLAIN: Step.PLAIN,
 }
-_LOOKUP = np.array([_STEPS.get(kind, 7) for kind in range(8)])
-_WHOLE = np.array([Step.ENUMERATE], np.uint32)
+_STEP_BITS = 7
+_LOOKUP = np.array([_STEPS.get(kind, _STEP_BITS) for kind in range(_STEP_BITS + 1)])
+_GRACE_SECONDS = 0.7
+"""How long trees are still recorded once the budget has ended."""
 
 
 def certify(
     problem: Problem, network: Network, proved: Verification, budget: Budget
 ) -> Certificate:
-    """Return the certificate of a `proved` verification, at the best eps2 that it reached.
-
-    The search is repeated unless it was the `recording_search`.
-    """
-    eps1, eps2 = proved.eps1 or 0.0, max(proved.eps2 or 0, proved.rate.lower if proved.rate else 0)
-    centred = proved.centred
-    proofs: _Proofs = proved.proofs
-    proofs = [pair for pair in proofs if pair[0].condition != "invariance"]
-    if centred is None or not proofs:
-        centred = centre(problem, network)
-        proofs = _record(obligations(centred, eps1, eps2), budget)
-    return _certificate(problem, network, (eps1, eps2), None, centred, proofs)
+    """Return the certificate of a `proved` result, bound to `problem` and `network`."""
+    if proved.claim is None:
+        raise ValueError("A proved result holds its claim.")
+    statement = _statement(proved.claim, proved.level, proved.proofs, budget)
+    fingerprints = {
+        "problem": problem_fingerprint(problem),
+        "network": network_fingerprint(network),
+    }
+    return replace(statement, **fingerprints)
 
 
-def certify_attraction(
-    problem: Problem, network: Network, proved: Attraction, budget: Budget
-) -> Certificate | None:
-    """Return the certificate of a `proved` region, or None if time left it without its eps."""
-    if (claim := proved.claim) is None or claim.eps1 is None:
-        return None
-    sublevel = Sublevel(proved.box, proved.level) if proved.box and proved.level else None
-    proofs = _record(claim.obligations(), budget)
-    return _certificate(problem, network, (claim.eps1, claim.eps2), sublevel, claim.loop, proofs)
+def _statement(claim: Claim, level: float | None, proofs: _Proofs, budget: Budget) -> Certificate:
+    """`level` is that of the stored V."""
+    loop, bounded = claim.loop, claim.box is not None and 0 < (level or 0) < math.inf
+    return Certificate(
+        problem="",
+        network="",
+        eps1=claim.eps1,
+        eps2=claim.eps2,
+        sublevel=Sublevel(claim.box, level) if claim.box and level and bounded else None,
+        misses=None if loop.stored else frozenset(float(abs(miss)) for miss in loop.misses),
+        covers=_covers(claim, proofs, budget),
+        degree=2 if claim.degree == 2 else 1,
+        throughout=claim.throughout,
+        floor=claim.floor if loop.stored else 0.0,
+        radius=None if loop.disturbed else claim.radius,
+        widening=loop.widening,
+        avoids=bool(claim.avoid),
+        initial=claim.initial is not None,
+    )
+
+
+def _covers(claim: Claim, proofs: _Proofs, budget: Budget) -> tuple[Cover, ...]:
+    """Gather the hints for each condition. Those that `proofs` lacks are searched for again."""
+    known = {_key(obligation) for obligation, _ in proofs}
+    missing = [found for found in claim.obligations() if _key(found) not in known]
+    groups = defaultdict(list)
+    for obligation, proof in (*proofs, *_record(missing, budget)):
+        groups[_key(obligation)].append((obligation, proof))
+    covers = {key: _cover(key, group) for key, group in groups.items()}
+    for (condition, mode), found in claim.neighbourhoods.items():
+        if found.reach is not None:
+            key = condition, mode, None
+            cover = covers.get(key, Cover(*key, secant=True))
+            covers[key] = replace(cover, neighbourhood=Neighbourhood(found.reach, found.core))
+    return tuple(covers.values())
+
+
+def _key(obligation: Obligation) -> _Key:
+    return obligation.condition, obligation.mode, obligation.wall
 
 
 def _record(proved: list[Obligation], budget: Budget) -> _Proofs:
-    """Prove `proved` once more, and keep the proofs.
-
-    That ended before, so it ignores the deadline and a first Ctrl-C, which would lose the proof.
-    """
-    patient = replace(budget, deadline=math.inf, interrupt=threading.Event())
-    decision = recording_search([obligation.query for obligation in proved], patient)
-    if decision.verdict != Verdict.PROVED:
-        raise LyapcertError(
-            f"No certificate was written: repeating the proof gave {decision.verdict}. Run "
-            "`lyapcert verify` on the files."
-        )
-    return tuple(zip(proved, decision.proofs, strict=True))
+    """Prove `proved` once more. If time runs out, the checker has to do without the trees."""
+    if budget.remaining < _GRACE_SECONDS:
+        deadline = time.monotonic() + _GRACE_SECONDS
+        budget = replace(budget, deadline=deadline, interrupt=threading.Event())
+    decision = recording_search([obligation.query for obligation in proved], budget)
+    if decision.verdict == Verdict.PROVED:
+        return list(zip(proved, decision.proofs, strict=True))
+    if decision.verdict == Verdict.REFUTED:
+        raise LyapcertError("No certificate was written: repeating the proof refuted it.")
+    return [(obligation, None) for obligation in proved]
 
 
-def _certificate(
-    problem: Problem,
-    network: Network,
-    constants: tuple[float, float],
-    sublevel: Sublevel | None,
-    centred: Centred,
-    proofs: _Proofs,
-) -> Certificate:
-    groups = defaultdict(list)
-    for obligation, proof in proofs:
-        groups[obligation.condition, obligation.mode].append((obligation, proof))
-    covers = []
-    for (condition, _), group in groups.items():
-        if condition == "invariance":
-            covers += [_cover([pair], wall) for wall, pair in enumerate(group)]
-        else:
-            covers.append(_cover(group, None))
-    fingerprints = problem_fingerprint(problem), network_fingerprint(network)
-    misses = frozenset(float(abs(miss)) for miss in centred.misses)
-    return Certificate(*fingerprints, *constants, sublevel, misses, tuple(covers))
-
-
-def _cover(proofs: _Proofs, wall: int | None) -> Cover:
+def _cover(key: _Key, proofs: _Proofs) -> Cover:
     slabs, cone = [], None
-    for obligation, proof in proofs:
-        trees, domain = tuple(map(_words, proof.trees)), obligation.query.domain
+    # The recentred and the stored flow ask about the same wall, and one tree serves both.
+    for obligation, proof in proofs if key[2] is None else proofs[:1]:
+        trees, domain = tuple(map(_words, proof.trees if proof else ())), obligation.query.domain
         if isinstance(domain, Box):
-            slabs.append((domain, trees[0] if trees else _WHOLE))
-        else:
+            whole = np.array([Step.ENUMERATE], np.uint32) if proof else LEAF
+            slabs.append((domain, trees[0] if trees else whole))
+        elif proof is not None:
             basis = np.eye(domain.size) if proof.basis is None else proof.basis
             cone = Cone(basis, trees, np.empty(0) if proof.shares is None else proof.shares)
     secant = any(obligation.query.secant is not None for obligation, _ in proofs)
-    return Cover(obligation.condition, obligation.mode, wall, secant, tuple(slabs), cone)
+    return Cover(*key, secant, tuple(slabs), cone)
 
 
 def _words(log: NDArray[np.int32]) -> Tree:
-    return (log & ~7 | _LOOKUP[log & 7]).astype(np.uint32)
+    return (log & ~_STEP_BITS | _LOOKUP[log & _STEP_BITS]).astype(np.uint32)

@@ -1,16 +1,13 @@
 """`lyapcert.attraction`."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from lyapcert.adapters.networks import cross_check_loop
 from lyapcert.analyses.attraction import analysis
 from lyapcert.analyses.attraction.analysis import Attraction
-from lyapcert.analyses.verification.certification import certify_attraction
 from lyapcert.analyses.verification.resuming import Checkpoint
 from lyapcert.certificates import with_certificate
-from lyapcert.core.certificate import require_rational
 from lyapcert.inputs import (
     STABILITY,
     LyapunovLike,
@@ -52,8 +49,6 @@ def attraction(
         lyapunov = load_lyapunov(network, system)
         check_outputs(certificate, plot, checkpoint, inputs=(system, lyapunov))
         cross_check_loop(system, lyapunov)
-        if certificate is not None:
-            require_rational(system, lyapunov)
         if plot is not None:
             from lyapcert.plots.attraction import plot_attraction
             from lyapcert.plots.canvas import plot_format
@@ -65,8 +60,7 @@ def attraction(
         if (found := result.counterexample or result.obstacle) is not None:
             cross_check_loop(system, lyapunov, at=found.x)
         with keeping(result):
-            make = partial(certify_attraction, system, lyapunov, result, budget)
-            result = with_certificate(result, certificate, make)
+            result = with_certificate(result, certificate, system, lyapunov, budget)
             if plot is not None:
                 plot_attraction(plot, system, lyapunov, result)
         return result

@@ -4,18 +4,19 @@ from dataclasses import dataclass
 
 from lyapcert.adapters.certificate_file import read_certificate
 from lyapcert.adapters.fingerprints import network_fingerprint, problem_fingerprint
-from lyapcert.checker import OutOfTime, Rejected, check_proof
+from lyapcert.checker import Checked, OutOfTime, Rejected, check_proof
 from lyapcert.core.certificate import Certificate
 from lyapcert.core.errors import InputError
 from lyapcert.core.problem import Problem
-from lyapcert.core.rational import round_up
 from lyapcert.core.result import Result, Verdict
+from lyapcert.core.rounding import shortened
 from lyapcert.core.sets import Box
 from lyapcert.inputs import (
-    NetworkLike,
+    STABILITY,
+    LyapunovLike,
     PathLike,
     ProblemLike,
-    load_network,
+    load_lyapunov,
     load_problem,
     require_path,
 )
@@ -29,8 +30,11 @@ class Check(Result):
     Attributes:
         rejected: Whether the proof has a fault. If not, an unknown check did not finish.
         reason: If unknown, the fault, or why it did not finish.
-        eps1, eps2: The constants that were proved.
-        box, level: For a region of attraction, it is the states of `box` with V(x) <= level.
+        eps1, eps2, degree: The constants that were proved, and the power of |x - x*|_1.
+        box, level: No trajectory leaves the states of `box` with V(x) <= level.
+        floor: With a disturbance, they end under this level.
+        inner_level: Under this level a second function took over from V.
+        radius: Otherwise they end within this 1-norm distance of x*; None if they converge to it.
         residual: If the problem was recentred, the largest miss that was set to zero.
         leaves, refined: The boxes that were closed, and those that needed further splits.
     """
@@ -39,8 +43,12 @@ class Check(Result):
     reason: str | None = None
     eps1: float | None = None
     eps2: float | None = None
+    degree: int | None = None
     box: Box | None = None
     level: float | None = None
+    floor: float | None = None
+    inner_level: float | None = None
+    radius: float | None = None
     residual: float | None = None
     leaves: int | None = None
     refined: int | None = None
@@ -49,21 +57,21 @@ class Check(Result):
 @verb
 def check(
     problem: ProblemLike,
-    network: NetworkLike,
+    network: LyapunovLike,
     certificate: PathLike,
     *,
     timeout: float | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> Check:
-    """Check in exact arithmetic that `certificate` proves its claim for `problem` and `network`.
+    """Check, without the search, that `certificate` proves its claim for this problem and V.
 
     A file that is damaged, or was written for another problem or network, raises `InputError`.
     """
     require_path("certificate", certificate)
     with session(timeout, threads, progress) as budget:
-        system = load_problem(problem)
-        lyapunov = load_network(network, system.states)
+        system = load_problem(problem, STABILITY | {"disturbance", "ranges", "avoid", "initial"})
+        lyapunov = load_lyapunov(network, system)
         claim = read_certificate(certificate)
         for kind, name, matches in (
             ("problem", system.name, claim.problem == problem_fingerprint(system)),
@@ -92,30 +100,64 @@ def check(
                 advice="Allow more time.",
                 reason=str(cause),
             )
-    residual = round_up(checked.residual) or None
     return Check(
         verdict=Verdict.PROVED,
-        summary=_theorem(system, claim, residual),
+        summary=_theorem(system, claim, checked),
         eps1=claim.eps1,
         eps2=claim.eps2,
+        degree=claim.degree,
         **(vars(claim.sublevel) if claim.sublevel else {}),
-        residual=residual,
+        floor=claim.floor if checked.radius is None else None,
+        inner_level=claim.floor if claim.inner else None,
+        radius=checked.radius or None,
+        residual=checked.residual or None,
         leaves=checked.leaves,
         refined=checked.refined,
     )
 
 
-def _theorem(problem: Problem, claim: Certificate, residual: float | None) -> str:
+def _theorem(problem: Problem, claim: Certificate, checked: Checked) -> str:
     where = "every state" if problem.region is None else "every state of the region"
     if (part := claim.sublevel) is not None:
-        where = (
-            f"every state from {part.box.lower.tolist()} to {part.box.upper.tolist()} with "
-            f"V(x) <= {part.level}, and no trajectory leaves those states"
+        box = f"every state from {part.box.lower.tolist()} to {part.box.upper.tolist()}"
+        where = box if claim.throughout else f"{box} with V(x) <= {part.level}"
+    facts = [f"dV(x) <= -{claim.eps2} V(x)"]
+    if claim.eps1 is not None:
+        facts.insert(0, f"V(x) >= {claim.eps1} |x - x*|_1{'^2' if claim.degree == 2 else ''}")
+    lines = ["The certificate holds.", f"{' and '.join(facts)} at {where}."]
+    if checked.core:
+        lines.append(f"Positivity is not claimed within {_short(checked.core)} of x*.")
+    if claim.inner:
+        lines.append(
+            f"Under V(x) = {claim.floor} that is not claimed: a second function takes over."
         )
-    lines = [
-        "The certificate holds in exact arithmetic.",
-        f"V(x) >= {claim.eps1} |x - x*|_1 and dV(x) <= -{claim.eps2} V(x) at {where}.",
-    ]
-    if residual:
-        lines.append(f"This is about the recentred problem, with misses of up to {residual:.3g}.")
+    elif claim.floor:
+        lines.append(f"The decrease is claimed only down to V(x) = {claim.floor}.")
+    if checked.residual:
+        miss = f"{checked.residual:.3g}"
+        lines.append(
+            f"That is for the recentred loop, from which rounding differs by up to {miss}."
+        )
+    if checked.radius is None:
+        ending = f"end in V(x) <= {claim.floor}"
+    elif checked.radius:
+        ending = f"end within {_short(checked.radius)} of x*, in the 1-norm"
+    else:
+        ending = "converge to x*"
+    if part is not None:
+        lines.append(f"The states of that box with V(x) <= {part.level} stay in it and {ending}.")
+    else:
+        lines.append(
+            f"{'All states' if problem.region is None else 'The states near x*'} {ending}."
+        )
+    if problem.uncertain:
+        lines.append("All this holds whatever the disturbance and the parameters do.")
+    if claim.avoids and problem.avoid:
+        lines.append("They never enter a set of `avoid`.")
+    if claim.initial:
+        lines.append("They include all of `initial`.")
     return "\n".join(lines)
+
+
+def _short(size: float) -> float:
+    return shortened(size, 3, up=True)

@@ -2,17 +2,14 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 from numbers import Real
 from typing import Any
 
 from lyapcert.adapters.networks import cross_check_loop
 from lyapcert.analyses.verification import analysis
 from lyapcert.analyses.verification.analysis import Verification
-from lyapcert.analyses.verification.certification import certify
 from lyapcert.analyses.verification.resuming import Checkpoint
 from lyapcert.certificates import with_certificate
-from lyapcert.core.certificate import require_rational
 from lyapcert.core.errors import InputError
 from lyapcert.inputs import (
     STABILITY,
@@ -69,8 +66,6 @@ def verify(
         lyapunov = load_lyapunov(network, system)
         check_outputs(certificate, plot, checkpoint, inputs=(system, lyapunov))
         cross_check_loop(system, lyapunov)
-        if certificate is not None:
-            require_rational(system, lyapunov)
         if plot is not None:
             from lyapcert.plots.canvas import plot_format
             from lyapcert.plots.verification import plot_verification
@@ -90,8 +85,7 @@ def verify(
         if state is not None:
             cross_check_loop(system, lyapunov, at=state)
         with keeping(result):
-            make = partial(certify, system, lyapunov, result, budget)
-            result = with_certificate(result, certificate, make)
+            result = with_certificate(result, certificate, system, lyapunov, budget)
             if plot is not None:
                 plot_verification(plot, system, lyapunov, state)
         return result

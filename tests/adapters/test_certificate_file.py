@@ -47,7 +47,7 @@ def test_a_truncated_file_is_refused(path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 2}, "version 2.*Upgrade"),
+        ({"version": 3}, "version 3.*Upgrade"),
         ({"version": True}, "version"),
         ({"format": "onnx"}, "format"),
         ({"eps2": 0}, "eps2"),

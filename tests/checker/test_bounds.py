@@ -1,50 +1,80 @@
-from fractions import Fraction
-
 import numpy as np
 import pytest
 
 import lyapcert
-from lyapcert.checker.bounds import Bounds
-from lyapcert.checker.claims import Claim
-from lyapcert.checker.programs import Program
+from lyapcert.checker import claims
+from lyapcert.checker.bounds import Bounds, Folded, Quadratic
+from lyapcert.checker.circuits import Circuit
+from lyapcert.checker.duality import excluded
 from lyapcert.checker.system import System
-from lyapcert.core.sets import Box
 from lyapcert.inputs import load_network
-from tests.support.certificates import forged
 from tests.support.models import random_mlp
 
-STEP = np.array([[0.9, 0.3], [-0.2, 0.8]])
+SWING = {"a": "0.9*a + 0.3*sin(b)", "b": "0.8*b - 0.2*a*cos(a)/(2 + b^2)"}
 
 
 def violations(graph, time, x):
     """dV + V / 8, from V's values alone."""
-    value, move = graph(x)[:, 0] - graph(np.zeros(2)), x @ STEP.T
+    a, b = x.T
+    move = np.column_stack([0.9 * a + 0.3 * np.sin(b), 0.8 * b - 0.2 * a * np.cos(a) / (2 + b**2)])
+    value = graph(x)[:, 0] - graph(np.zeros(2))
     if time == "discrete":
         return graph(move)[:, 0] - graph(x)[:, 0] + value / 8
-    return (graph(x + 1e-9 * move) - graph(x))[:, 0] / 1e-9 + value / 8
+    return (graph(x + 1e-7 * move) - graph(x - 1e-7 * move))[:, 0] / 2e-7 + value / 8
 
 
-@pytest.mark.parametrize("slope", [0.1, -1, 3])
+def heights(bound, box, t):
+    curvature = np.einsum("pi,ij,pj->p", t, bound.curvature[..., box], t)
+    return bound.constant[box] + t @ bound.slopes[:, box] + curvature
+
+
+@pytest.mark.parametrize(
+    "options", [{"slope": 0.1}, {"slope": -1}, {"slope": 3}, {"activation": "Tanh"}]
+)
 @pytest.mark.parametrize(
     ("time", "secant"), [("discrete", False), ("discrete", True), ("continuous", False)]
 )
-def test_planes_lie_above_the_function_and_close_in_on_it(time, secant, slope):
+def test_the_bound_lies_above_the_function_and_closes_in_on_it(time, secant, options):
     rng = np.random.default_rng(0)
-    problem = lyapcert.Problem(time=time, modes=[{"A": STEP}])
-    network = load_network(random_mlp([2, 6, 5, 1], activation="LeakyRelu", slope=slope))
-    claim = Claim(
-        System(problem, network, frozenset()), forged(problem, 1, 0.125), None, "decrease", 0
-    )
-    violation = claim.violation(secant=secant)
-    program = Program(violation)
-    factor = Fraction(str(program._whole(violation.rows[0])[1]))
-    for centre in rng.normal(size=(4, 2)):
-        bounds = None
-        for radius in 2.0 * 3.0 ** -np.arange(9):
-            box = Box(centre - radius, centre + radius)
-            bounds, x = Bounds(program, box, bounds), box.sample(rng, 300)
-            offset, *slopes = bounds.planes[0] / factor
-            plane = float(offset / bounds.scale) + x @ np.array(slopes, float)
-            gaps = plane - violations(network.graph, time, x)
-            assert gaps.min() > -1e-4
-        assert secant or gaps.max() < 1e-2  # Secants stay loose where a step crosses a kink.
+    network = load_network(random_mlp([2, 6, 5, 1], **{"activation": "LeakyRelu"} | options))
+    system = System(lyapcert.Problem(time=time, dynamics=SWING), network, None, 0.0)
+    violation = claims.decrease(system, None, 0, *system.flows, 0.125, 0.0, 1).violation(secant)
+    radii = np.tile(3.0 ** -np.arange(7), 12)
+    centres = np.repeat(rng.normal(size=(12, 2)), 7, 0)
+    folded = Folded(violation.circuit, violation.rows)
+    bound = Bounds(folded, centres.T - radii, centres.T + radii).quadratic(0)
+    t, gaps = rng.uniform(-1.3, 1.3, (300, 2)).clip(-1, 1), []
+    for box, (centre, radius) in enumerate(zip(centres, radii, strict=True)):
+        gaps.append(heights(bound, box, t) - violations(network.graph, time, centre + radius * t))
+    assert np.min(gaps) > -1e-7
+    assert np.median(np.max(gaps, 1)[6::7]) < 1e-6
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1.0, 1e30])
+def test_rounding_is_included(scale):
+    """The sum is scale * x, and zero in float64."""
+    circuit = Circuit(1)
+    terms = circuit.affine(circuit.inputs, scale * np.array([[2.0**60], [1.0], [-(2.0**60)]]))
+    total = circuit.sum((1.0, circuit.affine(terms[:2], np.ones((1, 2)))), (1.0, terms[2:]))
+    bounds = Bounds(Folded(circuit, total), np.ones((1, 1)), np.ones((1, 1)))
+    assert bounds.ranges()[1] >= scale and bounds.quadratic(0).constant >= scale
+
+
+@pytest.mark.parametrize("curved", [False, True])
+@pytest.mark.parametrize("count", [1, 2, 4])
+def test_no_box_with_a_violation_is_closed_and_most_others_are(count, curved):
+    rng, boxes = np.random.default_rng(count), 400
+    t = rng.uniform(-1.5, 1.5, (3000, 3)).clip(-1, 1)
+    rows, lowest = [], np.inf
+    for _ in range(count):
+        factor = rng.normal(size=(3, 3, boxes))
+        curvature = (
+            0.2 * rng.normal(size=factor.shape) - np.einsum("ikb,jkb->ijb", factor, factor) / 3
+        )
+        slopes, constant = rng.normal(size=(3, boxes)), rng.normal(size=boxes) - 1
+        rows.append(Quadratic(constant, slopes, curvature if curved else None, 0 * slopes))
+        bend = np.einsum("pij,ijb->pb", t[:, :, None] * t[:, None], curvature, optimize=True)
+        lowest = np.minimum(lowest, constant + t @ slopes + curved * bend)
+    closed = excluded(rows)[0]
+    assert lowest.max(0)[closed].max() < 0
+    assert closed[lowest.max(0) < -0.2].mean() > 0.85

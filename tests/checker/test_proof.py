@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import lyapcert
-from lyapcert.analyses.verification.certification import certify_attraction
 from lyapcert.checker import OutOfTime, check_proof
 from lyapcert.core.budget import Budget
 from lyapcert.core.certificate import Cone, Step, Sublevel
@@ -18,11 +17,13 @@ from tests.support.certificates import (
     random_words,
     rejection,
     saturated,
+    slivers,
     small_steps,
     switched,
     tree,
     with_cover,
     word,
+    written,
 )
 from tests.support.enumeration import largest_constants
 from tests.support.models import mlp_model, norm_model
@@ -86,7 +87,7 @@ def test_small_steps_close_on_secants_without_more_splits(region):
     _, certificate = certified(problem, model)
     assert certificate.covers[1].secant
     checked = check_proof(problem, load_network(model), certificate, Budget())
-    assert checked.refined <= checked.leaves // 20
+    assert checked.refined <= checked.leaves // 8
     assert "decrease" in rejection(problem, model, replace(certificate, eps2=0.001))
 
 
@@ -155,7 +156,6 @@ def test_a_malformed_tree_is_rejected(words, fault):
 @pytest.mark.parametrize(
     ("cone", "fault"),
     [
-        (None, "nothing covers"),
         (Cone(np.ones((2, 2)), (LEAF,) * 4), "singular"),
         (Cone(np.eye(2), (LEAF,) * 3), "wrong size"),
         (Cone(np.eye(3), (LEAF,) * 4), "wrong size"),
@@ -166,12 +166,11 @@ def test_a_cone_must_span_every_direction(cone, fault):
     assert fault in rejection(problem, model, with_cover(forged(problem, 0.5, 0.1), 2, cone=cone))
 
 
-def test_every_mode_needs_its_cover():
+def test_a_condition_without_hints_is_still_checked():
     problem, model = switched()
-    certificate = forged(problem, 0.5, 0.1)
-    assert "mode 1" in rejection(
-        problem, model, replace(certificate, covers=certificate.covers[:2])
-    )
+    bare = replace(forged(problem, 0.5, 0.1), covers=())
+    assert rejection(problem, model, bare) is None
+    assert "decrease" in rejection(problem, model, replace(bare, eps2=0.4))
 
 
 def test_the_constants_may_not_be_weaker_than_the_problems():
@@ -180,16 +179,17 @@ def test_the_constants_may_not_be_weaker_than_the_problems():
     assert "eps2" in rejection(problem, model, forged(problem, 0.5, 0.09))
 
 
-def test_the_slabs_must_cover_all_that_the_cone_does_not():
-    case = saturated()
-    _, certificate = certified(*case)
-    slabs = certificate.covers[1].slabs
+def test_what_the_slabs_leave_is_checked_too():
+    case = saturated(reach=8)
+    certificate = replace(certified(*saturated())[1], sublevel=None)
+    assert "open" in rejection(*case, certificate)
+    assert "decrease" in rejection(*case, replace(certificate, covers=()))
+    case, slabs = saturated(), certificate.covers[1].slabs
     (box, first), *others = slabs
     narrower = Box(box.lower, np.nextafter(box.upper, -np.inf))
-    assert rejection(*case, certificate) is None
+    for kept in (slabs, slabs[:1], ()):
+        assert rejection(*case, with_cover(certificate, 1, slabs=kept)) is None
     for changed, fault in (
-        ((), "a kink that misses"),
-        (slabs[:1], "a kink that misses"),
         (slabs[1:], "leave part of the domain open"),
         (((narrower, first), *others), "leave part of the domain open"),
         (((Box(box.lower[:1], box.upper[:1]), first),), "wrong size"),
@@ -219,71 +219,82 @@ def test_each_limit_of_a_controller_counts(lower, upper, holds):
     assert (rejection(problem, norm_model([[1]]), certificate) is None) == holds
 
 
-def test_a_mode_away_from_the_equilibrium_needs_no_cone_but_needs_its_slabs():
-    far = {"A": [[0.25]], "c": [0.25], "P": [[-1]], "q": [-1]}
+@pytest.mark.parametrize(("gain", "holds"), [(0.25, True), (0.75, False)])
+def test_a_mode_away_from_the_equilibrium_counts(gain, holds):
+    far = {"A": [[gain]], "c": [0.25], "P": [[-1]], "q": [-1]}
     problem = linear("discrete", {"A": [[0.5]]}, far, region={"lower": [-2], "upper": [2]})
-    _, certificate = certified(problem, model := norm_model([[1]]))
-    assert certificate.covers[2].cone is None
-    assert rejection(problem, model, certificate) is None
-    for cone in (None, Cone(np.eye(1), ())):
-        assert "mode 1" in rejection(
-            problem, model, with_cover(certificate, 2, slabs=(), cone=cone)
-        )
+    assert (rejection(problem, norm_model([[1]]), forged(problem, 1.0, 0.5)) is None) == holds
 
 
-def test_recentring_is_derived_and_must_be_what_is_stated():
-    problem, model = saturated()
-    result, certificate = certified(problem, model)
-    checked = check_proof(problem, load_network(model), certificate, Budget())
-    assert float(checked.residual) == pytest.approx(result.residual) == max(certificate.misses)
-    for miss in certificate.misses:
-        assert rejection(problem, model, replace(certificate, misses=certificate.misses - {miss}))
-    invented = replace(certificate, misses=certificate.misses | {1e-9})
-    assert "stated miss" in rejection(problem, model, invented)
+@pytest.mark.parametrize("case", [saturated(), saturated("continuous"), slivers()])
+def test_the_radius_and_the_level_are_derived_from_the_stored_numbers(case, tmp_path):
+    result, certificate = written(lyapcert.verify, *case, tmp_path)
+    checked = check_proof(case[0], load_network(case[1]), certificate, Budget())
+    assert checked.residual == pytest.approx(result.residual) == max(certificate.misses)
+    assert (checked.radius, certificate.sublevel.level) == (result.radius, result.level)
+    assert "end only within" in rejection(*case, replace(certificate, radius=result.radius / 2))
+    assert "not small" in rejection(*case, replace(certificate, radius=0.1))
+    assert "stay under" in rejection(*case, at_level(certificate, result.radius / 4))
 
 
-def test_a_miss_that_rounding_cannot_explain_is_not_set_to_zero():
-    problem = linear("discrete", {"A": 0.5 * np.eye(2), "c": [2.0**-30, 0]})
-    certificate = replace(forged(problem, 0.5, 0.1), misses=frozenset({2.0**-30}))
-    assert "moves the equilibrium" in rejection(problem, L1, certificate)
+def test_the_level_is_that_of_the_stored_function():
+    """As stored, V = |x + 1/1024| - 1/1024 is under the level a little further to the left."""
+    problem = linear("discrete", {"A": [[-0.5]]}, region={"lower": [-4], "upper": [1]})
+    model = mlp_model([[[1], [-1]], [[1, 1]]], [[2.0**-10, -(2.0**-10)], None])
+    certificate = replace(forged(problem, 1.0, 0.5), misses=frozenset({2.0**-10}))
+    for level, holds in ((1.99, True), (1.999, False)):
+        claim = replace(certificate, sublevel=Sublevel(problem.region, level))
+        assert (rejection(problem, model, claim) is None) == holds
 
 
-def attracted(problem, model):
-    result = lyapcert.attraction(problem, model, threads=1)
-    return result, certify_attraction(problem, load_network(model), result, Budget())
+def test_a_drift_cannot_be_passed_off_as_rounding():
+    problem = linear("discrete", {"A": [[0.999]], "c": [0.002]}, region={"lower": -1, "upper": 1})
+    certificate = replace(forged(problem, 0.5, 0.0005), misses=frozenset({0.002}))
+    assert "end only within" in rejection(problem, norm_model([[1]]), certificate)
+
+
+def at_level(certificate, level):
+    return replace(certificate, sublevel=replace(certificate.sublevel, level=level))
 
 
 @pytest.mark.parametrize("time", TIMES)
-@pytest.mark.parametrize(("reach", "limit"), [(1, "invariance"), (8, "decrease")])
-def test_a_region_of_attraction_holds_at_its_level_and_not_above(time, reach, limit):
-    case = saturated(time, reach)
-    result, certificate = attracted(*case)
+def test_a_region_of_attraction_holds_at_its_level_and_not_above(time, tmp_path):
+    case = saturated(time, 8)
+    result, certificate = written(lyapcert.attraction, *case, tmp_path)
     assert rejection(*case, certificate) is None
-    higher = replace(certificate, sublevel=Sublevel(result.box, 1.05 * result.upper))
-    # In discrete time a set that the walls cut is still invariant, if no state jumps out.
-    if (time, limit) != ("discrete", "invariance"):
-        assert rejection(*case, higher).startswith(limit)
-    assert "invariance" in rejection(*case, replace(certificate, covers=certificate.covers[:-1]))
-    for shift, fault in ((-0.5, "outside the region"), (reach + 0.1, "leaves out the equilibrium")):
-        box = Box(CENTRE - reach + shift, result.box.upper)
+    assert rejection(*case, at_level(certificate, 1.05 * result.upper)).startswith("decrease")
+    assert rejection(*case, replace(certificate, throughout=True)).startswith("decrease")
+    for shift, fault in ((-0.5, "outside the region"), (8.1, "leaves out the equilibrium")):
+        box = Box(CENTRE - 8 + shift, result.box.upper)
         assert fault in rejection(*case, replace(certificate, sublevel=Sublevel(box, result.level)))
 
 
-def test_a_jump_over_a_wall_is_found():
-    region = {"lower": [-4, -1], "upper": [4, 1]}
-    problem = linear("discrete", {"A": [[0, 0], [0.5, 0]]}, region=region, eps1=0.5, eps2=0.25)
-    result, certificate = attracted(problem, L1)
-    for level, holds in ((2.0, True), (above(2), False)):
-        claim = replace(certificate, sublevel=Sublevel(result.box, level))
+@pytest.mark.parametrize(
+    ("time", "matrix", "limit"),
+    [("discrete", [[0, 0], [0.5, 0]], 2.0), ("continuous", [[-1, 0], [0.5, -1]], 3.0)],
+)
+def test_a_set_may_touch_a_wall_until_a_state_leaves(time, matrix, limit):
+    problem = linear(time, {"A": matrix}, region={"lower": [-4, -1], "upper": [4, 1]})
+    for level, holds in ((limit, True), (above(limit), False)):
+        claim = replace(forged(problem, 0.5, 0.25), sublevel=Sublevel(problem.region, level))
         assert (rejection(problem, L1, claim) is None) == holds
 
 
-def test_a_sublevel_set_may_not_touch_a_wall_in_continuous_time():
-    problem = linear("continuous", {"A": -np.eye(2)}, region={"lower": -1, "upper": 1})
-    result, certificate = attracted(problem, L1)
-    for level, holds in ((np.nextafter(1, 0), True), (1.0, False)):
-        claim = replace(certificate, sublevel=Sublevel(result.box, level))
-        assert (rejection(problem, L1, claim) is None) == holds
+def test_a_switched_flow_may_not_run_along_a_wall():
+    modes = ({"A": [[-1, 0], [0.5, -1]], "P": [[side, 0]]} for side in (1, -1))
+    problem = linear("continuous", *modes, region={"lower": [-4, -1], "upper": [4, 1]})
+    claim = replace(forged(problem, 0.5, 0.25), sublevel=Sublevel(problem.region, 3.0))
+    assert rejection(problem, L1, claim).startswith("invariance")
+    assert rejection(problem, L1, at_level(claim, 2.999)) is None
+
+
+def test_modes_are_widened_only_as_far_as_stated(tmp_path):
+    modes = ({"A": 0.5 * np.eye(2), "P": [row]} for row in ([1, 0.3], [-1, -above(0.3)]))
+    problem = linear("discrete", *modes, eps1=0.5, eps2=0.25)
+    _, certificate = written(lyapcert.verify, problem, L1, tmp_path)
+    assert rejection(problem, L1, certificate) is None
+    for widening in (0.0, 1e-20):
+        assert "do not cover" in rejection(problem, L1, replace(certificate, widening=widening))
 
 
 def test_an_expired_budget_gives_no_answer():

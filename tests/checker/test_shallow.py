@@ -7,23 +7,26 @@ import pytest
 import lyapcert
 from lyapcert.analyses.verification.analysis import verify
 from lyapcert.analyses.verification.resuming import Checkpoint
-from lyapcert.checker import OutOfTime, shallow
-from lyapcert.checker.claims import claims
-from lyapcert.checker.shallow import dominated, flattened, holds_on_rays
+from lyapcert.checker import OutOfTime, claims, shallow
+from lyapcert.checker.exact import Flat
+from lyapcert.checker.shallow import dominated, holds_on_rays
 from lyapcert.checker.system import System
 from lyapcert.core.budget import Budget
 from lyapcert.core.rational import round_down
 from lyapcert.engines.pwl.shallow.form import shallow_form
 from lyapcert.inputs import load_network, load_problem
-from tests.support.certificates import certified, forged, rejection, with_cover
+from tests.support.certificates import certified, rejection, with_cover
 from tests.support.models import norm_model
 from tests.support.norms import one_layer, queries, rotations
 
 
 def forms(problem, model, eps1, eps2):
-    system = System(load_problem(problem), load_network(model), frozenset())
-    stated = claims(system, forged(problem, eps1, eps2))
-    return [flattened(claim.violation(np.eye(problem.states))) for claim in stated]
+    system = System(load_problem(problem), load_network(model), frozenset(), 0.0)
+    stated = [claims.positivity(system, None, eps1, 1, 0.0)]
+    stated += [
+        claims.decrease(system, None, *mode, eps2, 0.0, 1) for mode in enumerate(system.flows)
+    ]
+    return [shallow.shallow_form(Flat(claim.violation())) for claim in stated]
 
 
 @pytest.mark.parametrize("seed", range(16))

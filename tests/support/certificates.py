@@ -1,7 +1,6 @@
 """Small proved problems, their certificates, and forged ones.
 
-The certificates in tests/data are bound to the numbers in `saturated`, `small_steps` and
-`octagons`.
+The certificates in tests/data are bound to the numbers of these problems.
 """
 
 from dataclasses import replace
@@ -9,12 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 import lyapcert
+from lyapcert.adapters.certificate_file import read_certificate
 from lyapcert.analyses.verification.analysis import verify
 from lyapcert.analyses.verification.certification import certify, recording_search
 from lyapcert.checker import Rejected, check_proof
 from lyapcert.core.budget import Budget
 from lyapcert.core.certificate import Certificate, Cone, Cover, Step
-from lyapcert.inputs import load_network, load_problem
+from lyapcert.inputs import load_lyapunov, load_network
 from tests.support.models import mlp_model, norm_model
 
 HEXAGON = [[1, 0.25], [-0.25, 1], [0.5, 0.5]]
@@ -72,6 +72,33 @@ def octagons():
     return problem, norm_model(rows)
 
 
+def drifting():
+    """A plant that rests at x2 = 1026, outside its region. In float32 that passes for rounding."""
+    policy = mlp_model([[[-0.25, 0]]], dtype=np.float32)
+    mode = {"A": [[0.5, 0], [0, 1 - 2.0**-13]], "B": [[1], [0]], "c": [0, 2.0**-3 + 2.0**-12]}
+    keys = {"equilibrium": [0, 1024], "region": {"lower": [-1, 1023], "upper": [1, 1025]}}
+    problem = lyapcert.Problem(time="discrete", modes=[mode], controller={"onnx": policy}, **keys)
+    return problem, distance_from([0, 1024])
+
+
+def slivers():
+    """Two modes whose shared face misses x* in the last bit."""
+    centre = np.array([0.1, 0.7])
+    matrices = np.array([[[0.5, -0.25], [0.25, 0.5]], [[0.5, 0.125], [-0.25, 0.375]]])
+    modes = [
+        {"A": A, "c": centre - A @ centre, "P": [[side, side]], "q": [side * 0.8]}
+        for A, side in zip(matrices, (1, -1), strict=True)
+    ]
+    keys = {"equilibrium": centre, "region": {"lower": -1, "upper": 2}, "eps1": 0.5, "eps2": 0.125}
+    return lyapcert.Problem(time="discrete", modes=modes, **keys), distance_from(centre)
+
+
+def distance_from(centre):
+    """V(x) = |x - centre|_1."""
+    rows = np.vstack([np.eye(len(centre)), -np.eye(len(centre))])
+    return mlp_model([rows, np.ones((1, len(rows)))], [-rows @ centre, None])
+
+
 def certified(problem, model, best_rate=False):
     """Return the verification and its certificate."""
     network = load_network(model)
@@ -80,10 +107,17 @@ def certified(problem, model, best_rate=False):
     return result, certify(problem, network, result, Budget())
 
 
+def written(verb, problem, model, folder, **options):
+    """Return the result of `verb`, and the certificate that it wrote."""
+    result = verb(problem, model, certificate=folder / "proof.cert", threads=1, **options)
+    assert result.verdict == "proved", result.summary
+    return result, read_certificate(folder / "proof.cert")
+
+
 def rejection(problem, model, certificate):
     """Return why the proof is rejected, or None if it holds. Fingerprints play no part."""
     try:
-        check_proof(load_problem(problem), load_network(model), certificate, Budget())
+        check_proof(problem, load_lyapunov(model, problem), certificate, Budget().within(60))
     except Rejected as fault:
         return str(fault)
     return None

@@ -1,5 +1,6 @@
 import base64
 import json
+import shutil
 import subprocess
 import sys
 import zlib
@@ -12,17 +13,22 @@ from click.testing import CliRunner
 
 import lyapcert
 from lyapcert.adapters.certificate_file import read_certificate, write_certificate
+from lyapcert.checker import Rejected, check_proof
 from lyapcert.cli import main
+from lyapcert.core.budget import Budget
 from lyapcert.core.certificate import Step
 from tests.support.certificates import (
     HEXAGON,
+    drifting,
     octagons,
     saturated,
+    slivers,
     small_steps,
     switched,
     with_cover,
 )
 from tests.support.models import mlp_model, norm_model, saved
+from tests.support.searches import long_proof
 from tests.support.sketches import Sketch
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -139,24 +145,69 @@ def test_nothing_is_written_without_a_proof(path):
 
 
 @pytest.mark.parametrize("verb", [lyapcert.verify, lyapcert.attraction, lyapcert.finetune])
-def test_an_input_or_a_square_root_is_refused_before_any_work(verb, path, tmp_path):
+def test_an_input_is_never_the_certificate(verb, tmp_path):
     problem, model = switched()
     network = saved(model, tmp_path / "V.onnx")
     with pytest.raises(lyapcert.InputError, match="also an input"):
         verb(problem, network, certificate=network)
+
+
+def test_batch_normalization_is_accepted(path):
     s = Sketch((1, 2))
     normal = s.BatchNormalization("x", [1.0, 1.0], [0.0, 0.0], [0.0, 0.0], [2.0, 3.0])
-    with pytest.raises(lyapcert.InputError, match="square root"):
-        verb(problem, s.model(s.MatMul(s.Abs(normal), np.ones((2, 1)))), certificate=path)
+    model = s.model(s.MatMul(s.Abs(normal), np.ones((2, 1))))
+    problem = switched(eps2=0.01)[0]
+    lyapcert.verify(problem, model, certificate=path)
+    assert lyapcert.check(problem, model, path).verdict == "proved"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"eps1": 0.58}))
+    assert lyapcert.check(problem, model, path).reason.startswith("positivity")
 
 
 @pytest.mark.parametrize(
     ("name", "case"),
-    [("attraction", saturated(reach=8)), ("secants", small_steps()), ("shares", octagons())],
+    [
+        ("attraction", saturated(reach=8)),
+        ("flow", saturated("continuous", reach=8)),
+        ("global", switched("continuous")),
+        ("recentred", saturated()),
+        ("secants", small_steps()),
+        ("shares", octagons()),
+        ("slivers", slivers()),
+    ],
 )
 def test_certificates_of_version_1_still_check(name, case):
-    """The stored files are never to be written again."""
+    """Release 0.1 wrote the stored files, which are never to be written again."""
     assert lyapcert.check(*case, STORED / f"version1-{name}.cert").verdict == "proved"
+
+
+def test_a_certificate_of_version_1_for_a_drifting_plant_is_rejected():
+    result = lyapcert.check(*drifting(), STORED / "version1-drift.cert")
+    assert result.rejected and "end only within" in result.reason
+
+
+def test_a_certificate_that_ignored_the_disturbance_is_refused():
+    problem, model = saturated(disturbance={"lower": -0.1, "upper": 0.1})
+    with pytest.raises(lyapcert.InputError, match="another problem"):
+        lyapcert.check(problem, model, STORED / "version1-recentred.cert")
+
+
+def test_a_checkpoint_of_version_1_is_taken_up(tmp_path):
+    checkpoint = shutil.copy(STORED / "version1.checkpoint", tmp_path)
+    resumed = lyapcert.verify(*long_proof(), checkpoint=checkpoint, threads=1)
+    assert resumed.verdict == "proved"
+    assert resumed.nodes < 0.7 * lyapcert.verify(*long_proof(), threads=1).nodes
+
+
+def test_progress_counts_up_to_a_known_total_on_any_number_of_threads(path):
+    lyapcert.verify(*long_proof(), certificate=path)
+    problem, network = long_proof()[0], lyapcert.inputs.load_network(long_proof()[1])
+    lines, certificate = [], read_certificate(path)
+    checked = check_proof(problem, network, certificate, Budget(threads=3, progress=lines.append))
+    counts = np.array([line.replace(",", "").split()[:3:2] for line in lines], int)
+    assert (counts[:, 1] == checked.leaves).all() and counts[-1, 0] == checked.leaves
+    assert len(counts) > 3 and (np.diff(counts[:, 0]) >= 0).all()
+    with pytest.raises(Rejected):
+        check_proof(problem, network, replace(certificate, eps2=0.3), Budget(threads=3))
 
 
 def test_checking_loads_no_solver_compiler_or_search(written):
@@ -169,9 +220,8 @@ def test_checking_loads_no_solver_compiler_or_search(written):
     modules = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
     barred = ("numba", "llvmlite", "highspy", "gurobipy", "clarabel", "scs", "scipy.optimize")
     barred += ("torch", "lyapcert.analyses", "lyapcert.encoders", "lyapcert.engines.")
-    loaded = [name for name in modules if name.startswith(barred)]
-    assert loaded
-    assert [name for name in loaded if not name.startswith("lyapcert.checker")] == []
+    assert "lyapcert.checker" in modules
+    assert [name for name in modules if name.startswith(barred)] == []
 
 
 def _places(node):

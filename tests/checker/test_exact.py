@@ -1,8 +1,8 @@
 import numpy as np
 from scipy.optimize import linprog
 
-from lyapcert.checker import farkas
-from lyapcert.checker.farkas import contradictory
+from lyapcert.checker import exact
+from lyapcert.checker.exact import contradictory
 
 
 def rows(*values):
@@ -32,6 +32,6 @@ def test_tells_a_sliver_from_a_line():
 
 def test_does_not_trust_the_search_for_multipliers(monkeypatch):
     for lie in ([1, 1, 1], [0, 0, 0], [0, 1, 1], [1, -1, 0]):
-        monkeypatch.setattr(farkas, "_multipliers", lambda *_, lie=lie: rows(*lie))
+        monkeypatch.setattr(exact, "_multipliers", lambda *_, lie=lie: rows(*lie))
         weak = rows([1, 0], [-1, 0]) if lie[1] >= 0 else rows([0, 1], [1, 0])
         assert not contradictory(weak, rows([0, 1]))
