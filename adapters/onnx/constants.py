@@ -22,7 +22,7 @@ from lyapcert.core.units import TwoSlope
 
 _ROOT_BITS = 320
 """Far more than the 200 bits that stages promise, since roots are still multiplied together."""
-WORKING_BITS = 512
+_WORKING_BITS = 512
 _INACCURATE = "a computed weight cannot be found accurately; store the result instead"
 
 
@@ -128,17 +128,17 @@ def _evaluate(tape: Tape, graph: Graph) -> tuple[Rationals, Any]:
 def _in_balls(graph: Graph) -> tuple[Rationals, Any]:
     """Return the outputs to `_ROOT_BITS` bits, and which of them are not exact."""
     domain = BallDomain()
-    with ctx.workprec(WORKING_BITS):
+    with ctx.workprec(_WORKING_BITS):
         outputs = propagate(graph, domain, np.empty(0, object))[1][graph.outputs]
         if domain.undefined is not None and not all(ball.is_finite() for ball in outputs):
             raise InputError(f"the {domain.undefined} is undefined; check the stored constants")
         if not all(ball.is_exact() or ball.rel_accuracy_bits() >= _ROOT_BITS for ball in outputs):
             raise InputError(_INACCURATE)
-        numbers = np.array([midpoint(ball) for ball in outputs], object)
+        numbers = np.array([_midpoint(ball) for ball in outputs], object)
     return numbers, np.array([not ball.is_exact() for ball in outputs])
 
 
-def midpoint(ball: arb) -> Fraction:
+def _midpoint(ball: arb) -> Fraction:
     """Return the centre of a finite ball."""
     mantissa, exponent = map(int, ball.mid().man_exp())
     limits.require(abs(exponent), limits.FRACTION_BITS, "bits in a computed constant")

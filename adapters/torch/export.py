@@ -109,6 +109,16 @@ def _hard_sigmoid(x: Tensor, inplace: bool = False) -> Tensor:
     return (x + 3).clamp(0, 6) / 6
 
 
+def _layer_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    axes = tuple(range(-len(shape), 0))
+    centred = x - x.mean(axes, keepdim=True)
+    y = centred / torch.sqrt(centred.square().mean(axes, keepdim=True) + eps)
+    y = y if weight is None else y * weight
+    return y if bias is None else y + bias
+
+
 def _batch_norm(
     x: Tensor,
     mean: Tensor,
@@ -128,6 +138,7 @@ _WITHOUT_ATTRIBUTES: dict = {
     functional.leaky_relu: _leaky_relu,
     functional.leaky_relu_: _leaky_relu,
     functional.batch_norm: _batch_norm,
+    functional.layer_norm: _layer_norm,
     functional.elu: _elu,
     functional.elu_: _elu,
     functional.celu: _celu,

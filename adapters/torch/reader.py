@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from lyapcert.adapters.onnx import read_network
 from lyapcert.adapters.onnx.runtime import discrepancy, irregular
 from lyapcert.adapters.torch.export import export
-from lyapcert.adapters.torch.recording import Recording, record, run
+from lyapcert.adapters.torch.recording import Recording, audit, record, run
 from lyapcert.adapters.torch.trainable import OnnxModule
 from lyapcert.core.arrays import Bools, Floats
 from lyapcert.core.errors import InputError
@@ -182,6 +182,7 @@ class Mirror:
 
     def _lower(self, recording: Recording) -> _Lowered:
         names = _operand_names(self._described, recording)
+        audit(self._module, self._arguments(self._probes[0]), self._name, self._output)
         model = export(recording, names, self._name)
         network = read_network(model, name=self._name)
         # NaN spreads to all that depends on the input, even by ways that no recording sees.

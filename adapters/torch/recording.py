@@ -3,7 +3,7 @@
 One forward pass yields the torch calls that depend on the input, and their *operands*: the other
 floating-point tensors that those calls read. An operand is a parameter, a buffer, or anything
 computed from them (a normalised weight, `R.T @ R`), and it keeps its autograd history. So only the
-recorded calls need be piecewise linear, and a new recording shows at once what has changed.
+recorded calls need be supported, and a new recording shows at once what has changed.
 """
 
 import sys
@@ -12,12 +12,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lyapcert.core.errors import InputError
 
@@ -25,6 +26,7 @@ _LAYOUT_QUESTIONS = frozenset({
     "__len__", "device", "dim", "dtype", "is_contiguous", "is_cuda", "is_floating_point",
     "is_nested", "ndim", "ndimension", "numel", "requires_grad", "shape", "size",
 })  # fmt: skip
+_CONSTRUCTORS = frozenset({"as_tensor", "asarray", "new_tensor", "tensor"})
 _TRANSPOSES = frozenset({"T", "t", "transpose"})
 _TRACEABLE: dict[str, Callable[..., Any]] = {
     "data": Tensor.detach,
@@ -103,6 +105,17 @@ def record(
     return Recording(tuple(inputs), tuple(recorder.operands), tuple(recorder.calls), answer)
 
 
+def audit(module: nn.Module, inputs: Sequence[Tensor], name: str, position: int | None) -> None:
+    """Refuse a module in which a function of the input could pass for a constant.
+
+    Sampling would miss one that is constant but on a small part of the region.
+    """
+    with _evaluating(module, inputs[0].device.type, name), torch.enable_grad():
+        copies = [x.clone() for x in inputs]
+        with _Taint(copies, name) as taint, _Recorder(copies, name, taint):
+            _called(module, copies, name, position)
+
+
 def run(
     module: nn.Module, samples: Sequence[Sequence[Tensor]], name: str, position: int | None = None
 ) -> list[Tensor]:
@@ -131,15 +144,58 @@ def _called(module: nn.Module, inputs: Sequence[Tensor], name: str, position: in
     return output
 
 
+class _Taint(TorchDispatchMode):
+    """Taint analysis of torch's primitive operations: which memory depends on the input."""
+
+    busy = False
+    """Whether the torch calls being made are the analysis's own, and not the module's."""
+
+    def __init__(self, inputs: Sequence[Tensor], name: str) -> None:
+        super().__init__()
+        self._name, self._tainted = name, {_storage(x): x for x in inputs}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing is compiled here, and torch would take seconds to import it.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.busy = True
+        try:
+            return self._follow(func, args, kwargs or {})
+        finally:
+            self.busy = False
+
+    def _follow(self, func: Any, args: Any, kwargs: Any) -> Any:
+        read = [tensor for tensor in _tensors((args, kwargs)) if self.holds(tensor)]
+        if read and torch.Tag.data_dependent_output in func.tags:
+            self.refuse("takes a value that depends on its input out of torch")
+        masked = func is not torch.ops.aten.index.Tensor or any(t.dtype == torch.bool for t in read)
+        if read and masked and torch.Tag.dynamic_output_shape in func.tags:
+            self.refuse("makes a tensor whose size depends on its input")
+        result = func(*args, **kwargs)
+        if read:
+            self._tainted |= {_storage(made): made for made in _tensors(result) if made.numel()}
+        return result
+
+    def holds(self, tensor: Tensor) -> bool:
+        return tensor.layout == torch.strided and _storage(tensor) in self._tainted
+
+    def refuse(self, cause: str) -> NoReturn:
+        raise InputError(
+            f"{self._name} {cause}. One pass cannot follow that: keep to the tensor itself, with "
+            "torch.where, max, min or clamp."
+        )
+
+
 class _Recorder(TorchFunctionMode):
     """Follows the input through every torch call.
 
     Tensors are known by `id`, so each table also holds the tensor, which keeps its id unique.
     """
 
-    def __init__(self, inputs: Sequence[Tensor], name: str) -> None:
+    def __init__(self, inputs: Sequence[Tensor], name: str, taint: _Taint | None = None) -> None:
         super().__init__()
-        self.name = name
+        self.name, self._taint = name, taint
         self.calls: list[Call] = []
         self.operands: list[Tensor] = []
         self.bound = {id(x): (x, Slot("input", index), 0) for index, x in enumerate(inputs)}
@@ -153,6 +209,15 @@ class _Recorder(TorchFunctionMode):
     ) -> Any:
         kwargs, word = kwargs or {}, _name_of(func)
         read = list(_tensors((args, kwargs)))
+        if self._taint is not None:
+            if self._taint.busy:
+                return func(*args, **kwargs)
+            # Constructors run no primitive operation, and nor does wrapping a tensor's memory.
+            copied = read[word == "new_tensor" :] if word in _CONSTRUCTORS else []
+            if word.startswith("as") and args and isinstance(args[0], Tensor):
+                copied = []
+            if any(map(self._taint.holds, copied + [t for t in read if id(t) not in self.bound])):
+                self._taint.refuse("copies a function of its input into a new tensor")
         if word in _LAYOUT_QUESTIONS or not any(id(tensor) in self.bound for tensor in read):
             result = func(*args, **kwargs)
             if word in _TRANSPOSES and read and isinstance(read[0], nn.Parameter):

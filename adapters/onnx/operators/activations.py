@@ -5,10 +5,9 @@ from fractions import Fraction
 from functools import reduce
 
 import numpy as np
-from flint import arb, ctx
 
 from lyapcert.adapters.onnx import limits
-from lyapcert.adapters.onnx.constants import WORKING_BITS, folded, midpoint
+from lyapcert.adapters.onnx.constants import folded
 from lyapcert.adapters.onnx.operators.arithmetic import over, plus, raised, times
 from lyapcert.adapters.onnx.operators.types import literal
 from lyapcert.adapters.onnx.tape import Tape
@@ -124,8 +123,8 @@ def _elementary(name: str) -> Callable[..., Value]:
     return operator
 
 
-def _number(tape: Tape, number: Fraction, irrational: bool = False) -> Ints:
-    return tape.pool.add_fractions(np.array([number], object), irrational)[0]
+def _number(tape: Tape, number: Fraction) -> Ints:
+    return tape.pool.add_fractions(np.array([number], object))[0]
 
 
 def _exponential_linear(
@@ -157,12 +156,13 @@ def gelu(tape: Tape, x: Value, *, approximate: str = "none") -> Value:
     """x (1 + erf(x / sqrt(2))) / 2, or with tanh(sqrt(2 / pi) (x + 0.044715 x^3)) for the erf."""
     if approximate not in ("none", "tanh"):
         raise ValueError(f"unknown approximation {approximate!r}")
-    with ctx.workprec(WORKING_BITS):
-        gain = midpoint((2 / arb.pi() if approximate == "tanh" else arb(0.5)).sqrt())
-    terms = [(_number(tape, gain, True), x.refs)]
-    if approximate == "tanh":
-        terms.append((_number(tape, gain * _GELU_CUBIC, True), raised(tape, x.refs, Fraction(3))))
-    step = tape.apply("tanh" if approximate == "tanh" else "erf", tape.weighted_sum(*terms))
+    if approximate == "none":
+        step = tape.apply("erf", times(tape, x.refs, tape.apply("sqrt", tape.pool.add(0.5))))
+    else:
+        half_pi = times(tape, tape.apply("atan", np.array(ONE)), tape.pool.add(2))
+        cube = raised(tape, x.refs, Fraction(3))
+        z = tape.weighted_sum((ONE, x.refs), (_number(tape, _GELU_CUBIC), cube))
+        step = tape.apply("tanh", over(tape, z, tape.apply("sqrt", half_pi)))
     half = tape.pool.add(0.5)
     return x.like(times(tape, x.refs, tape.weighted_sum((half, step), bias=half)))
 

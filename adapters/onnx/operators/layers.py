@@ -1,17 +1,19 @@
-"""Matrix products and batch normalisation."""
+"""Matrix products and normalisation."""
 
 import math
 import re
 import string
 
 import numpy as np
+from onnx import TensorProto
 
-from lyapcert.adapters.onnx.constants import folded, square_root
+from lyapcert.adapters.onnx.constants import folded, reciprocal, square_root
 from lyapcert.adapters.onnx.operators.arithmetic import (
     SMOOTH_CONSTANT,
     minus,
     over,
     plus,
+    root,
     times,
     variability,
 )
@@ -155,6 +157,28 @@ def batch_normalization(
     return x.like(plus(tape, scaled, per_channel(bias.refs)))
 
 
+def layer_normalization(
+    tape: Tape,
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = _FLOAT32_EPSILON,
+    stash_type: int = 1,
+) -> Value:
+    if stash_type == TensorProto.FLOAT and tape.coarsest.bits > 32:
+        tape.coarsest = np.finfo(np.float32)  # A runtime may compute the statistics in this type.
+    rows = x.refs.reshape(*x.shape[:axis], -1)
+    share = reciprocal(tape, tape.pool.add(rows.shape[-1]))
+    centred = minus(tape, rows, tape.linear(rows, positions(rows), share)[..., None])
+    squares = times(tape, centred, centred)
+    variance = tape.linear(squares, positions(squares), share, tape.pool.add(epsilon))
+    standard = over(tape, centred, root(tape, variance)[..., None]).reshape(x.shape)
+    scaled = times(tape, standard, scale.refs)
+    return x.like(scaled if bias is None else plus(tape, scaled, bias.refs))
+
+
 def scaler(
     tape: Tape, x: Value, *, offset: list[float] | None = None, scale: list[float] | None = None
 ) -> Value:
@@ -189,5 +213,6 @@ OPERATORS = {
     "BatchNormalization": batch_normalization,
     "Einsum": einsum,
     "Gemm": gemm,
+    "LayerNormalization": layer_normalization,
     "MatMul": matmul,
 }

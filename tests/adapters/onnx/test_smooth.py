@@ -1,5 +1,6 @@
 """Smooth operators and products of signals: their values, and the size of their graphs."""
 
+import os
 from fractions import Fraction
 
 import numpy as np
@@ -42,6 +43,7 @@ FORMS = {
     "half constant": lambda s: s.Mul(
         s.Concat("x", [[2.0]], axis=1), s.Concat([[3.0]], "x", axis=1)
     ),
+    "LayerNormalization": lambda s: s.LayerNormalization("x", s.random(4), s.random(4)),
     "ReduceProd": lambda s: s.ReduceProd("x"),
     "computed weights": cholesky_form,
 }
@@ -117,3 +119,41 @@ def test_the_runtime_would_catch_a_misreading(kind, other, monkeypatch):
     monkeypatch.setitem(OPERATORS, kind, OPERATORS[other])
     with pytest.raises(InputError, match="where onnxruntime gives"):
         read(lambda s: getattr(s, kind)(*["x"] * (1 + (kind == "Mul"))), opset=20)
+
+
+def random_model(seed):
+    """Layers, activations and products that read any earlier tensors, constant ones included."""
+    rng = np.random.default_rng(seed)
+    s = Sketch((rng.choice([1, 3]).item(), 4), opset=20, seed=seed)
+    tensors = ["x", s.store(s.random(1, 4))]
+    for _ in range(8):
+        a, b = (tensors[-1 - min(rng.geometric(0.4) - 1, len(tensors) - 1)] for _ in range(2))
+        match rng.integers(6):
+            case 0:
+                tensors.append(s.Gemm(a, s.random(4, 4) / 2, s.random(4)))
+            case 1 | 2:
+                kind = rng.choice([*ACTIVATIONS.replace("Tan ", "").split(), "Relu", "Abs"])
+                tensors.append(getattr(s, kind)(s.Clip(a, -3.0, 3.0) if kind == "Exp" else a))
+            case 3:
+                tensors.append(s.Div(a, s.Sqrt(s.Add(s.Pow(b, 2.0), 0.5))))
+            case _:
+                kind = rng.choice(["Mul", "Mul", "Sub", "Max"])
+                tensors.append(getattr(s, kind)(a, s.Gather(b, rng.permutation(4), axis=1)))
+    return s, s.model(s.Add(s.Mul(tensors[-1], tensors[-2]), s.Add(tensors[-3], "x")))
+
+
+def test_random_smooth_models_match_onnxruntime_after_tuning():
+    rounds, refused = 40 * int(os.environ.get("LYAPCERT_FUZZ", "1")), 0
+    for seed in range(rounds):
+        s, model = random_model(seed)
+        try:
+            network = read_network(model)
+        except InputError as error:
+            assert "cannot be found accurately" in str(error)  # A weight such as sin(1) - sin(1).
+            refused += 1
+            continue
+        tuned = network.with_parameters(0.9 * network.parameters)
+        x = s.random(*s.inputs["x"]).astype(np.float32)
+        (theirs,) = run_model(updated_model(tuned), {"x": x})
+        assert tuned.graph(x) == pytest.approx(theirs, rel=2e-3, abs=2e-3), seed
+    assert refused <= rounds / 50

@@ -145,6 +145,7 @@ SMOOTH = [
     *(torch.sin, torch.cos, torch.tan, torch.atan, torch.tanh, torch.sigmoid, torch.exp, torch.erf),
     *(nn.Softplus(), nn.Softplus(0.3), nn.ELU(), nn.ELU(0.3, True), nn.CELU(0.7), nn.SELU()),
     *(nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.Mish(), nn.Softsign(), nn.Hardswish()),
+    lambda z: F.layer_norm(z, z.shape[1:], torch.full_like(z[0], 0.3)),
     lambda z: torch.log(0.1 + z.square()) / (0.3 + z * z).sqrt() ** 3,
     lambda z: z @ z.T * z.norm(dim=1) + (1 + z.abs()) ** 0.3,
 ]
@@ -179,6 +180,20 @@ def test_a_compiled_module_is_read_with_the_hooks_of_its_wrapper():
 def test_a_copy_of_the_input_still_depends_on_it(copied):
     module = Custom(lambda m, x: x.abs().sum(-1, True) - 3 * copied((x[:, :1] - 1e5).relu()))
     assert read_module(module, 3).graph([2e5, 0, 0]).tolist() == [-1e5]
+
+
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clamp(-1, 1)
+
+
+def test_constant_indices_sparse_constants_and_custom_gradients_pass_the_audit():
+    def forward(m, x):
+        y = torch.as_tensor(x)[:, torch.tensor([2, 0, 1])] @ torch.eye(3).to_sparse().to_dense()
+        return StraightThrough.apply(y)[:, torch.tensor(1) :] + torch.ones(2).to(x)
+
+    assert read_module(Custom(forward), 3).graph([5, 0.5, 0]).tolist() == [2, 1.5]
 
 
 class Scheduled(nn.Linear):
@@ -218,6 +233,12 @@ def test_one_of_several_outputs_is_chosen_by_position():
     assert read_module(module, 3, output=1).graph([1, 2, 3]).tolist() == [-1, -2, -3]
 
 
+def spike(x):
+    """Zero but near 50, where no probe lands, and zero at NaN."""
+    height = 5 - 1e3 * (x - 50).abs()
+    return torch.where(height > 0, height, 0.0)
+
+
 def through_a_view(m, x):
     y = m.a(x)
     y.view(-1).clamp_(max=1e6)
@@ -243,9 +264,20 @@ def into_a_constant(m, x):
         (lambda m, x: m.a(x[:, :2]), r"fails on .* \(1, 3\)"),
         (lambda m, x: m.centre, "from its input"),
         (lambda m, x: x @ (m.R * torch.nan), "NaN"),
-        (lambda m, x: x + torch.autograd.Variable((x - 1e6).relu()), "fixed function"),
-        (lambda m, x: x + nn.Parameter((x - 1e6).relu(), False), "fixed function|copies"),
-        (lambda m, x: x + torch.tensor([(x - 1e6).relu()[0, 0]]), "copies"),
+        (lambda m, x: x + torch.autograd.Variable(spike(x)), "copies"),
+        (lambda m, x: x + nn.Parameter(spike(x), False), "copies"),
+        (lambda m, x: x + torch.tensor([spike(x)[0, 0]]), "copies"),
+        (lambda m, x: x + torch.ones(3)[: spike(x).sum().long()].sum(), "out of torch"),
+        (lambda m, x: x + len(x[spike(x) > 0]), "size depends|out of torch"),
+        (lambda m, x: x + spike(x).nonzero().T.shape[1], "size depends|out of torch"),
+        (lambda m, x: x + torch.full((1,), spike(x)[0, 0]), "out of torch"),
+        (lambda m, x: x + torch.Tensor([spike(x)[0, 0]]), "out of torch|copies"),
+        (lambda m, x: x.add(1, alpha=spike(x)[0, 0]), "out of torch"),
+        (lambda m, x: F.leaky_relu(x, spike(x)[0, 0]), "out of torch"),
+        (lambda m, x: x + x.new_full((1,), spike(x)[0, 0]), "out of torch"),
+        (lambda m, x: x + torch.arange(spike(x)[0, 0]).shape[0], "size depends|out of torch"),
+        (lambda m, x: x + torch.as_tensor([spike(x)[0, 0]]), "copies"),
+        (lambda m, x: x + x.new_tensor([(spike(x) > 0).sum()]), "copies"),
         (through_a_view, "in place"),
         (into_a_constant, "in place"),
     ],
