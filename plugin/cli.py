@@ -13,6 +13,9 @@ _certificate_option = click.option(
 _checkpoint_option = click.option(
     "--checkpoint", metavar="FILE", help="Save a stopped search here, and resume from it."
 )
+_slice_option = click.option(
+    "--slice", metavar="A,B[,C=VALUE]", help="The states to draw. [default: every pair]"
+)
 _scheduler_option = click.option(
     "--scheduler", metavar="ADDRESS", help="Spread the work over this Dask scheduler's workers."
 )
@@ -60,6 +63,7 @@ def main() -> None:
 @_bounds_option
 @_certificate_option
 @click.option("--plot", metavar="FILE", help="Draw V, trajectories and any counterexample.")
+@_slice_option
 @_checkpoint_option
 @_scheduler_option
 def verify(**arguments: Any) -> lyapcert.Result:
@@ -72,6 +76,7 @@ def verify(**arguments: Any) -> lyapcert.Result:
 @click.argument("network")
 @_certificate_option
 @click.option("--plot", metavar="FILE", help="Draw the set, trajectories and what limits it.")
+@_slice_option
 @_checkpoint_option
 @_scheduler_option
 def attraction(**arguments: Any) -> lyapcert.Result:

@@ -13,6 +13,7 @@ from lyapcert.core.sets import Polytope
 from lyapcert.plots.plane import Plane
 
 BLUE, GREEN, ORANGE, RED, GREY = "#0072b2", "#009e73", "#e69f00", "#d7191c", "#bbbbbb"
+PURPLE = "#a05195"
 
 _MOST_KINKS = 200
 """With more units than this, the edges of the pieces would only blacken the figure."""
@@ -32,17 +33,22 @@ def draw_zeros(axes: Axes, plane: Plane, values: Floats, **style: Any) -> None:
         axes.add_collection(LineCollection(lines, **style), autolim=False)
 
 
-def shade(axes: Axes, plane: Plane, values: Floats, color: str, label: str) -> None:
+def shade(
+    axes: Axes, plane: Plane, values: Floats, color: str, label: str, alpha: float = 0.2
+) -> None:
     """Tint the states at which the sampled `values` are positive."""
     positive = values > 0
     if not positive.any():
         return
     if len(plane.shown) == 1:
         height = axes.get_xaxis_transform()
-        axes.fill_between(plane.ticks[0], 0, 1, positive, color=color, alpha=0.2, transform=height)
+        axes.fill_between(
+            plane.ticks[0], 0, 1, positive, color=color, alpha=alpha, transform=height
+        )
     else:
-        axes.contourf(*plane.ticks, positive, levels=[0.5, 1], colors=[color], alpha=0.2)
-    axes.fill([], [], color=color, alpha=0.2, label=label)
+        finite = np.nan_to_num(values, nan=-1.0).clip(-1e30, 1e30)
+        axes.contourf(*plane.ticks, finite, levels=[0, 1e31], colors=[color], alpha=alpha)
+    axes.fill([], [], color=color, alpha=alpha, label=label)
 
 
 def draw_values(axes: Axes, plane: Plane, lyapunov: Graph) -> None:
@@ -52,7 +58,7 @@ def draw_values(axes: Axes, plane: Plane, lyapunov: Graph) -> None:
         axes.plot(plane.ticks[0], values, color=GREEN, label="V")
         axes.set_ylabel("V")
         return
-    levels = np.quantile(values, np.linspace(0.1, 0.95, 7) ** 2)
+    levels = np.nanquantile(values, np.linspace(0.1, 0.95, 7) ** 2)
     draw_zeros(axes, plane, values[..., None] - levels, color=GREEN, label="level sets of V")
 
 
@@ -60,7 +66,7 @@ def draw_pieces(axes: Axes, plane: Plane, lyapunov: Graph) -> None:
     """Draw where the units of V bend."""
     if not 0 < lyapunov.kinks <= _MOST_KINKS:
         return
-    inputs = plane.sample(lambda x: lyapunov.trace(x)[0][lyapunov.bends].T)
+    inputs = plane.sample(lambda x: lyapunov.trace(x)[0][lyapunov.kink_signals].T)
     draw_zeros(axes, plane, inputs, color=GREY, linewidth=0.6, zorder=1, label="pieces of V")
 
 

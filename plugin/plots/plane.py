@@ -1,7 +1,7 @@
 """The part of the state space that a figure shows."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -11,20 +11,19 @@ from matplotlib.axes import Axes
 from lyapcert.core.arrays import Floats
 from lyapcert.core.sets import Box
 
-_SIDE = 240
-"""Samples along each axis. An even count keeps them off the kinks through the centre."""
-
 
 @dataclass(frozen=True, eq=False)
 class Plane:
     """The states of `window` that differ from `anchor` only in the `shown` coordinates.
 
-    Two coordinates are shown, unless the system has only one.
+    Two coordinates are shown, unless the system has only one. Each has `side` samples, and
+    an even count keeps them off the kinks through the centre.
     """
 
     window: Box
     anchor: Floats
     shown: list[int]
+    side: int = 240
 
     @classmethod
     def through(cls, anchor: Floats, window: Box) -> Plane:
@@ -35,7 +34,11 @@ class Plane:
     @cached_property
     def ticks(self) -> list[Floats]:
         """The sampled values of each shown coordinate."""
-        return [np.linspace(self.window.lower[i], self.window.upper[i], _SIDE) for i in self.shown]
+        lower, upper = self.window.lower, self.window.upper
+        return [np.linspace(lower[i], upper[i], self.side) for i in self.shown]
+
+    def with_side(self, side: int) -> Plane:
+        return replace(self, side=side)
 
     def embed(self, points: Floats) -> Floats:
         """Return the states (..., n) with the shown coordinates `points`."""
@@ -44,11 +47,13 @@ class Plane:
         return states
 
     def sample(self, function: Callable[[Floats], np.ndarray]) -> Floats:
-        """Evaluate a function of a batch of states on the grid, a row at a time to save memory."""
+        """Evaluate a function of a batch of states on the grid, in parts to save memory."""
         grid = self.embed(np.stack(np.meshgrid(*self.ticks), -1))
         if len(self.shown) == 1:
             return function(grid)
-        return np.stack([function(row) for row in grid])
+        parts = np.array_split(grid.reshape(-1, len(self.anchor)), 1 + self.side**2 // 2048)
+        values = np.concatenate([function(part) for part in parts])
+        return values.reshape(self.side, self.side, *values.shape[1:])
 
     def contours(self, values: Floats, level: float) -> list[Floats]:
         """Return the curves, each (points, 2), on which sampled `values` cross `level`."""
@@ -56,16 +61,18 @@ class Plane:
         lines = contour_generator(across, up, values, line_type="Separate").lines(level)
         return [np.asarray(line) for line in lines]
 
-    def frame(self, axes: Axes) -> None:
-        """Set the limits and labels of `axes`, and say where a slice lies."""
-        for name, index in zip("xy", self.shown, strict=False):
+    def frame(self, axes: Axes, names: Sequence[str], titled: bool = True) -> None:
+        """Set the limits of `axes`, label them with the states' names, and say where a slice is."""
+        for axis, index in zip("xy", self.shown, strict=False):
             limits = self.window.lower[index], self.window.upper[index]
-            axes.set(**{f"{name}lim": limits, f"{name}label": f"$x_{{{index + 1}}}$"})
+            axes.set(**{f"{axis}lim": limits})
+            getattr(axes, f"set_{axis}label")(names[index], parse_math=False)
         hidden = [index for index in range(len(self.anchor)) if index not in self.shown]
-        if hidden:
-            fixed = [f"$x_{{{index + 1}}}$ = {self.anchor[index]:.3g}" for index in hidden[:6]]
+        if hidden and titled:
+            fixed = [f"{names[index]} = {self.anchor[index]:.3g}" for index in hidden[:6]]
             place = ", ".join(fixed + ["..."] * (len(hidden) > 6))
-            axes.set_title(f"slice at {place}; points are projected", size=9, wrap=True)
+            title = f"slice at {place}; points are projected"
+            axes.set_title(title, size=9, wrap=True, parse_math=False)
 
 
 def padded(box: Box, share: float = 0.05) -> Box:

@@ -65,7 +65,7 @@ def _draw_plane(axes: Axes, problem: Problem, result: Reachability, boxes: list[
     if result.counterexample is not None:
         states = result.counterexample.states[:, None, :2]
         draw_paths(axes, states, True, color=ORANGE, linewidth=1.5, label="counterexample")
-    Plane(window, window.centre, [0, 1]).frame(axes)
+    Plane(window, window.centre, [0, 1]).frame(axes, problem.state_names)
     axes.set_title("projection" if problem.states > 2 else "", size=9)
 
 

@@ -1,5 +1,6 @@
 """`lyapcert.attraction`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from lyapcert.inputs import (
     load_lyapunov,
     load_problem,
 )
+from lyapcert.plots import plotter
 from lyapcert.session import Progress, keeping, session, verb
 
 
@@ -27,6 +29,7 @@ def attraction(
     *,
     certificate: PathLike | None = None,
     plot: PathLike | None = None,
+    slice: str | Sequence[str] | None = None,
     checkpoint: PathLike | None = None,
     scheduler: Any = None,
     timeout: float | None = None,
@@ -41,6 +44,7 @@ def attraction(
         network: V, as a network, as the matrix P of a quadratic, or as a formula.
         certificate: If proved, the file to write the proof to, for `check`.
         plot: A picture to write: the set, trajectories from its edge, and what limits it.
+        slice: The two states to draw, and values for others: "a,b" or "a,b,c=0.5".
         checkpoint: Where a stopped search saves its open nodes, and a new one takes them up.
         scheduler: The address of a Dask scheduler, or a `distributed.Client`, to search on.
     """
@@ -49,11 +53,7 @@ def attraction(
         lyapunov = load_lyapunov(network, system)
         check_outputs(certificate, plot, checkpoint, inputs=(system, lyapunov))
         cross_check_loop(system, lyapunov)
-        if plot is not None:
-            from lyapcert.plots.attraction import plot_attraction
-            from lyapcert.plots.canvas import plot_format
-
-            plot_format(plot)
+        draw = plotter(plot, slice, system)
         search = Checkpoint(checkpoint, record=certificate is not None)
         result = analysis.attraction(system, lyapunov, budget, engine=search)
         result = replace(result, advice=search.advice(budget) or result.advice)
@@ -61,6 +61,5 @@ def attraction(
             cross_check_loop(system, lyapunov, at=found.x)
         with keeping(result):
             result = with_certificate(result, certificate, system, lyapunov, budget)
-            if plot is not None:
-                plot_attraction(plot, system, lyapunov, result)
+            draw(system, lyapunov, result, budget)
         return result

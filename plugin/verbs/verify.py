@@ -1,6 +1,7 @@
 """`lyapcert.verify`."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Real
 from typing import Any
@@ -20,6 +21,7 @@ from lyapcert.inputs import (
     load_lyapunov,
     load_problem,
 )
+from lyapcert.plots import plotter
 from lyapcert.session import Progress, keeping, session, verb
 
 
@@ -35,6 +37,7 @@ def verify(
     bounds: str = "auto",
     certificate: PathLike | None = None,
     plot: PathLike | None = None,
+    slice: str | Sequence[str] | None = None,
     checkpoint: PathLike | None = None,
     scheduler: Any = None,
     timeout: float | None = None,
@@ -51,6 +54,7 @@ def verify(
         solver, bounds: For "milp": "highs" or "gurobi", and the method for big-M constants.
         certificate: If proved, the file to write the proof to, for `check`.
         plot: A picture to write: V's level sets and pieces, trajectories and any counterexample.
+        slice: The two states to draw, and values for others: "a,b" or "a,b,c=0.5".
         checkpoint: Where a stopped search saves its open nodes, and a new one takes them up.
         scheduler: The address of a Dask scheduler, or a `distributed.Client`, to search on.
     """
@@ -66,11 +70,7 @@ def verify(
         lyapunov = load_lyapunov(network, system)
         check_outputs(certificate, plot, checkpoint, inputs=(system, lyapunov))
         cross_check_loop(system, lyapunov)
-        if plot is not None:
-            from lyapcert.plots.canvas import plot_format
-            from lyapcert.plots.verification import plot_verification
-
-            plot_format(plot)
+        draw = plotter(plot, slice, system)
         if engine == "search":
             search = Checkpoint(checkpoint, record=certificate is not None)
             result = analysis.verify(system, lyapunov, budget, engine=search, **question)
@@ -86,8 +86,7 @@ def verify(
             cross_check_loop(system, lyapunov, at=state)
         with keeping(result):
             result = with_certificate(result, certificate, system, lyapunov, budget)
-            if plot is not None:
-                plot_verification(plot, system, lyapunov, state)
+            draw(system, lyapunov, result, budget)
         return result
 
 
