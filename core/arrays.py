@@ -30,6 +30,13 @@ def entry_rows(matrix: Matrix) -> Ints:
     return np.repeat(np.arange(matrix.shape[0]), counts)
 
 
+def entry_columns(matrix: Matrix) -> Ints:
+    """Return the column of each of the `entries`."""
+    if isinstance(matrix, np.ndarray):
+        return np.tile(np.arange(matrix.shape[1]), matrix.shape[0])
+    return matrix.indices
+
+
 def with_entries(array: Matrix, values: Floats) -> Matrix:
     """Return an array of the same shape and sparsity as `array` that stores `values`."""
     if isinstance(array, np.ndarray):

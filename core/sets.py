@@ -1,5 +1,6 @@
 """Closed sets of states."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,6 +35,10 @@ class Box:
     def radius(self) -> Floats:
         """Half of each side. It does not overflow."""
         return 0.5 * self.upper - 0.5 * self.lower
+
+    @property
+    def volume(self) -> float:
+        return math.prod(2 * side for side in self.radius.tolist())
 
     @property
     def polytope(self) -> Polytope:

@@ -53,6 +53,10 @@ class TwoSlope(_Slopes):
         """Return units whose value is z."""
         return cls(np.ones(size), np.ones(size))
 
+    @cached_property
+    def is_identity(self) -> bool:
+        return bool((self.left == 1).all() and (self.right == 1).all())
+
 
 @dataclass(frozen=True, eq=False)
 class Gated(_Slopes):

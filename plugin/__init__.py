@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from lyapcert.core.result import Verdict as Verdict
     from lyapcert.core.sets import Box as Box
     from lyapcert.core.sets import Polytope as Polytope
+    from lyapcert.growing import GrownAttraction as GrownAttraction
     from lyapcert.milp import MILP as MILP
     from lyapcert.problem import Problem as Problem
     from lyapcert.training.hook import attach as attach
@@ -60,6 +61,7 @@ _HOMES = {
     "Check": "verbs.check",
     "Equilibrium": "verbs.equilibrium",
     "Export": "verbs.export",
+    "GrownAttraction": "growing",
     "IncrementalConstraint": "verbs.lipschitz",
     "InputError": "core.errors",
     "Lipschitz": "verbs.lipschitz",

@@ -73,14 +73,24 @@ def verify(**arguments: Any) -> lyapcert.Result:
 
 @command(main)
 @click.argument("problem")
-@click.argument("network")
+@click.argument("network", required=False)
+@click.option("-o", "--output", metavar="FILE", help="Train V, and write it to this ONNX file.")
+@click.option("--controller-out", metavar="FILE", help="Improve or design the controller too.")
+@click.option("--seed", default=0, show_default=True, help="The seed of the training.")
 @_certificate_option
 @click.option("--plot", metavar="FILE", help="Draw the set, trajectories and what limits it.")
 @_slice_option
 @_checkpoint_option
 @_scheduler_option
 def attraction(**arguments: Any) -> lyapcert.Result:
-    """Prove the largest region of attraction that is a sublevel set of NETWORK."""
+    """Prove the largest region of attraction that is a sublevel set of NETWORK.
+
+    With -o, train V to make it as large as can be: NETWORK's weights, or a new V if none is given.
+    """
+    if arguments["output"] is None and (arguments["controller_out"] or not arguments["network"]):
+        raise click.UsageError(
+            "Give -o FILE, for the V that is trained, or only a NETWORK to prove."
+        )
     return lyapcert.attraction(**arguments)
 
 

@@ -48,7 +48,7 @@ class Destination:
         certificate: PathLike | None = None,
     ) -> Destination:
         """Refuse, before any work, what `write` could not write or must not overwrite."""
-        if controller_out is not None and problem.controller is None:
+        if controller_out is not None and not problem.controls:
             raise InputError(
                 f"{problem.name} has no `controller`, so there is none to write to "
                 f"{controller_out}. Add one, or leave out --controller-out."

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lyapcert.analyses.attraction.basin import share
+from lyapcert.analyses.attraction.basin import set_volume
 from lyapcert.analyses.attraction.levels import TOLERANCE, Levels
 from lyapcert.analyses.system.centring import Centred, centre
 from lyapcert.analyses.system.coverage import covered
@@ -49,12 +49,16 @@ class Attraction(Verification):
         level, box: The box is the region, unless there is none or V dips again within it. A global
             proof has an infinite level and no box.
         upper, obstacle: A level that fails in this box, and the state that makes it fail.
-        share: The share of the region's volume that the set covers, estimated by sampling.
+        volume, share: The set's volume, and its share of the region's, estimated by sampling.
+        basin_volume, basin_share: The same of the basin in the region, estimated by simulation.
         covers_initial: Whether the set is proved to hold the problem's `initial`, if it has one.
     """
 
     upper: float | None = None
+    volume: float | None = None
     share: float | None = None
+    basin_volume: float | None = None
+    basin_share: float | None = None
     obstacle: Counterexample | None = None
     covers_initial: bool | None = None
 
@@ -142,13 +146,15 @@ def _result(levels: Levels, budget: Budget) -> Attraction:
     result = with_guarantees(proved(claim, level, proofs=levels.best.proofs), budget)
     if result.verdict != Verdict.PROVED:
         return Attraction(**vars(result))
-    volume = None
+    volume = share = None
     if problem.avoid:
         lines.insert(0, "It meets no set of `avoid`, so these are avoided for all time.")
     if problem.region is not None:
-        volume = share(loop.as_stored.lyapunov, problem.equilibrium, level, box, problem.region)
-        amount = f"about {100 * volume:.3g}%" if volume else "next to none"
-        lines.append(f"It covers {amount} of the region (by sampling).")
+        volume = set_volume(loop.as_stored.lyapunov, problem.equilibrium, box, level)
+        share = volume / problem.region.volume if volume else 0.0
+        lines.append(
+            f"Its volume is about {volume:.4g}, {100 * share:.3g}% of the region (by sampling)."
+        )
     upper = failure and round_up(failure.height)
     if upper and found:
         fault = _FAULTS[found.condition].format(found.mode)
@@ -159,7 +165,8 @@ def _result(levels: Levels, budget: Budget) -> Attraction:
     return Attraction(
         **vars(replace(result, summary="\n".join([result.summary, *lines]))),
         upper=upper,
-        share=volume,
+        volume=volume,
+        share=share,
         obstacle=found,
         covers_initial=problem.initial and claim.initial is not None,
     )

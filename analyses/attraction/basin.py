@@ -1,9 +1,8 @@
 """Fencing off a far dip of V, and the volume of a sublevel set. Nothing here proves."""
 
-from dataclasses import astuple
-
 import numpy as np
 
+from lyapcert.analyses.system.basin import Envelope
 from lyapcert.analyses.verification.sampling import Outline, Rays
 from lyapcert.core.arrays import Floats
 from lyapcert.core.graph import Graph
@@ -42,19 +41,23 @@ def fence(lyapunov: Graph, centre: Floats, box: Box, outlier: Floats) -> Box | N
     return max(fences, key=lambda found: _lowest_on_walls(lyapunov, centre, found), default=None)
 
 
-def share(lyapunov: Graph, centre: Floats, level: float, box: Box, region: Box) -> float:
-    """Estimate how much of the volume of `region` lies in its part `box` and has V <= level.
+@np.errstate(all="ignore")
+def set_volume(lyapunov: Graph, centre: Floats, box: Box, level: float) -> float:
+    """Estimate the volume of the states of `box` with V <= `level`.
 
-    Half of the samples come from a box close around the set, so that a small set is measured too.
+    Half of the samples come from an ellipsoid close around the set, so that a small or thin set is
+    measured too.
     """
-    rng, extent = np.random.default_rng(0), Outline.of(lyapunov, centre, box, level).extent
-    close = intersection(box, Box(*(centre + 1.2 * (end - centre) for end in astuple(extent))))
-    counts = np.zeros(2)
+    rng, volume = np.random.default_rng(0), 0.0
+    edge = Outline.of(lyapunov, centre, box, level).edge
+    if not np.ptp(edge, axis=0).all():
+        return 0.0
+    envelope = Envelope.around(edge, box)
     for _ in range(_BATCHES):
-        near, far = close.sample(rng, _BATCH), box.sample(rng, _BATCH)
-        counts += [(lyapunov(x) <= level).sum() for x in (near, far[~close.contains(far)])]
-    volumes = [np.prod((b.upper - b.lower) / (region.upper - region.lower)) for b in (close, box)]
-    return min(1.0, float(counts @ volumes) / (_BATCHES * _BATCH))
+        (near, close), far = envelope.sample(rng, _BATCH), box.sample(rng, _BATCH)
+        beyond = (lyapunov(far)[:, 0] <= level) & (envelope.reach(far) > 1)
+        volume += close * (lyapunov(near)[:, 0] <= level).mean() + box.volume * beyond.mean()
+    return min(box.volume, float(volume) / _BATCHES)
 
 
 def _lowest_on_walls(lyapunov: Graph, centre: Floats, box: Box) -> float:

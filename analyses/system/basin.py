@@ -41,20 +41,20 @@ class Envelope:
     @classmethod
     def around(cls, states: Floats, box: Box) -> Envelope:
         """Return an ellipsoid of the shape of `states` that holds them with room to spare."""
-        centre = states.mean(0)
-        covariance = (states - centre).T @ (states - centre)
-        axes = np.linalg.cholesky(covariance + 1e-12 * np.diag(covariance.diagonal()))
+        centre, unit = states.mean(0), np.ptp(states, axis=0)
+        offsets = (states - centre) / unit
+        axes = unit[:, None] * np.linalg.cholesky(offsets.T @ offsets + 1e-12 * np.eye(len(unit)))
         return cls(centre, _INFLATION * cls(centre, axes, box).reach(states).max() * axes, box)
 
     def reach(self, states: Floats) -> Floats:
         """Return the |y| of each row."""
-        return np.linalg.norm((states - self.centre) @ np.linalg.inv(self.axes).T, axis=1)
+        return np.linalg.norm(np.linalg.solve(self.axes, (states - self.centre).T), axis=0)
 
     def sample(self, rng: np.random.Generator, count: int) -> tuple[Floats, float]:
         """Return `count` uniform states, and an estimate of the volume."""
         size = len(self.centre)
         ball = math.pi ** (size / 2) / math.gamma(size / 2 + 1) * abs(np.linalg.det(self.axes))
-        cuboid = float(np.prod(2 * self.box.radius))
+        cuboid = self.box.volume
         kept, drawn = np.empty((0, size)), 0
         while len(kept) < count:
             drawn += (batch := max(count, drawn))

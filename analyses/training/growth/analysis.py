@@ -1,0 +1,332 @@
+"""From a loop to the largest proved region of attraction: rounds of training, each with its proof.
+
+The best ellipsoid is proved first. Then networks of growing size train for longer and longer, until
+the proved volume stalls or the time is up. Every proof is of the networks as their files hold them,
+and the best so far is always kept.
+"""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lyapcert.analyses.attraction.analysis import Attraction
+from lyapcert.analyses.attraction.basin import set_volume
+from lyapcert.analyses.attraction.volume import with_basin
+from lyapcert.analyses.synthesis.construction import construct
+from lyapcert.analyses.system.basin import Basin, Membership, simulated_basin
+from lyapcert.analyses.system.centring import centre
+from lyapcert.analyses.training.design import tensor_scales
+from lyapcert.analyses.training.growth.networks import (
+    Model,
+    as_written,
+    lyapunov_model,
+    round_frame,
+    written_controller,
+    written_lyapunov,
+)
+from lyapcert.analyses.training.growth.start import Start, as_given, with_free_controller
+from lyapcert.analyses.training.growth.trainer import Schedule, Trainer
+from lyapcert.core.arrays import Floats
+from lyapcert.core.budget import Budget
+from lyapcert.core.builder import Builder, affine_graph
+from lyapcert.core.errors import InputError
+from lyapcert.core.network import Network
+from lyapcert.core.problem import Problem
+from lyapcert.core.query import Query
+from lyapcert.core.result import Bracket, Verdict
+from lyapcert.core.rounding import shortened
+from lyapcert.encoders.conditions.lyapunov import vanishing_at
+from lyapcert.encoders.conditions.sublevel import confined
+from lyapcert.encoders.dynamics import control_law
+from lyapcert.engines import search
+
+type Prover = Callable[[Problem, Network, Budget, float | None], Attraction]
+"""Proves the highest level of a V, and tries the given level first."""
+
+_SMALL, _LARGE = (24,), (32, 32)
+"""The hidden layers of the two networks."""
+_QUADRATIC = Schedule(400, pace=0.02, margin=0.01, decay=0.0)
+_FIRST_ROUND = Schedule(1500)
+_MOST_ROUNDS = 5
+"""For one network. Each has twice the steps of the last."""
+_WORTHWHILE = 1.01
+"""A round that multiplies the volume by less has stalled."""
+_SIMULATED = 20_000
+_GENERATIONS = 150
+_INPUT_SCALE = 1.5
+_LONGEST_PROOF = 600.0
+"""Seconds, if there is no timeout."""
+_CHEAP = 0.05
+"""A proof that takes less than this share of the time leaves room for a harder one."""
+
+
+@dataclass(frozen=True, eq=False)
+class Grown:
+    """A V, the `problem` with the controller that goes with it, and what was proved of them."""
+
+    problem: Problem
+    network: Network | None
+    result: Attraction
+
+    @property
+    def rank(self) -> tuple[bool, bool, float]:
+        result = self.result
+        return result.verdict == Verdict.PROVED, bool(result.covers_initial), result.volume or 0.0
+
+
+def grow(
+    problem: Problem,
+    given: Network | None,
+    prove: Prover,
+    budget: Budget,
+    *,
+    seed: int = 0,
+    tune_controller: bool = False,
+) -> Grown:
+    """Return the V with the largest proved set: of the graph of `given`, or of growth's own."""
+    if (region := problem.region) is None:
+        raise InputError(
+            f"{problem.name} has no `region`. Give the box of states in which the set should be as "
+            "large as possible; a generous one does no harm."
+        )
+    if given is not None and not tensor_scales(given).any():
+        raise InputError(
+            f"{given.name} has no layer whose weights can change. Leave it out, and a V is found."
+        )
+    if tune_controller:
+        start = with_free_controller(problem, region, budget)
+    else:
+        # This refuses an x* that is no equilibrium, before any work on it.
+        centre(problem, Network(affine_graph(np.zeros((1, problem.states)))))
+        start = as_given(problem, region)
+    growth = _Growth(start, prove, budget, np.random.default_rng(seed), tune_controller)
+    if given is not None:
+        growth.enlarge(given)
+    elif start.P is not None:
+        growth.from_ellipsoid(start.P)
+    if given is None and not growth.best.rank[0] and _may_have_corners(start.problem):
+        growth.enlarge(as_written(construct(start.problem, budget, seed, False).network))
+    return growth.concluded()
+
+
+def control_change(before: Problem, grown: Grown, budget: Budget) -> list[Bracket]:
+    """Bracket, for each input, the largest change of the control in the proved set."""
+    claim, result = grown.result.claim, grown.result
+    if claim is None or result.box is None or result.level is None:
+        return []
+    builder = Builder(before.states)
+    old, new = (
+        builder.call(control_law(loop.controller), builder.input)
+        for loop in (before, grown.problem)
+        if loop.controller
+    )
+    brackets = []
+    for index in range(len(old)):
+        changes = (builder.combine((sign, new[[index]]), (-sign, old[[index]])) for sign in (1, -1))
+        graphs = [
+            confined(builder.finish(c), claim.loop.as_stored.lyapunov, result.level)
+            for c in changes
+        ]
+        share = budget.within(budget.remaining / (len(old) - index))
+        found = search.maximize([Query(g, result.box) for g in graphs], share, 1e-9, 0.01)
+        brackets.append(Bracket(max(found.lower, 0.0), found.upper))
+    return brackets
+
+
+def _may_have_corners(problem: Problem) -> bool:
+    """Whether a piecewise linear V can be constructed, as for modes with no common quadratic."""
+    graphs = [network.graph for network in problem.networks]
+    bends = len(problem.modes) > 1 or any(graph.kinks for graph in graphs)
+    return bends and not problem.uncertain and not any(graph.smooth for graph in graphs)
+
+
+class _Growth:
+    def __init__(
+        self, start: Start, prove: Prover, budget: Budget, rng: np.random.Generator, tune: bool
+    ) -> None:
+        self.best = Grown(start.problem, None, _not_stable(start, tune))
+        self._start, self._prover, self._rng, self._tune = start, prove, rng, tune
+        self._report, self._budget = budget.progress, replace(budget, progress=self._progress)
+        self._basin: Basin | None = None
+        self._basin_of_best: float | None = None
+        self._proof_seconds, self._nodes = 0.0, 0
+
+    def from_ellipsoid(self, P: Floats) -> None:
+        """Prove the ellipsoid of `P`, then the best quadratic, and then networks."""
+        start, x = self._start, self._start.problem.equilibrium
+        root = np.linalg.cholesky(P).T
+        edge = x + np.linalg.solve(root, self._rng.normal(size=(len(x), 1000))).T
+        plain, _ = written_lyapunov(start.problem, lyapunov_model(P, x, root, (), self._rng), edge)
+        self._prove(start.problem, plain, None, 0.25)
+        if (basin := self._simulated()) is None:
+            return
+        offsets, frame = basin.inside - x, _INPUT_SCALE * round_frame(basin.inside, x)
+        quadratic = self._trainer(lyapunov_model(P, x, frame, (), self._rng), 1.0, basin, False)
+        self._round(quadratic, _QUADRATIC, "a quadratic")
+        # A network starts with half of the basin in its set.
+        P = P / np.median((offsets @ P * offsets).sum(1))
+        for widths in (_SMALL, _LARGE):
+            if self._finished:
+                return
+            model = lyapunov_model(P, x, frame, widths, self._rng)
+            trainer = self._trainer(model, 1.0, basin, self._tune)
+            if not self._rounds(trainer, _FIRST_ROUND, "a network", until_cheap=widths == _SMALL):
+                return
+
+    def enlarge(self, network: Network) -> None:
+        """Prove `network` as it is, and then train its weights."""
+        problem = self._start.problem
+        self._prove(problem, network, None, 0.3)
+        if (basin := self._simulated()) is not None and tensor_scales(network).any():
+            x = problem.equilibrium
+            level = float(np.median(np.abs(network.graph(basin.inside) - network.graph(x)))) or 1.0
+            trainer = self._trainer(Model.given_lyapunov(network, x), level, basin, self._tune)
+            self._rounds(trainer, replace(_FIRST_ROUND, pace=0.005, decay=0.01), network.name)
+
+    def concluded(self) -> Grown:
+        best, result = self.best, replace(self.best.result, nodes=self._nodes)
+        if result.verdict == Verdict.PROVED and self._basin_of_best:
+            result = with_basin(result, self._basin_of_best)
+        if result.verdict == Verdict.PROVED and self._budget.expired:
+            remark = f"The set may grow further: {self._budget.reason}."
+            result = replace(result, summary=f"{result.summary}\n{remark}")
+        elif result.verdict == Verdict.REFUTED:
+            # That refutes one candidate, and says nothing of the loop.
+            summary = f"No V was found. The last that was tried fails: {result.summary}"
+            result = Attraction(verdict=Verdict.UNKNOWN, summary=summary, nodes=self._nodes)
+        return replace(best, result=result)
+
+    def _trainer(self, model: Model, level: float, basin: Basin, tune: bool) -> Trainer:
+        start = self._start
+        frame = _INPUT_SCALE * round_frame(basin.inside, start.problem.equilibrium)
+        controller = start.controller(frame, self._rng) if tune else None
+        options = {"level": level, "controller": controller, "floor": start.floor}
+        return Trainer(start.problem, start.linear, basin, model, self._rng, **options)
+
+    @property
+    def _finished(self) -> bool:
+        """Whether the time is up, or no V could gain enough."""
+        most = self._start.region.volume if self._tune else self._basin_of_best or math.inf
+        return self._budget.expired or _WORTHWHILE * self.best.rank[2] > most
+
+    def _rounds(
+        self, trainer: Trainer, schedule: Schedule, subject: str, until_cheap: bool = False
+    ) -> bool:
+        """Train and prove one network, for longer each time, until its volume stalls.
+
+        Return True if it ended early since a proof was cheap, and `until_cheap` asks for that.
+        """
+        volume = 0.0
+        for _ in range(_MOST_ROUNDS):
+            before, (volume, in_time) = volume, self._round(trainer, schedule, subject)
+            cheap = self._proof_seconds < _CHEAP * min(self._budget.remaining, _LONGEST_PROOF)
+            if self._finished or (in_time and 0 < volume < _WORTHWHILE * before):
+                break
+            if cheap and in_time and until_cheap:
+                return True
+            # Later rounds go on from a V that nearly holds, so they start with a stiffer hinge.
+            weights = 3 * _FIRST_ROUND.weights[0], schedule.weights[1]
+            # More margin and smaller weights make the set smaller, and its proof shorter.
+            ease = 2.0 if not in_time else 0.5 if cheap else 1.0
+            schedule = Schedule(
+                2 * schedule.steps,
+                schedule.pace,
+                weights,
+                ease * schedule.margin,
+                ease * schedule.decay,
+            )
+            if not in_time:
+                self._proof_seconds, volume = self._proof_seconds / 4, 0.0
+        return False
+
+    def _round(self, trainer: Trainer, schedule: Schedule, subject: str) -> tuple[float, bool]:
+        """Train, and prove the set if it is larger. Return its volume, and if time sufficed."""
+        budget = self._budget
+        spare = max(budget.remaining - 2 * self._proof_seconds, 0.3 * budget.remaining)
+        trainer.run(
+            schedule,
+            budget.within(0.7 * spare),
+            lambda done: self._progress(f"training {subject}, {done:.0%} of this round"),
+        )
+        level = trainer.attacked_level(_GENERATIONS, budget)
+        if budget.expired:
+            return 0.0, False
+        model, controller = trainer.models
+        problem = self._start.problem.with_controller(
+            controller and written_controller(self._start.problem, controller)
+        )
+        stock = trainer.falsifier.stock[: problem.states, :2000].T
+        network, factor = written_lyapunov(problem, model, stock)
+        x, region = problem.equilibrium, self._start.region
+        volume = set_volume(vanishing_at(network.graph, x), x, region, factor * level)
+        basin = None
+        if controller is not None:
+            inner = min(level, trainer.unit) / trainer.unit
+            basin = self._simulate(
+                problem, lambda x: self._start.core(x) | (trainer.lyapunov(x.T) < inner / 2)
+            )
+            if basin is not None:
+                trainer.aim_at(basin)
+        wanted = problem.initial is not None and not self.best.result.covers_initial
+        if volume <= self.best.rank[2] and not wanted:
+            return volume, True
+        first = shortened(0.995 * factor * level, 4, up=False) if 0 < level < math.inf else None
+        result, in_time = self._prove(
+            problem, network, first, 0.5 if schedule.steps <= _FIRST_ROUND.steps else 1.0
+        )
+        if controller is not None and self.best.result is result:
+            self._basin_of_best = basin and basin.volume
+        if (found := result.obstacle or result.counterexample) is not None:
+            trainer.add(found)
+        return result.volume or 0.0, in_time
+
+    def _prove(
+        self, problem: Problem, network: Network, level: float | None, share: float
+    ) -> tuple[Attraction, bool]:
+        """Prove with a `share` of the time that is left, and keep the result if it is the best."""
+        began, left = time.monotonic(), self._budget.remaining
+        budget = self._budget.within(share * left if left < math.inf else _LONGEST_PROOF)
+        grown = Grown(problem, network, self._prover(problem, network, budget, level))
+        self._proof_seconds, self._nodes = (
+            time.monotonic() - began,
+            self._nodes + grown.result.nodes,
+        )
+        if grown.rank > self.best.rank or not self.best.rank[0]:
+            self.best = grown
+        return grown.result, not budget.expired
+
+    def _simulated(self) -> Basin | None:
+        """Return the basin of the loop that growth started from, unless none is seen in time."""
+        if self._basin is None and not self._budget.expired:
+            self._basin = self._simulate(self._start.problem, self._start.core)
+            self._basin_of_best = self._basin and self._basin.volume
+        return None if self._budget.expired else self._basin
+
+    def _simulate(self, problem: Problem, arrived: Membership) -> Basin | None:
+        self._progress("simulating the basin")
+        budget = self._budget.within(self._budget.remaining / 3)
+        basin = simulated_basin(problem, self._start.region, arrived, _SIMULATED, budget)
+        return basin if len(basin.inside) > 10 * problem.states else None
+
+    def _progress(self, activity: str) -> None:
+        proved, _, volume = self.best.rank
+        status = f"volume {volume:.4g} is proved" if proved else "nothing is proved yet"
+        if proved and self._basin_of_best:
+            status += f", about {min(1.0, volume / self._basin_of_best):.1%} of the basin"
+        self._report(f"{status}; {activity}")
+
+
+def _not_stable(start: Start, tuned: bool) -> Attraction:
+    """Return the answer if no V is even tried."""
+    linear = start.linear
+    values = np.linalg.eigvals(linear.A)
+    worst = values[linear.exponents.real.argmax()]
+    reason = f"the loop linearised at x* is not stable: it has the eigenvalue {worst:.4g}"
+    advice = "Check the dynamics and `equilibrium`."
+    if start.problem.controller is not None and not tuned:
+        advice = "Add --controller-out FILE, which improves the controller too."
+    summary = f"No V was found: {reason.replace('+0j', '')}."
+    return Attraction(verdict=Verdict.UNKNOWN, summary=summary, reason=reason, advice=advice)

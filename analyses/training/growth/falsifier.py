@@ -1,0 +1,106 @@
+"""A population of near-counterexamples, each of which climbs by a (1+1) evolution strategy.
+
+Uniform samples miss thin violations above two states. A climber finds one, and then follows it as
+training moves V. Nothing here proves.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from lyapcert.analyses.system.basin import Envelope
+from lyapcert.analyses.training.growth.violations import Change, Loop, Lyapunov
+from lyapcert.analyses.verification.counterexamples import Counterexample
+from lyapcert.core.arrays import Floats
+
+POPULATION = 384
+CORE = 0.01
+"""Nearer to x* than this share of the set, V is a quadratic or a cone, and float32 is coarse."""
+
+_NEWCOMERS, _REPLACED = 256, 8
+"""Each generation tries so many fresh points. Its worst climbers give way, and some at random."""
+_STEP_DECADES = (-2.5, -0.5)
+"""The range of a mutation's length, relative to the distance from x*."""
+_KEEP_TO_FACE = 0.7
+"""The chance that a point on a face of the region stays on it."""
+_COPIES = 16
+_STOCK = 100_000
+
+
+class Falsifier:
+    """The climbers on a `loop`, none of which has |core @ (x - x*)| < 1."""
+
+    def __init__(
+        self, loop: Loop, envelope: Envelope, core: Floats, rng: np.random.Generator
+    ) -> None:
+        self.loop, self.core, self._rng = loop, core, rng
+        self._size, self._centre = loop.problem.states, loop.problem.equilibrium[:, None]
+        self._axes = np.linalg.inv(loop.frame)
+        self.restock(envelope)
+        self.population = drawn(self.stock, POPULATION, rng)
+
+    def add(self, found: Counterexample) -> None:
+        """Let climbers start from a counterexample of the verifier, under every mode there."""
+        points = drawn(self.stock, _COPIES, self._rng).copy()
+        known = np.append(found.x, found.w)
+        points[: len(known)] = known[:, None]
+        points[:, 1:] += 1e-3 * (self._mutated(points[:, 1:]) - points[:, 1:])
+        self.population = np.hstack([self._confined(points), self.population[:, :-_COPIES]])
+
+    def climb(self, lyapunov: Lyapunov, score: Callable[[Change], Floats]) -> Floats:
+        """Run one generation, and return the scores of the new population."""
+        rng, count = self._rng, POPULATION
+        newcomers = drawn(self.stock, _NEWCOMERS, rng)
+        points = np.hstack([self.population, self._mutated(self.population), newcomers])
+        scores = score(lyapunov.along(self.loop(points))[0])
+        chosen = np.arange(count) + count * (scores[count : 2 * count] > scores[:count])
+        best = 2 * count + np.argsort(-scores[2 * count :])
+        chosen[np.argsort(scores[chosen])[:_REPLACED]] = best[_REPLACED : 2 * _REPLACED]
+        chosen[rng.integers(count, size=_REPLACED)] = best[:_REPLACED]
+        self.population = points[:, chosen]
+        return scores[chosen]
+
+    def restock(self, envelope: Envelope) -> None:
+        """Draw the fresh points: of `envelope` at all scales, on the faces, and far off."""
+        rng, box, size, count = self._rng, self.loop.points, self._size, _STOCK
+        points, kinds = box.sample(rng, count).T.copy(), rng.random(count)
+        x, inside = points[:size], kinds < 7 / 8
+        x[:, inside] = envelope.sample(rng, inside.sum())[0].T
+        shrink = np.where(kinds < 1 / 4, CORE ** rng.random(count) ** 2, 1.0)
+        x[:] = self._centre + shrink * (x - self._centre)
+        shares = (x - box.centre[:size, None]) / box.radius[:size, None]
+        nearest_face = np.abs(shares) == np.abs(shares).max(0)
+        x += (
+            2
+            * np.sign(shares)
+            * box.radius[:size, None]
+            * (nearest_face & (abs(kinds - 0.85) < 0.1))
+        )
+        # Two thirds of the values of the uncertainty lie at an end of their range.
+        points[size:-1] += 2 * (points[size:-1] - box.centre[size:-1, None])
+        self.stock = self._confined(points)
+
+    def _mutated(self, points: Floats) -> Floats:
+        rng, size, box, count = self._rng, self._size, self.loop.points, points.shape[1]
+        noise = rng.standard_normal(points.shape) * 10 ** rng.uniform(*_STEP_DECADES, count)
+        distance = np.linalg.norm(self.loop.frame @ (points[:size] - self._centre), axis=0)
+        noise[:size] = self._axes @ noise[:size] * distance / math.sqrt(size)
+        noise[size:] *= 10 * box.radius[size:, None]
+        on_face = (points == box.lower[:, None]) | (points == box.upper[:, None])
+        noise[on_face & (rng.random(count) < _KEEP_TO_FACE)] = 0
+        return self._confined(points + noise)
+
+    def _confined(self, points: Floats) -> Floats:
+        """Move the states out of the core and into the region."""
+        offsets = points[: self._size] - self._centre
+        reach = np.linalg.norm(self.core @ offsets, axis=0)
+        near = reach < 1
+        points[: self._size, near] = self._centre + offsets[:, near] / (reach[near] + 1e-300)
+        return points.clip(self.loop.points.lower[:, None], self.loop.points.upper[:, None])
+
+
+def drawn(columns: Floats, count: int, rng: np.random.Generator) -> Floats:
+    """Return `count` adjacent `columns`, which are in random order, or all if there are no more."""
+    start = rng.integers(max(1, columns.shape[1] - count))
+    return columns[:, start : start + count]
