@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -140,7 +141,9 @@ def _called(module: nn.Module, inputs: Sequence[Tensor], name: str, position: in
             raise InputError(f"{name} has no output {position}, but {len(outputs)}, from 0.")
         output = outputs[position]
     if not isinstance(output, Tensor):
-        raise InputError(f"{name} returns a {type(output).__name__}. Make it return one tensor.")
+        raise InputError(
+            f"{name} returns a {type(output).__name__}. Return one tensor, or set `output`."
+        )
     return output
 
 
@@ -285,6 +288,9 @@ def _evaluating(module: nn.Module, device: str, name: str) -> Iterator[None]:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.autocast(device, enabled=False))
+        # A policy's distribution would branch on its mean, only to check that it is a number.
+        stack.callback(Distribution.set_default_validate_args, Distribution._validate_args)
+        Distribution.set_default_validate_args(False)
         modes = [(part, part.training) for part in module.modules()]
         if any(training for _, training in modes):
             # A module's own `train` may change more than the flag.

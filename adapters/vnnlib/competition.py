@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -35,10 +36,12 @@ def read_instances(source: PathLike) -> list[Instance]:
     try:
         for row in rows:
             cells = [cell.strip() for cell in row if cell.strip()]
-            header = not instances and len(cells) == 3 and not any(map(str.isdigit, cells[2]))
-            if not cells or (header and ".onnx" not in cells[0]):
-                continue
+            listed = any(word in cell.lower() for cell in cells for word in (".onnx", ".vnnlib"))
+            if not cells or not (instances or listed or (len(cells) == 3 and cells[2][0].isdigit())):
+                continue  # An empty row, a title or a header.
             network, asked, timeout = cells
+            if delimiter == ";" and not re.search(r",\d{3}$", timeout):  # 1,200 is ambiguous.
+                timeout = timeout.replace(",", ".")
             if not 0 < float(timeout) < math.inf:
                 raise ValueError
             instances.append(Instance(_found(path, network), _found(path, asked), float(timeout)))

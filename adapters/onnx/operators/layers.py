@@ -1,7 +1,6 @@
 """Matrix products and normalisation."""
 
 import math
-import re
 import string
 
 import numpy as np
@@ -100,10 +99,35 @@ def gemm(
     return a.like(plus(tape, result, bias))
 
 
-def einsum(tape: Tape, a: Value, b: Value, *, equation: str = "") -> Value:
-    """Read a product of two tensors, in which each index occurs in two of the three terms."""
-    first, second, result = _subscripts(equation, a.data.ndim, b.data.ndim)
+def einsum(tape: Tape, *operands: Value, equation: str = "") -> Value:
+    """Multiply the operands from left to right, as in "bi,ij,bj->b" for a quadratic form."""
+    *terms, result = _subscripts(equation, [operand.data.ndim for operand in operands])
+    refs, term = operands[0].refs, terms[0]
+    for at in range(1, len(terms)):
+        later = "".join([result, *terms[at + 1 :]])
+        kept = "".join(i for i in dict.fromkeys(later) if i in term + terms[at])
+        refs, term = _summed(tape, refs, term, kept + terms[at])
+        other = _summed(tape, operands[at].refs, terms[at], kept + term)
+        refs, term = _contracted(tape, refs, term, *other, kept), kept
+    refs, term = _summed(tape, refs, term, result)
+    return operands[0].like(refs.transpose([term.index(i) for i in result]))
+
+
+def _summed(tape: Tape, refs: Ints, term: str, wanted: str) -> tuple[Ints, str]:
+    """Return a tensor summed over its indices that are not `wanted`, and those that remain."""
+    kept = "".join(i for i in term if i in wanted)
+    if kept == term:
+        return refs, term
+    rows = np.moveaxis(refs, [term.index(i) for i in kept], range(len(kept)))
+    rows = rows.reshape(*rows.shape[: len(kept)], -1)
+    return tape.linear(rows, positions(rows), ONE), kept
+
+
+def _contracted(tape: Tape, a: Ints, first: str, b: Ints, second: str, result: str) -> Ints:
+    """Return a product of two tensors, in which each index occurs in two of the three terms."""
     sizes = dict(zip(first + second, a.shape + b.shape, strict=True))
+    if tuple(sizes[i] for i in first) != a.shape:
+        raise ValueError(f"shapes {a.shape} and {b.shape} give an index two sizes")
     stack = [i for i in result if i in first and i in second]
     summed = [i for i in first if i not in result and i in second]
     rows, columns = ([i for i in result if i not in other] for other in (second, first))
@@ -112,23 +136,28 @@ def einsum(tape: Tape, a: Value, b: Value, *, equation: str = "") -> Value:
         arranged = refs.transpose([term.index(i) for group in groups for i in group])
         return arranged.reshape([math.prod(sizes[i] for i in group) for group in groups])
 
-    left = matrices(a.refs, first, stack, rows, summed)
-    product = _product(tape, left, matrices(b.refs, second, stack, summed, columns))
+    left = matrices(a, first, stack, rows, summed)
+    product = _product(tape, left, matrices(b, second, stack, summed, columns))
     order = stack + rows + columns
-    product = product.reshape([sizes[i] for i in order])
-    return a.like(product.transpose([order.index(i) for i in result]))
+    return product.reshape([sizes[i] for i in order]).transpose([order.index(i) for i in result])
 
 
-def _subscripts(equation: str, *ranks: int) -> list[str]:
-    """Return the three terms of an equation, with a digit for each axis of an ellipsis."""
-    if not (match := re.fullmatch(r"([\w.]*),([\w.]*)->([\w.]*)", equation.replace(" ", ""))):
-        raise InputError(f"the equation {equation!r} is not of the form 'ij,jk->ik'; use MatMul")
-    terms = match.groups()
-    spans = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=False)]
-    return [
+def _subscripts(equation: str, ranks: list[int]) -> list[str]:
+    """Return the operands' terms and the result's, with a digit for each axis of an ellipsis."""
+    given, arrow, result = equation.replace(" ", "").partition("->")
+    if not arrow:
+        result = "..." + "".join(sorted(i for i in given if i.isalpha() and given.count(i) == 1))
+    terms = given.split(",")
+    spans = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
+    terms = [
         term.replace("...", string.digits[:span][::-1])
-        for term, span in zip(terms, [*spans, max(spans)], strict=True)
+        for term, span in zip([*terms, result], [*spans, max(spans)], strict=True)
     ]
+    if any(len(set(term)) < len(term) for term in terms) or list(map(len, terms[:-1])) != ranks:
+        raise InputError(
+            f"the equation {equation!r} repeats an index or misses an axis; use MatMul"
+        )
+    return terms
 
 
 def batch_normalization(

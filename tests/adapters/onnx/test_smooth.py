@@ -39,6 +39,9 @@ FORMS = {
     "SiLU": lambda s: s.Mul("x", s.Sigmoid("x")),
     "outer product": lambda s: s.MatMul(s.Transpose("x"), s.Sin("x")),
     "inner product": lambda s: s.Einsum("x", s.Tanh("x"), equation="bi,bi->b"),
+    "quadratic form": lambda s: s.Einsum("x", s.random(4, 4), "x", equation="bi,ij,bj->b"),
+    "implicit sums": lambda s: s.Einsum(s.Sin("x"), s.random(4, 3), "x", equation="bj,jz,ba"),
+    "lone indices": lambda s: s.Einsum("x", s.random(2, 3), "x", equation="bi,jk,bl->kl"),
     "a later factor": lambda s: s.Mul(s.MatMul("x", s.random(4, 4)), s.Relu("x")),
     "half constant": lambda s: s.Mul(
         s.Concat("x", [[2.0]], axis=1), s.Concat([[3.0]], "x", axis=1)

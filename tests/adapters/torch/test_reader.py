@@ -233,6 +233,19 @@ def test_one_of_several_outputs_is_chosen_by_position():
     assert read_module(module, 3, output=1).graph([1, 2, 3]).tolist() == [-1, -2, -3]
 
 
+def test_the_mean_action_of_a_gaussian_policy_is_read(monkeypatch):
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+
+    def forward(m, x):
+        distribution = torch.distributions.Normal(x.tanh(), m.R[0].exp())
+        return distribution.mean, distribution.log_prob(distribution.mean)
+
+    graph = read_module(Custom(forward), 3, output=0).graph
+    assert graph([1, 2, 3]).tolist() == np.tanh([1, 2, 3]).tolist()
+    with pytest.raises(ValueError, match="scale"):  # Validation is on again.
+        torch.distributions.Normal(0.0, -1.0)
+
+
 def spike(x):
     """Zero but near 50, where no probe lands, and zero at NaN."""
     height = 5 - 1e3 * (x - 50).abs()

@@ -156,6 +156,10 @@ def test_instances_are_found_beside_their_list_even_gzipped(tmp_path):
         tmp_path / "b.vnnlib.gz",
         1.5,
     )
+    (tmp_path / "i.csv").write_text(
+        "sep=;\nRun 7\nnet;property;seconds;note\na.onnx;b.vnnlib;2,5\n"
+    )
+    assert [instance.timeout for instance in read_instances(tmp_path / "i.csv")] == [2.5]
     (tmp_path / "i.csv").write_text("a.onnx;b.vnnlib;3\na.onnx;b.vnnlib\n")
     with pytest.raises(InputError, match=r"line 2: .* separated by commas"):
         read_instances(tmp_path / "i.csv")
