@@ -37,7 +37,8 @@ def read_instances(source: PathLike) -> list[Instance]:
         for row in rows:
             cells = [cell.strip() for cell in row if cell.strip()]
             listed = any(word in cell.lower() for cell in cells for word in (".onnx", ".vnnlib"))
-            if not cells or not (instances or listed or (len(cells) == 3 and cells[2][0].isdigit())):
+            timed = len(cells) == 3 and cells[2][0].isdigit()
+            if not cells or not (instances or listed or timed):
                 continue  # An empty row, a title or a header.
             network, asked, timeout = cells
             if delimiter == ";" and not re.search(r",\d{3}$", timeout):  # 1,200 is ambiguous.

@@ -84,7 +84,8 @@ def test_a_compressed_bomb_and_a_huge_file_are_refused(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("recursive", [False, True])
-def test_functions_that_multiply_or_recurse_are_refused(recursive):
+def test_functions_that_multiply_or_recurse_are_refused(recursive, monkeypatch):
+    monkeypatch.setattr(limits, "NODES", 5000)
     s = Sketch()
     model = s.model(s.F0("x", domain="mine"))
     for level in range(40):
