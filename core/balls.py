@@ -23,10 +23,11 @@ _NUMBERS: WeakKeyDictionary[Stage, tuple[Any, Balls]] = WeakKeyDictionary()
 
 
 class Undefined(InputError):
-    """A unit's input lies outside the domain of its function at some state."""
+    """A unit's input lies outside the domain of its function at the state `x`."""
 
     def __init__(self, unit: Smooth, x: ArrayLike) -> None:
-        state = np.asarray(x, float).tolist()
+        self.x = np.asarray(x, float)
+        state = self.x.tolist()
         super().__init__(
             f"The {unit} is undefined at the state {state}. Shrink `region` or the box to leave "
             "that state out, or correct the model."

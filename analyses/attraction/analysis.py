@@ -16,13 +16,19 @@ from lyapcert.analyses.verification.analysis import (
     verify,
     with_guarantees,
 )
-from lyapcert.analyses.verification.counterexamples import Counterexample
+from lyapcert.analyses.verification.counterexamples import Counterexample, Failure
 from lyapcert.analyses.verification.guarantees import recentred_level, stored_level, with_grace
-from lyapcert.analyses.verification.obligations import Claim, NeedsRegion, initial_condition
-from lyapcert.analyses.verification.trials import Engine, Trial, Trials
+from lyapcert.analyses.verification.obligations import (
+    Claim,
+    NeedsRegion,
+    exit_conditions,
+    initial_condition,
+)
+from lyapcert.analyses.verification.trials import Engine, Trial, Trials, refuted
 from lyapcert.core.budget import Budget
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
+from lyapcert.core.query import Query
 from lyapcert.core.rational import round_up
 from lyapcert.core.result import Verdict
 from lyapcert.core.rounding import shortened
@@ -108,7 +114,22 @@ def _failing_nearby(trials: Trials) -> Trial | None:
     asked = [] if loop.disturbed and problem.eps1 is None else [trials.positivity(problem.eps1)]
     asked += [] if loop.disturbed else [trials.decrease()(problem.eps2)]
     decided = (trials.decide(conditions, nearby=True) for conditions in asked)
-    return next((trial for trial in decided if not trial.proved), None)
+    return _failing_at_rest(trials) or next((trial for trial in decided if not trial.proved), None)
+
+
+def _failing_at_rest(trials: Trials) -> Trial | None:
+    """Return the refutation by x* itself, if it is to be avoided or may leave the region."""
+    loop, x = trials.loop, trials.loop.problem.equilibrium
+    if trials.box is None or not (loop.problem.avoid or loop.disturbed):
+        return None
+    for condition in exit_conditions(loop, trials.box, loop.problem.avoid):
+        if condition.name == "avoid" or condition.domain is loop.problem.region:
+            points = Box(x, x).times(condition.uncertainty)
+            query = Query(condition.graph, points, condition.strict)
+            for point in (points.lower, points.upper):
+                if witness := search.replay(query, point):
+                    return refuted(Failure(loop, condition, witness), nearby=True)
+    return None
 
 
 def _search_boxes(
@@ -138,9 +159,7 @@ def _result(levels: Levels, budget: Budget) -> Attraction:
     failure = levels.obstacle and levels.obstacle.as_stored(box, highest, budget)
     found = failure and failure.counterexample()
     if claim is None or levels.best is None:
-        remark = "" if found is None else f" {found}"
-        result = _unknown(levels.reason or "a condition fails at every level that was tried")
-        return replace(result, summary=result.summary + remark, obstacle=found)
+        return _no_level(levels, found)
     level = max(stored_level(loop, claim.level), 0.0)
     claim, lines = _with_initial(replace(claim, avoid=problem.avoid), level, budget)
     result = with_guarantees(proved(claim, level, proofs=levels.best.proofs), budget)
@@ -160,8 +179,10 @@ def _result(levels: Levels, budget: Budget) -> Attraction:
         fault = _FAULTS[found.condition].format(found.mode)
         lines.append(f"Level {shortened(upper, 6, up=True)} fails: {fault} at {found.place}.")
     if levels.upper > levels.lower * (1 + TOLERANCE) and not levels.whole:
-        reason = levels.reason or "the search was cut short"
-        lines.append(f"A higher level may hold: {reason}.")
+        if levels.reason or levels.undefined is None:
+            lines.append(f"A higher level may hold: {levels.reason or 'the search gave up'}.")
+        else:
+            lines.append(f"The set stops short of a state without dynamics. {levels.undefined}")
     return Attraction(
         **vars(replace(result, summary="\n".join([result.summary, *lines]))),
         upper=upper,
@@ -170,6 +191,17 @@ def _result(levels: Levels, budget: Budget) -> Attraction:
         obstacle=found,
         covers_initial=problem.initial and claim.initial is not None,
     )
+
+
+def _no_level(levels: Levels, found: Counterexample | None) -> Attraction:
+    if levels.undefined is not None and not levels.reason:
+        raise levels.undefined
+    if levels.reason or found is None:
+        return _unknown(levels.reason or "V comes too close to zero away from x*")
+    result = _unknown("a condition fails at every level that was tried")
+    advice = "More time will not help. Change V or the controller"
+    advice += ", or allow less disturbance." if levels.loop.disturbed else "."
+    return replace(result, summary=f"{result.summary} {found}", obstacle=found, advice=advice)
 
 
 def _with_initial(claim: Claim, level: float, budget: Budget) -> tuple[Claim, list[str]]:
@@ -193,7 +225,7 @@ def _not_proved(result: Verification) -> Attraction:
     """Explain a failure next to x*, which no level leaves out."""
     if result.counterexample is None:
         return Attraction(**vars(replace(result, summary=f"No level was proved. {result.summary}")))
-    remark = "It fails likewise on the way from there to x*, so no level of V is proved."
+    remark = "It fails however close to x*, so no level of V is proved."
     return Attraction(**vars(replace(result, summary=f"{result.summary} {remark}")))
 
 

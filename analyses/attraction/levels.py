@@ -6,6 +6,7 @@ shells from x* outwards, so that a run that is stopped keeps a level.
 """
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -21,6 +22,7 @@ from lyapcert.analyses.verification.obligations import (
     landing,
 )
 from lyapcert.analyses.verification.trials import Engine, Trial, Trials
+from lyapcert.core.balls import Undefined
 from lyapcert.core.budget import Budget
 from lyapcert.core.rational import round_up
 from lyapcert.core.rounding import shortened
@@ -49,6 +51,7 @@ class Levels:
         upper, obstacle: The lowest level that is known to fail, and the state that makes it fail.
         smaller: If the search ended early, a box that cuts off a far dip of V and allows more.
         reason: Why a level was left undecided, if one was.
+        undefined: The error of a formula that has no value just above the level, if one has none.
     """
 
     def __init__(
@@ -59,6 +62,7 @@ class Levels:
         self.obstacle: Failure | None = None
         self.smaller: Box | None = None
         self.reason: str | None = None
+        self.undefined: Undefined | None = None
         self._budget, self._engine, self._may_cut = budget, engine, may_cut
         self._exits = exit_conditions(loop, box, loop.problem.avoid)
         self._slow, self._safe, self._top, self._ceiling = False, 0.0, math.inf, -math.inf
@@ -86,16 +90,20 @@ class Levels:
             self._attempt_throughout(guess)
         level, step, undecided, limit = start or guess, _FIRST_STEP, 0, math.inf
         while level > max(_LOWEST * guess, self._ceiling):
-            before, trial = min(self.upper, limit), self._reach(level)
-            if self._budget.expired:
-                self._salvage(level)
-                return
-            if trial.claim is None and trial.failure is None:
-                limit, step, undecided = level, 0.5, undecided + 1
+            before = min(self.upper, limit)
+            try:
+                trial = self._reach(level)
+            except Undefined as error:
+                limit = min(level, self._under_undefined(error, level))
+            else:
+                if self._budget.expired:
+                    self._salvage(level)
+                if self._budget.expired or self.smaller or trial.nearby or self.whole:
+                    return
+                if trial.claim is None and trial.failure is None:
+                    limit, step, undecided = level, 0.5, undecided + 1
             upper = min(self.upper, limit)
-            if self.smaller or trial.nearby or undecided == _MOST_UNDECIDED or self.whole:
-                return
-            if upper <= self.lower * (1 + TOLERANCE):
+            if upper <= self.lower * (1 + TOLERANCE) or undecided == _MOST_UNDECIDED:
                 return
             if upper < math.inf:
                 # A failure just under the last one shows that the random search is of no help.
@@ -111,11 +119,20 @@ class Levels:
         """Return the highest level from which no state leaves, which is at least `verify`'s."""
         loop, budget = self.loop, self._share(_EXIT_SECONDS, 0.25)
         self._top = invariant_level(loop, self.box, [], budget)
-        self._safe = invariant_level(loop, self.box, self._exits, budget)
-        if self._safe < self._top:
-            closer = exit_level(loop, self._exits, budget, _FIRST_STEP / 8)
-            self._safe = max(self._safe, shortened(min(closer, self._top), 5, up=False))
+        # A formula need not be defined beyond the set. The attempts find where it ceases to be.
+        with suppress(Undefined):
+            self._safe = invariant_level(loop, self.box, self._exits, budget)
+            if self._safe < self._top:
+                closer = exit_level(loop, self._exits, budget, _FIRST_STEP / 8)
+                self._safe = max(self._safe, shortened(min(closer, self._top), 5, up=False))
         return self._safe if self._safe > 0 else self._top
+
+    def _under_undefined(self, error: Undefined, level: float) -> float:
+        """Return about the lowest V at which a formula has no value."""
+        loop, self.undefined = self.loop, error
+        conditions = decrease_conditions(loop, self.box, None)
+        point = np.append(error.x, conditions[0].uncertainty.centre)[: conditions[0].graph.inputs]
+        return Attack(loop, self.box, self._budget, level).lowest_undefined(conditions, point)
 
     def _share(self, seconds: float, share: float) -> Budget:
         return self._budget.within(min(seconds, share * self._budget.remaining))
@@ -176,7 +193,7 @@ class Levels:
                 ceiling=self._ceiling,
             )
         self.nodes += trials.nodes
-        self.reason = trial.decision.reason or None
+        self.reason = trial.decision.reason or self.reason
         if trial.claim is not None:
             self.best = trial if base is None else _joined(base, trial)
         elif trial.failure is not None:

@@ -11,6 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from lyapcert.analyses.local.neighbourhood import Near
+from lyapcert.analyses.local.point import Point
 from lyapcert.analyses.system.equilibria import diagnosis
 from lyapcert.analyses.system.snapping import SnappedFlow, lowered, snap_flow, snap_kinks
 from lyapcert.core.arrays import Floats, Rationals
@@ -21,6 +22,8 @@ from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 from lyapcert.core.rational import round_up
 from lyapcert.core.rounding import growth, longest_row, magnitude, stage_magnitudes
+from lyapcert.core.sets import NO_AXES, Box
+from lyapcert.core.units import Product, Smooth
 from lyapcert.encoders.conditions.lyapunov import vanishing_at
 from lyapcert.encoders.dynamics import Flow, closed_loop, disturbed_states
 
@@ -68,6 +71,19 @@ class Centred:
     def degree(self) -> int:
         """The power of |x - x*| with which V grows from x*."""
         return self.near.degree if self.lyapunov.smooth else 1
+
+    @cached_property
+    def homogeneous(self) -> bool:
+        """Whether the loop and V are exactly positively homogeneous about x*, as x'Px is.
+
+        Conditions that hold next to x* then hold everywhere.
+        """
+        x, zero = self.problem.equilibrium, np.zeros(1)
+        rest = x * self.problem.discrete
+        parts = [(self.lyapunov, NO_AXES, zero, self.degree)]
+        parts += [(flow.field, flow.uncertainty, rest, 1) for flow in self.flows]
+        parts += [(flow.guard, NO_AXES, zero, 1) for flow in self.flows]
+        return not self.disturbed and all(_scales(graph, x, *more) for graph, *more in parts)
 
     @cached_property
     def as_stored(self) -> Centred:
@@ -127,6 +143,32 @@ def _zeroed(graph: Graph, x: Floats) -> Graph:
     if value.is_exact():
         return lowered(graph, np.array([lower_end(value)], object))
     return vanishing_at(graph, x)
+
+
+def _scales(graph: Graph, x: Floats, uncertainty: Box, value: Floats, degree: int) -> bool:
+    """Whether each output is `value` plus a positively homogeneous function of the offset from `x`.
+
+    Each signal gets the degree of what it adds to its value at `x`: 0 if nothing, NaN if mixed.
+    """
+    point, degrees = Point(graph, x, uncertainty), np.zeros(graph.signals)
+    degrees[: len(x)] = 1
+    for stage, span in zip(graph.stages, graph.spans, strict=True):
+        rows, columns = stage_magnitudes(stage)[0].nonzero()
+        terms, z = degrees[stage.reads[columns]], np.zeros(stage.size)
+        np.fmax.at(z, rows, terms)
+        z[rows[(terms != z[rows]) & (terms != 0)]] = np.nan
+        unit, signals = stage.unit, np.arange(span.start, span.stop)
+        curved = stage.bends & (z != 0)
+        if isinstance(unit, Product):
+            curved &= degrees[unit.factors] != 0
+            z[curved] += np.where(point.miss(unit.factors[curved]), np.nan, 0)
+            z += degrees[unit.factors]
+        elif isinstance(unit, Smooth):
+            z[curved] *= 2 if unit.function.name == "square" else np.nan
+        z[curved] += np.where(point.input_miss(signals[curved]), np.nan, 0)
+        degrees[span] = z
+    scaling = np.isin(degrees[graph.outputs], (0, degree)).all()
+    return bool(scaling) and not point.miss(graph.outputs, value).any()
 
 
 def centre_flows(problem: Problem) -> tuple[tuple[Flow, ...], float]:

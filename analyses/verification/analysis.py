@@ -13,7 +13,7 @@ from lyapcert.analyses.verification.obligations import (
     Claim,
     Obligation,
     exit_conditions,
-    required_region,
+    explored,
 )
 from lyapcert.analyses.verification.sampling import Outline
 from lyapcert.analyses.verification.trials import Engine, Observer, Trial, Trials
@@ -107,7 +107,9 @@ def verify(
         return Verification(
             verdict=Verdict.UNKNOWN, summary=summary, reason=str(limit), advice=_ADVICE
         )
-    box = required_region(problem, problem.region) if loop.stored else problem.region
+    box = problem.region
+    if loop.stored:
+        explored(loop, box)
     within = highest = math.inf
     exits = (
         [] if box is None or (level is None and not loop.disturbed) else exit_conditions(loop, box)
@@ -293,14 +295,14 @@ def _fate(claim: Claim, level: float | None) -> str:
         end = f"ends in V(x) <= {claim.floor}, the floor, for good"
     elif claim.radius:
         end = f"ends within {shortened(claim.radius, 3, up=True)} of x*, in the 1-norm"
-    causes = ["the disturbance"] * (loop.problem.disturbance is not None)
-    causes += loop.problem.range_names
-    end += f", whatever the values of {' and '.join(causes)}" if causes else ""
+    causes = [*loop.problem.range_names, *["the disturbance"][: bool(loop.problem.disturbance)]]
+    however = f", however {' and '.join(causes)} may vary" if causes else ""
+    end += however
     subject = "As stored," if loop.misses and not loop.stored else "So"
     if claim.box is None and claim.radius:
         return f"{subject} every state {end}."
     if claim.box is None:
-        return "The equilibrium is globally exponentially stable."
+        return f"The equilibrium is globally exponentially stable{however}."
     if not level:
         return "The states close enough to x* converge, but no level was proved."
     # Where V itself was recentred, the invariant set is that of the recentred V.

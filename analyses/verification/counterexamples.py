@@ -197,6 +197,17 @@ class Attack:
         found = self._replayed(condition, point) if best > -float(failure.height) else None
         return found if found and (not spare or found.allowed <= 0) else failure
 
+    def lowest_undefined(self, conditions: Sequence[Condition], point: Floats) -> float:
+        """Estimate the lowest V at which a formula has no value, as at `point`."""
+
+        def score(points: Floats) -> Floats:
+            undefined = np.any([np.isnan(c.graph(points)[:, 0]) for c in conditions], 0)
+            values = self.loop.lyapunov(points[:, : self.loop.problem.states])[:, 0]
+            return np.where(undefined | (points == point).all(1), -values, -np.inf)
+
+        starts = np.vstack([point, self.samples(conditions[0])])
+        return -self._climb(conditions[0], score, starts)[1]
+
     def highest_landing(
         self, conditions: Sequence[Condition], ceiling: float, start: Failure | None = None
     ) -> float:

@@ -7,6 +7,8 @@ a small box about x* is proved by other means, and up to 2 n boxes cover the res
 - A piecewise linear condition is positively homogeneous in the small box. It is decided on
   directions, where a valid V has a margin.
 - Any other condition gets a `Neighbourhood` from `analyses.local`.
+
+Without a region the whole problem must be homogeneous, and the small box stands for every state.
 """
 
 import math
@@ -26,6 +28,7 @@ from lyapcert.core.problem import Problem
 from lyapcert.core.query import Query, Witness
 from lyapcert.core.rational import rationals, round_down, round_up
 from lyapcert.core.sets import Box, Directions, Polytope
+from lyapcert.core.units import Smooth
 from lyapcert.encoders.conditions.lyapunov import (
     Condition,
     Name,
@@ -123,7 +126,7 @@ def decrease_conditions(
     problem, lyapunov, conditions = loop.problem, loop.lyapunov, []
     for flow in loop.flows:
         graph, secant = decrease(lyapunov, flow, problem.discrete, eps2 or 0.0), None
-        if problem.discrete and _takes_small_steps(problem, flow, box):
+        if problem.discrete and _takes_small_steps(loop, flow, box):
             secant = decrease_by_secants(lyapunov, flow, eps2 or 0.0)
         if floor:
             height = landing(loop, flow)
@@ -153,9 +156,14 @@ def landing(loop: Centred, flow: Flow) -> Graph:
     return compose(affine_graph(np.eye(loop.problem.states, flow.field.inputs)), loop.lyapunov)
 
 
-def _takes_small_steps(problem: Problem, flow: Flow, box: Box | None) -> bool:
-    """Whether x' is close to x, in a problem that is large enough for that to matter."""
-    if problem.states < 3:
+def _takes_small_steps(loop: Centred, flow: Flow, box: Box | None) -> bool:
+    """Whether x' is close to x, in a problem where bounds on V(x') and V(x) apart then lose much.
+
+    They lose nothing on a quadratic V, and little on a piecewise linear problem in the plane.
+    """
+    problem, units = loop.problem, (stage.unit for stage in loop.lyapunov.stages)
+    curved = any(isinstance(unit, Smooth) and unit.function.name != "square" for unit in units)
+    if not (curved or loop.lyapunov.kinks) or (problem.states < 3 and not loop.stored):
         return False
     unit = np.ones(problem.states) if box is None else 0.5 * (box.upper - box.lower)
     offsets = np.random.default_rng(0).uniform(-unit, unit, (16, problem.states))
@@ -264,9 +272,10 @@ def cover(
     if not condition.degree:
         boxes = [required_region(loop.problem, region)]
     elif needs_neighbourhood(loop, condition):
-        whole = required_region(loop.problem, region)
+        whole = explored(loop, region)
         found = (neighbourhoods or {}).get((condition.name, condition.mode))
         boxes = _around(whole, found.box) if found and found.box else [whole]
+        boxes = [] if region is None else boxes
     else:
         cones, boxes = _cone_and_boxes(loop.problem, condition)
     cones, graph, secant = [] if above else cones, condition.graph, condition.secant
@@ -279,12 +288,22 @@ def cover(
     return cones + [Obligation(condition.name, condition.mode, condition.wall, q) for q in queries]
 
 
+def explored(loop: Centred, region: Box | None) -> Box:
+    """Return `region` or, for a global claim about a homogeneous loop, any box about x*."""
+    if region is None and loop.homogeneous:
+        x = loop.problem.equilibrium
+        size = max(1.0, float(np.abs(x).max()))
+        return Box(x - size, x + size)
+    return required_region(loop.problem, region)
+
+
 def required_region(problem: Problem, region: Box | None) -> Box:
-    """Return `region`, without which a smooth or uncertain problem has no claim."""
+    """Return `region`, or refuse a problem that has none."""
     if region is None:
         raise NeedsRegion(
-            f"{problem.name}: a global claim needs a piecewise linear problem without a "
-            "disturbance. Add a `region`, such as `region: {lower: -1, upper: 1}`."
+            f"{problem.name}: a global claim needs a problem that is positively homogeneous about "
+            "the equilibrium, as a linear loop with a quadratic V and no disturbance is. Add a "
+            "`region`, such as `region: {lower: -1, upper: 1}`."
         )
     return region
 

@@ -20,10 +20,10 @@ from lyapcert.analyses.verification.obligations import (
     Obligation,
     cover,
     decrease_conditions,
+    explored,
     landing,
     needs_neighbourhood,
     positivity_conditions,
-    required_region,
 )
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
@@ -49,6 +49,8 @@ _HALVINGS = 4
 """Refutations after which it is time to ask whether any positive eps works."""
 _SMOOTH_SHARE = 0.25
 """Bounds on smooth units need a margin, so less of the estimated eps is claimed."""
+_FASTEST = {True: 0.999, False: 1e9}
+"""By whether time is discrete, where the search for eps2 ends if no step fails above the floor."""
 _LOWEST_FLOOR = 1e-12
 """As a share of the level."""
 
@@ -83,7 +85,8 @@ class Trial:
         return self.condition.eps
 
 
-def _refuted(failure: Failure, nearby: bool = False) -> Trial:
+def refuted(failure: Failure, nearby: bool = False) -> Trial:
+    """Return the trial that `failure` settles."""
     return Trial(failure.condition, Decision(Verdict.REFUTED), failure, nearby)
 
 
@@ -120,7 +123,7 @@ class Trials:
     @property
     def attack(self) -> Attack:
         if self._attack is None:
-            box = required_region(self.loop.problem, self.box)
+            box = explored(self.loop, self.box)
             self._attack = Attack(self.loop, box, self.budget, self.level, self.above)
         return self._attack
 
@@ -181,11 +184,11 @@ class Trials:
         near = dict(self.inner.neighbourhoods if self.inner else {})
         for condition in conditions:
             if self.inner is None and needs_neighbourhood(loop, condition):
-                box = required_region(loop.problem, self.box)
+                box = explored(loop, self.box)
                 found = loop.near.prove(condition, box, self.budget, self.level)
                 self.nodes += found.nodes
                 if found.witness is not None:
-                    return _refuted(Failure(loop, condition, found.witness), nearby=True)
+                    return refuted(Failure(loop, condition, found.witness), nearby=True)
                 if found.verdict != Verdict.PROVED:
                     decision = Decision(Verdict.UNKNOWN, reason=found.reason)
                     return Trial(condition, decision, nearby=True)
@@ -204,8 +207,8 @@ class Trials:
             return Trial(condition, decision)
         failure = Failure(loop, condition, obligation.locate(decision.witness))
         if obligation.origin is not None:
-            return _refuted(self._drawn_in(failure), nearby=True)
-        return _refuted(self.attack.worsened(failure) if self._costly else failure)
+            return refuted(self._drawn_in(failure), nearby=True)
+        return refuted(self.attack.worsened(failure) if self._costly else failure)
 
     def _drawn_in(self, failure: Failure) -> Failure:
         """Move a failure of a cone towards x*, until V is under the level."""
@@ -218,7 +221,7 @@ class Trials:
     def suspect(self, family: Family, eps: float | None) -> Trial | None:
         """Return a refutation that needs no search, if the attack finds one."""
         failure = self._worst(family, eps)[1]
-        return failure and _refuted(failure)
+        return failure and refuted(failure)
 
     def settle(self, family: Family, eps: float | None) -> Trial:
         """Decide the conditions at `eps` or, if that is None, find an eps that works."""
@@ -236,23 +239,13 @@ class Trials:
         if self._costly and (refutation := self.suspect(family, None)):
             return refutation, 0.0
         estimate = -self._worst(family, None)[0] if self._costly else self._sampled_eps(family)
-        step, digits = min(0.5, 0.8 * tolerance), 2 if tolerance > 1 else 6
-        if self.loop.stored and tolerance > 1:
-            step = 1 - _SMOOTH_SHARE
-        eps = _short(estimate * (1 - step), digits) if 0 < estimate < math.inf else None
+        # If any eps will do, a short number with plenty of margin is the cheapest to prove.
+        step, digits = (0.5, 2) if tolerance == math.inf else (0.8 * tolerance, 6)
+        share = _SMOOTH_SHARE if self.loop.stored and tolerance == math.inf else None
+        eps = _short(estimate * (share or 1 - step), digits) if 0 < estimate < math.inf else None
         lower, upper, failures, proved = 0.0, math.inf, 0, None
         while True:
-            if eps == 0:
-                raise InputError(
-                    f"The {family(None)[0].name} condition allows no eps as large as 5e-324, the "
-                    "least that float64 holds. Rescale the network or the states."
-                )
-            trial = self.decide(family(eps))
-            if trial.nearby and self.loop.stored and eps is not None and not (failures or proved):
-                # Whether any eps works next to x* is a quick question, with a clearer answer.
-                strict = self.decide(family(None), nearby=True)
-                if strict.failure or not (strict.proved or self._fails_outright(trial)):
-                    return strict, 0.0 if strict.failure else upper
+            trial = self._attempt(family, eps, first=not (failures or proved))
             if trial.failure is not None:
                 if (allowed := trial.failure.allowed) <= 0:
                     return trial, 0.0
@@ -261,21 +254,31 @@ class Trials:
                 return proved or trial, upper
             elif eps is not None:
                 proved, lower = trial, eps
-            if proved and (tolerance == math.inf or upper <= lower * (1 + tolerance)):
+            endless = self.loop.disturbed and lower >= _FASTEST[self.loop.problem.discrete]
+            if proved and (endless or tolerance == math.inf or upper <= lower * (1 + tolerance)):
                 return proved, upper
             if upper == math.inf:
                 eps = _short(lower * (1 + step), digits) if proved else 1.0
             elif failures == _HALVINGS and not proved and eps is not None:
                 eps = None
-            elif self.loop.stored and not proved:
-                eps = _short(upper * _SMOOTH_SHARE, digits)
             else:
-                eps = _short(max(upper * (1 - step), 0.5 * (lower + upper)), digits)
+                closer = max(upper * (1 - step), 0.5 * (lower + upper))
+                eps = _short(upper * share if share else closer, digits)
             step = min(3 * step, 1.0)
 
-    @staticmethod
-    def _fails_outright(trial: Trial) -> bool:
-        return trial.failure is not None and trial.failure.allowed <= 0
+    def _attempt(self, family: Family, eps: float | None, first: bool) -> Trial:
+        """Decide one eps. If the `first` fails next to x*, ask there whether any eps works."""
+        if eps == 0:
+            raise InputError(
+                f"The {family(None)[0].name} condition allows no eps as large as 5e-324, the least "
+                "that float64 holds. Rescale the network or the states."
+            )
+        trial = self.decide(family(eps))
+        if not (first and trial.nearby and self.loop.stored and eps):
+            return trial
+        strict = self.decide(family(None), nearby=True)
+        settled = trial.failure is not None and trial.failure.allowed <= 0
+        return trial if strict.proved or (settled and strict.failure is None) else strict
 
     def _with_rate(self, family: Family, first: Trial | None) -> Trial:
         """Return the best trial with its `rate`, or `first` if that was not proved."""

@@ -168,3 +168,24 @@ def test_an_interrupt_keeps_a_level(patience, monkeypatch):
     result = attraction(load_problem(problem), read_network(ABS), budget)
     assert result.verdict == "proved" and 0 < result.level < 1.9 and result.eps2 > 0
     assert "interrupted" in result.summary and (patience or result.level > 0.5)
+
+
+def test_the_set_keeps_clear_of_an_obstacle_and_says_what_it_covers():
+    obstacle = {"lower": [1, 0.5], "upper": [2, 1]}
+    for size, covers in ((0.7, True), (0.8, False), (5.0, False)):
+        result = solve(L1, modes=HALF, avoid=[obstacle], initial={"lower": -size, "upper": size})
+        assert_brackets(result, 1.5)
+        assert (result.obstacle.condition, result.covers_initial) == ("avoid", covers)
+    around = solve(L1, modes=HALF, avoid=[obstacle, {"lower": -0.1, "upper": 0.1}])
+    assert around.verdict == "refuted" and "avoid[1]" in around.summary
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_level_is_never_below_that_of_verify(seed):
+    loop = random_loop(seed, 2 + seed // 2, ("discrete", "continuous")[seed % 2], width=0.1)
+    region = loop.problem.region
+    problem = loop.problem.replace(
+        region=(region.lower, region.upper - [0.095, *[0] * (len(region.lower) - 1)])
+    )
+    proof = lyapcert.verify(problem, loop.model, threads=1)
+    assert 0 < proof.level <= lyapcert.attraction(problem, loop.model, threads=1).level

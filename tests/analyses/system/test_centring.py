@@ -49,3 +49,24 @@ def test_huge_terms_that_cancel_do_not_excuse_a_drift():
     problem = lyapcert.Problem(time="discrete", dynamics=step, region={"lower": -1, "upper": 1})
     with pytest.raises(lyapcert.InputError, match=r"equilibrium: \[0\.5\]"):
         lyapcert.verify(problem, mlp_model([[[1.0], [-1.0]], [[1.0, 1.0]]]))
+
+
+def test_a_float64_plant_does_not_borrow_the_allowance_of_a_float32_controller():
+    """x2 rests at 1004, and misses 1000 by less than a float32 rounding."""
+    mode = {"A": np.diag([0.5, 0.9999]), "B": [[1], [0]], "c": [0, 0.1004]}
+    controller = {"onnx": mlp_model([[[-0.1, 0.0]]], dtype=np.float32)}
+    keys = {"modes": [mode], "controller": controller, "equilibrium": [0, 1000]}
+    with pytest.raises(lyapcert.InputError, match="not an equilibrium"):
+        centre(lyapcert.Problem(time="discrete", **keys), read_network(mlp_model([[[1.0, 1.0]]])))
+
+
+@pytest.mark.parametrize(("inner", "verdict"), [(2.0, "refuted"), (0.5, "proved")])
+def test_kinks_outside_the_region_stay_where_they_are(inner, verdict):
+    """Both lie a few float32 roundings from x*, and between them x - x* grows by `inner`."""
+    x, gap, bend = 101325.0, 0.0625, 2.5 - 2 * inner
+    first = [[1.0], [-1.0], [1.0], [-1.0]], [-x, x, -x - gap, x - gap]
+    step = mlp_model([first[0], [[inner, -inner, bend, -bend]]], [first[1], [x]], dtype=np.float32)
+    region = {"lower": x - 0.05, "upper": x + 0.05}
+    problem = lyapcert.Problem(time="discrete", dynamics=step, equilibrium=[x], region=region)
+    result = lyapcert.verify(problem, f"abs(x1 - {x})")
+    assert (result.verdict, result.residual) == (verdict, None)

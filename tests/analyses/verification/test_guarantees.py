@@ -113,3 +113,29 @@ def test_a_level_that_is_cut_short_is_still_positive_and_true(time, monkeypatch)
     # V is 1 on a wall. In discrete time (1 / 64, 0) jumps to one, and eps1 allows it V = 1 / 64.
     highest = 1 / 64 if time == "discrete" else 1
     assert highest / 4 < result.level < highest and "cut short" in result.summary
+
+
+@pytest.mark.parametrize(("width", "verdict"), [(0.1, "unknown"), (100.0, "proved")])
+def test_the_ball_must_be_small_next_to_the_set(width, verdict):
+    """A float32 plant that rests 2**-8 from the stated x*."""
+    step = mlp_model([[[1 - 2.0**-4]]], [[62.5 + 2.0**-12]], dtype=np.float32)
+    region = {"lower": 1000 - width, "upper": 1000 + width}
+    problem = lyapcert.Problem(time="discrete", dynamics=step, equilibrium=[1000], region=region)
+    for verb in (lyapcert.verify, lyapcert.attraction):
+        result = verb(problem.replace(eps1=1e-6, eps2=1e-6), distance_from(1000.0))
+        assert result.verdict == verdict and "converges" not in result.summary
+        assert result.radius >= 2.0**-8 if verdict == "proved" else "1%" in result.reason
+
+
+@pytest.mark.parametrize(("gain", "verdict"), [(0.5, "proved"), (4096.0, "unknown")])
+def test_the_level_is_that_of_the_stored_v(gain, verdict):
+    """Two kinks that cancel once they are moved lower the stored V by up to `gain` / 4096."""
+    first = [[1.0], [-1.0], [1.0], [1.0]], [-1000, 1000, -1000, -1000 - 2.0**-12]
+    model = mlp_model([first[0], [[1, 1, -gain, gain]]], [first[1], None], dtype=np.float32)
+    modes = [{"A": [[-0.5]], "c": [1500]}]
+    region = {"lower": 999.75, "upper": 1001}
+    problem = lyapcert.Problem(time="discrete", modes=modes, equilibrium=[1000], region=region)
+    result = lyapcert.verify(problem, model)
+    # x = 1000.5 is the last state that stays.
+    assert result.verdict == verdict
+    assert result.level is None or 0.48 < result.level <= 0.5 - gain / 4096
