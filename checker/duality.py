@@ -4,76 +4,122 @@ The multipliers, the factors and the points here are guesses, and any values are
 closed only by `_peak`, which bounds a sum of the quadratics with weights >= 0.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from lyapcert.checker.bounds import Quadratic
 from lyapcert.checker.circuits import SMALLEST
-from lyapcert.core.arrays import ROUNDOFF, Bools, Floats
+from lyapcert.core.arrays import ROUNDOFF, Bools, Floats, Ints
 
 _SWEEPS = 5
 _RETRIES = 3
+_HEED, _HEED_SLOPE = 0.01, 0.2
+"""What an unweighted row, and the sum's slope and convexity, count in the score of an axis."""
 _OVERSHOOT = 1.6
 """Polyak's step aims at a bound of zero, which has to be passed."""
 
 
+@dataclass(frozen=True, eq=False)
+class _Rows:
+    """Quadratics on each box, each scaled to vary by at most 1. The axes are (rows, ..., boxes)."""
+
+    constants: Floats
+    slopes: Floats
+    slacks: Floats
+    curvatures: Floats | None
+
+    def __getitem__(self, boxes: Ints) -> _Rows:
+        curvatures = None if self.curvatures is None else self.curvatures[..., boxes]
+        return _Rows(
+            *(a[..., boxes] for a in (self.constants, self.slopes, self.slacks)), curvatures
+        )
+
+
 @np.errstate(all="ignore")
-def excluded(rows: list[Quadratic]) -> tuple[Bools, Floats]:
-    """Mark the boxes on which the `rows` are nowhere all >= 0, and score a cut of each axis."""
-    size, count = rows[0].slopes.shape
-    constants, slopes = np.array([r.constant for r in rows]), np.array([r.slopes for r in rows])
-    slacks, curvatures = np.array([row.slack for row in rows]), None
-    if any(row.curvature is not None for row in rows):
-        flat = np.zeros((size, size, count))
-        curvatures = np.array([flat if row.curvature is None else row.curvature for row in rows])
-        curvatures = (curvatures + curvatures.swapaxes(1, 2)) / 2
-    reach = np.abs(slopes).sum(1) + (0 if curvatures is None else np.abs(curvatures).sum((1, 2)))
-    gamma = 8 * (size**2 + len(rows) + 8) * ROUNDOFF
-    constants += gamma * (np.abs(constants) + reach) + SMALLEST
-    closed, scores = (constants + reach < 0).any(0), np.zeros((size, count))
-    # A row that is undefined somewhere gets no weight.
-    usable = np.isfinite(constants + reach)
-    constants, scales = np.where(usable, constants, 0.0), np.where(usable, reach + SMALLEST, 1.0)
-    slopes = np.where(usable[:, None], slopes, 0.0)
-    weights = np.zeros_like(constants)
-    weights[0] = usable[0]
-    rest = np.flatnonzero(~closed)
-    weights[:, rest] = _multipliers(constants[:, rest], slopes[..., rest], weights[:, rest])
-    for attempt in range(1 + _RETRIES * (len(rows) > 1)):
-        if not len(rest):
-            break
-        weight, offsets, planes = weights[:, rest], constants[:, rest], slopes[..., rest]
-        slope = np.einsum("rb,rnb->nb", weight, planes)
-        bends = None if curvatures is None else curvatures[..., rest]
-        bend = None if bends is None else np.einsum("rb,rijb->ijb", weight, bends)
-        bound, t, shifts = _peak((weight * offsets).sum(0), slope, bend, gamma)
-        if not attempt:
-            slack = np.einsum(
-                "rb,rnb->nb", weight + 0.01 * scales[0, rest] / scales[:, rest], slacks[..., rest]
-            )
-            scores[:, rest] = slack + shifts + 0.1 * np.abs(slope)
-        closed[rest] = (-np.inf < bound) & (bound < 0)
-        planes = planes if bends is None else planes + (bends * t).sum(2)
-        values = (offsets + (planes * t).sum(1)) / scales[:, rest]
-        values = np.where((weight > 0) | (values < 0), values, 0.0)[1:]
-        step = (_OVERSHOOT * bound + SMALLEST) / ((values**2).sum(0) + ROUNDOFF)
-        weights[1:, rest] = np.maximum(weight[1:] - step * values / scales[1:, rest], 0.0)
-        rest = rest[~closed[rest] & values.any(0)]
+def excluded(bounds: list[Quadratic]) -> tuple[Bools, Floats]:
+    """Mark the boxes on which the `bounds` are nowhere all >= 0, and score a cut of each axis.
+
+    One row leads the sum, with weight 1: first the objective, then the tightest constraint.
+    """
+    size, count = bounds[0].slopes.shape
+    gamma = 8 * (size**2 + len(bounds) + 8) * ROUNDOFF
+    rows, closed = _scaled(bounds, gamma)
+    scores, nearest = np.zeros((size, count)), np.full(count, np.inf)
+    for attempt in range(1 + (len(bounds) > 2)):
+        if len(rest := np.flatnonzero(~closed)):
+            leaders = 1 + rows.constants[1:, rest].argmin(0) if attempt else 0 * rest
+            closed[rest], bound, found = _weighted(rows[rest], leaders, gamma)
+            distance = bound / found.sum(0)
+            better = ~(distance >= nearest[rest]) if attempt else slice(None)
+            scores[:, rest[better]], nearest[rest] = found[:, better], distance
     return closed, scores
 
 
-def _multipliers(constants: Floats, slopes: Floats, weights: Floats) -> Floats:
-    """Lower the peak of the linear parts, one constraint at a time. It bends where a slope is 0."""
-    boxes = np.arange(weights.shape[1])
-    active = [
-        row for row in range(1, len(weights)) if (constants[row] < abs(slopes[row]).sum(0)).any()
-    ]
+def _scaled(bounds: list[Quadratic], gamma: float) -> tuple[_Rows, Bools]:
+    """Stack and scale the rows, and mark the boxes that one of them closes alone.
+
+    The constants are raised by the rounding of any weighted sum. A row that may be undefined
+    becomes 1, which constrains nothing.
+    """
+    constants, slopes, slacks = (
+        np.array([getattr(row, name) for row in bounds]) for name in ("constant", "slopes", "slack")
+    )
+    reach, curvatures = np.abs(slopes).sum(1), None
+    if any(row.curvature is not None for row in bounds):
+        flat = np.zeros((slopes.shape[1], *slopes.shape[1:]))
+        curvatures = np.array([flat if row.curvature is None else row.curvature for row in bounds])
+        curvatures = (curvatures + curvatures.swapaxes(1, 2)) / 2
+        reach += np.abs(curvatures).sum((1, 2))
+    constants += gamma * (np.abs(constants) + reach) + SMALLEST
+    usable = np.isfinite(constants + reach)
+    closed = (usable & (constants + reach < 0)).any(0)
+    scale = usable / (reach + ROUNDOFF * np.abs(constants) + SMALLEST)
+    constants = np.where(usable, constants * scale, 1.0)
+    slacks, scale = slacks * np.where(usable, scale, 1.0)[:, None], np.nan_to_num(scale)[:, None]
+    curvatures = None if curvatures is None else curvatures * scale[:, None]
+    return _Rows(constants, slopes * scale, slacks, curvatures), closed
+
+
+def _weighted(rows: _Rows, leaders: Ints, gamma: float) -> tuple[Bools, Floats, Floats]:
+    """Search for weights that close each box. Return also the first bound, and its scores.
+
+    The weights that suit the linear parts are improved by Polyak's subgradient steps.
+    """
+    leads = np.arange(len(rows.constants))[:, None] == leaders
+    weights, rest = _multipliers(rows, leads), np.arange(len(leaders))
+    closed = np.zeros(len(rest), bool)
+    for attempt in range(1 + _RETRIES * (len(leads) > 1)):
+        slope, planes = np.einsum("rb,rnb->nb", weights, rows.slopes), rows.slopes
+        bends = rows.curvatures
+        bend = None if bends is None else np.einsum("rb,rijb->ijb", weights, bends)
+        bound, t, shifts = _peak((weights * rows.constants).sum(0), slope, bend, gamma)
+        closed[rest] = (-np.inf < bound) & (bound < 0)
+        if not attempt:
+            slack = np.einsum("rb,rnb->nb", weights + _HEED * (rows.constants < 1), rows.slacks)
+            first = bound, slack + _HEED_SLOPE * (shifts + np.abs(slope))
+        planes = planes if bends is None else planes + (bends * t).sum(2)
+        values = rows.constants + (planes * t).sum(1)
+        values = np.where(~leads & ((weights > 0) | (values < 0)), values, 0.0)
+        step = (_OVERSHOOT * bound + ROUNDOFF) / ((values**2).sum(0) + ROUNDOFF)
+        going = np.flatnonzero(~closed[rest] & values.any(0))
+        if not len(going):
+            break
+        weights = np.maximum(weights - step * values, 0.0)[:, going]
+        rows, leads, rest = rows[going], leads[:, going], rest[going]
+    return closed, *first
+
+
+def _multipliers(rows: _Rows, leads: Bools) -> Floats:
+    """Lower the peak of the linear parts, one weight at a time. It bends where a slope is 0."""
+    weights, boxes = leads.astype(float), np.arange(leads.shape[1])
+    active = np.flatnonzero((~leads & (rows.constants < 1)).any(1)).tolist()
     for row in active * min(len(active), 2):
-        weights[row] = 0.0
-        others = np.einsum("rb,rnb->nb", weights, slopes)
-        trials = np.nan_to_num(-others / slopes[row], posinf=0.0).clip(0.0)
-        trials = np.vstack([weights[row], trials])
-        peaks = trials * constants[row] + np.abs(others + trials[:, None] * slopes[row]).sum(1)
-        weights[row] = trials[peaks.argmin(0), boxes]
+        weights[row], slopes = 0.0, rows.slopes[row]
+        others = np.einsum("rb,rnb->nb", weights, rows.slopes)
+        trials = np.vstack([weights[row], np.nan_to_num(-others / slopes, posinf=0.0).clip(0.0)])
+        peaks = trials * rows.constants[row] + np.abs(others + trials[:, None] * slopes).sum(1)
+        weights[row] = np.where(leads[row], 1.0, trials[peaks.argmin(0), boxes])
     return weights
 
 
