@@ -11,15 +11,18 @@ such sum of sizes is charged `gamma`, which is over four times that for the long
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from lyapcert.checker.circuits import SMALLEST, Affine, Circuit, Kink, Layer, Piecewise, Secant
+from lyapcert.checker.circuits import SMALLEST, Affine, Circuit, Gated, Layer, Piecewise
 from lyapcert.checker.rules import Model, model
 from lyapcert.core.arrays import ROUNDOFF, Bools, Floats, Ints
 
 _LARGEST = 2.0**200
 """While all sizes are below this, `SMALLEST` covers underflow. Above it, nothing is bounded."""
+_NARROW = 8
+"""The errors of a deep block with at most so many arguments are traced back to their sources."""
 
 
 def _gamma(terms: int) -> float:
@@ -37,11 +40,15 @@ class Rows:
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """Units of one kind that do not read each other, with their `arguments` and their `columns`."""
+    """Units of one kind that do not read each other, with their `arguments` and their `columns`.
+
+    At `depth` 1 the arguments are affine in the inputs.
+    """
 
     layer: Layer
     arguments: Rows
     columns: slice
+    depth: int
 
 
 class Folded:
@@ -82,7 +89,7 @@ class Folded:
             columns = np.concatenate([columns for _, columns in groups[kind]])
             layer = _joined([layer for layer, _ in groups[kind]], needed[columns])
             span = slice(len(order), len(order) + layer.size)
-            self.blocks.append(Block(layer, rows(layer.reads.ravel()), span))
+            self.blocks.append(Block(layer, rows(layer.reads.ravel()), span, kind[0]))
             order = np.append(order, columns[needed[columns]])
         self.outputs, self.depends, self.columns = rows(outputs), depends[:, order], len(order)
 
@@ -143,6 +150,15 @@ class Forms:
     def slopes(self) -> Floats:
         return self.terms[..., 1:, :]
 
+    @cached_property
+    def radius(self) -> Floats:
+        return self.spread + self.error
+
+    @property
+    def signs(self) -> Ints:
+        """1 or -1 where a signal keeps that sign on the box, else 0."""
+        return (self.centre > self.radius).astype(int) - (-self.centre > self.radius)
+
 
 @dataclass(frozen=True, eq=False)
 class Quadratic:
@@ -160,13 +176,18 @@ class Quadratic:
 
 @dataclass(frozen=True, eq=False)
 class _Relaxed:
-    """A block on each box. `pad` covers the rounding of its model and of its arguments."""
+    """A block on each box.
 
+    Attributes:
+        pad: Covers the rounding of its model and of its arguments.
+        departure: How far each unit may be from its affine form, were its arguments on theirs.
+    """
+
+    block: Block
     arguments: Forms
-    lower: Floats
-    upper: Floats
     model: Model
     pad: Floats
+    departure: Floats
 
 
 class Bounds:
@@ -197,27 +218,27 @@ class Bounds:
     def ranges(self) -> tuple[Floats, Floats]:
         """Bound every output from below and from above; NaN where it may be undefined."""
         forms = self._forms(self.folded.outputs, (-1,))
-        radius = np.where(self._void, np.nan, forms.spread + forms.error)
+        radius = np.where(self._void, np.nan, forms.radius)
         return forms.centre - radius, forms.centre + radius
 
     def signs(self, box: int) -> dict[int, int]:
         """For the circuit's signals that choose a slope: their sign in one box, or 0 if unknown."""
-        signs = {}
-        for block, relaxed in zip(self.folded.blocks, self._relaxed, strict=True):
-            if isinstance(block.layer, Piecewise):
-                sides = (relaxed.lower[..., box] > 0).astype(int) - (relaxed.upper[..., box] < 0)
-                switches = block.layer.switches
-                sides = sides[-len(switches) :] * (not self._undefined[:, box].any())
-                signs.update(zip(switches.ravel().tolist(), sides.ravel().tolist(), strict=True))
-        return signs
+        known = not self._undefined[:, box].any()
+        return {
+            signal: side * known
+            for layer, sides in self._switches
+            for signal, side in zip(layer.switches.flat, sides[..., box].flat, strict=True)
+        }
 
     def open_kinks(self) -> Ints:
         """Count, for each box, the kinks that may bend in it."""
-        count = np.zeros(self.count, int)
-        for block, relaxed in zip(self.folded.blocks, self._relaxed, strict=True):
-            if isinstance(block.layer, Kink | Secant):
-                count += (~((relaxed.lower[-1] > 0) | (relaxed.upper[-1] < 0))).sum(0)
-        return count
+        kinks = (sides[-1] for layer, sides in self._switches if not isinstance(layer, Gated))
+        return sum(((sides == 0).sum(0) for sides in kinks), np.zeros(self.count, int))
+
+    @cached_property
+    def _switches(self) -> list[tuple[Piecewise, Ints]]:
+        pairs = ((relaxed.block.layer, relaxed.arguments) for relaxed in self._relaxed)
+        return [(at, z.signs[-len(at.switches) :]) for at, z in pairs if isinstance(at, Piecewise)]
 
     def _forms(self, rows: Rows, shape: tuple[int, ...]) -> Forms:
         read = self._terms[rows.reads].reshape(len(rows.reads), self._terms[0].size)
@@ -230,9 +251,10 @@ class Bounds:
     def _relax(self, block: Block) -> _Relaxed:
         """Choose the block's model, and give its units their forms."""
         z = self._forms(block.arguments, block.layer.reads.shape)
-        radius = z.spread + z.error
-        lower, upper = z.centre - radius, z.centre + radius
-        unit = model(block.layer, z.centre, radius, lower, upper)
+        if block.depth > 2 and block.layer.reads.size <= _NARROW:
+            z = replace(z, error=np.fmin(z.error, self._traced_errors(block) + z.rounding))
+        radius = z.radius
+        unit = model(block.layer, z.centre, radius)
         if (undefined := ~(unit.error < _LARGEST)).any():
             self._undefined[block.columns] = undefined
             unit.offset[undefined], unit.error[undefined] = 0.0, 1.0
@@ -242,58 +264,97 @@ class Bounds:
         terms = self._terms[block.columns]
         np.einsum("aub,aunb->unb", unit.slopes, z.terms[used], out=terms)
         terms[:, 0] += unit.offset
-        error, bend = unit.error + (steepness * z.error[used]).sum(0), 0.0
+        departure, bend = unit.error, 0.0
         for factor, i, j in unit.curvature:
             extreme = factor * radius[i] * radius[j]
             terms[:, 0] += extreme / 2 if i == j else 0.0
-            error += np.abs(extreme) / (2 if i == j else 1)
+            departure = departure + np.abs(extreme) / (2 if i == j else 1)
             bend += np.abs(extreme)
+        error = departure + (steepness * z.error[used]).sum(0)
         if isinstance(block.layer, Piecewise):
             pad = 4 * np.abs(block.layer.slopes).max(0)[:, None] * z.rounding.sum(0)
         else:
             pad = 2 * ((steepness + SMALLEST) * z.rounding[used]).sum(0)
         pad += self.folded.gamma * (np.abs(unit.offset) + error + bend) + SMALLEST
         self._errors[block.columns] = error = error + pad
-        self._sizes[block.columns] = (
-            np.abs(terms[:, 0]) + (steepness * z.spread[used]).sum(0) + error
-        )
-        self._sizes[block.columns][~(radius.max(0) + pad < _LARGEST)] = np.inf
-        return _Relaxed(z, lower, upper, unit, pad)
+        size = np.abs(terms[:, 0]) + (steepness * z.spread[used]).sum(0) + error
+        self._sizes[block.columns] = np.where(radius.max(0) + pad < _LARGEST, size, np.inf)
+        return _Relaxed(block, z, unit, pad, departure + pad)
+
+    def _traced_errors(self, block: Block) -> Floats:
+        """Bound the errors of a block's arguments by the departures of the units before it.
+
+        Each counts with the signed sum of its paths, where the forward pass adds up their sizes.
+        """
+        rows = block.arguments
+        weights = np.zeros((block.columns.start, len(rows.weight), self.count))
+        weights[rows.reads] = rows.weight.T[..., None]
+        total = np.zeros(weights.shape[1:])
+        for relaxed in reversed(self._relaxed):
+            if (weight := weights[relaxed.block.columns]).any():
+                total += np.einsum("umb,ub->mb", np.abs(weight), relaxed.departure)
+                if relaxed.block.depth > 1:
+                    _pass_back(weights, relaxed.block, relaxed.model.slopes[:, :, None] * weight)
+        return (1 + self.folded.gamma) * total.reshape(*block.layer.reads.shape, -1)
 
     @np.errstate(all="ignore")
     def quadratic(self, output: int) -> Quadratic:
-        """Bound one output from above. The constant is infinite where it may be undefined."""
+        """Bound one output from above. The constant is infinite where it may be undefined.
+
+        An argument is its affine form a plus an error e, so a quadratic term has the parts a a,
+        a e and e e. The first is collected, and the last is bounded at once. The second is an error
+        with a weight that is linear in t, which `cross` traces back as `_traced_errors` does.
+        """
         folded, rows, size = self.folded, self.folded.outputs, self.folded.inputs
-        weights = np.zeros((folded.columns, self.count))
+        weights, cross = np.zeros((folded.columns, self.count)), None
         weights[rows.reads] = rows.weight[output, :, None]
         constant = rows.doubt[output] @ self._sizes[rows.reads] + SMALLEST
         curvature, slack = None, np.zeros((size, self.count))
-        for block, relaxed in zip(folded.blocks[::-1], self._relaxed[::-1], strict=True):
+        for relaxed in reversed(self._relaxed):
+            block, unit, z = relaxed.block, relaxed.model, relaxed.arguments
             if not folded.depends[output, block.columns].any():
                 continue
-            weight, unit, z = weights[block.columns], relaxed.model, relaxed.arguments
-            heft, gap = np.abs(weight), unit.error
+            weight, extra = weights[block.columns], np.zeros_like(unit.error)
+            if cross is not None:
+                extra += np.abs(cross[block.columns]).sum(1) * relaxed.departure
+            if cross is None and unit.curvature and block.depth > 1:
+                cross = np.zeros((folded.columns, size, self.count))
+            traced = None
+            if cross is not None and block.depth > 1:
+                traced = unit.slopes[:, :, None] * cross[block.columns]
             for factor, i, j in unit.curvature:
-                cross = z.error[i] * (z.spread[j] + z.error[j]) + z.spread[i] * z.error[j]
-                gap = gap + np.abs(factor) * cross
-                scaled = (weight * factor)[:, None] * z.slopes[i]
-                square = np.einsum("uib,ujb->ijb", scaled, z.slopes[j])
+                scale = weight * factor
+                first = scale[:, None] * z.slopes[i]
+                square = np.einsum("uib,ujb->ijb", first, z.slopes[j])
                 curvature = square if curvature is None else curvature + square
-            if unit.lines is None:
-                passed, offset = weight * unit.slopes, weight * unit.offset + heft * gap
-            else:
-                above, rise, below, drop = unit.lines
-                positive, negative = np.maximum(weight, 0.0), np.minimum(weight, 0.0)
-                passed, offset = (
-                    positive * above + negative * below,
-                    positive * rise + negative * drop,
-                )
-            constant += (offset + heft * relaxed.pad).sum(0)
-            passed = passed.reshape(-1, self.count)
-            weights[block.arguments.reads] += block.arguments.weight[: len(passed)].T @ passed
-            slack += np.einsum("aub,aunb->nb", heft * gap / (z.spread + SMALLEST), np.abs(z.slopes))
+                rounding = z.spread[i] * z.rounding[j] + z.spread[j] * z.rounding[i]
+                extra += np.abs(scale) * (z.error[i] * z.error[j] + 2 * rounding)
+                if traced is not None:
+                    traced[j] += first
+                    traced[i] += first if i == j else scale[:, None] * z.slopes[j]
+            if traced is not None and cross is not None:
+                _pass_back(cross, block, traced)
+            passed, offset = _substituted(unit, weight)
+            _pass_back(weights, block, passed)
+            constant += (offset + np.abs(weight) * relaxed.pad + (1 + folded.gamma) * extra).sum(0)
+            shares = (np.abs(weight) * unit.error + extra) / (z.spread + SMALLEST)
+            slack += np.einsum("aub,aunb->nb", shares, np.abs(z.slopes))
         linear = np.einsum("cb,cnb->nb", weights[: 1 + size], self._terms[: 1 + size])
-        constant += linear[0]
-        return Quadratic(
-            np.where(self._void[output], np.inf, constant), linear[1:], curvature, slack
-        )
+        constant = np.where(self._void[output], np.inf, constant + linear[0])
+        return Quadratic(constant, linear[1:], curvature, slack)
+
+
+def _substituted(unit: Model, weight: Floats) -> tuple[Floats, Floats]:
+    """Return the slopes and the offset of a plane above `weight` times the unit, less its curve."""
+    if unit.lines is None:
+        return weight * unit.slopes, weight * unit.offset + np.abs(weight) * unit.error
+    above, rise, below, drop = unit.lines
+    positive, negative = np.maximum(weight, 0.0), np.minimum(weight, 0.0)
+    return (positive * above + negative * below)[None], positive * rise + negative * drop
+
+
+def _pass_back(weights: Floats, block: Block, passed: Floats) -> None:
+    """Turn weights on a block's first arguments, (arguments, units, ...), into those on columns."""
+    rows, count = block.arguments, len(passed) * block.layer.size
+    total = rows.weight[:count].T @ passed.reshape(count, -1)
+    weights[rows.reads] += total.reshape(len(rows.reads), *weights.shape[1:])

@@ -59,11 +59,12 @@ class Model:
     lines: tuple[Floats, Floats, Floats, Floats] | None = None
 
 
-def model(layer: Layer, centre: Floats, radius: Floats, lower: Floats, upper: Floats) -> Model:
-    """Return the model of `layer`. Each array is (arguments, units, boxes).
+def model(layer: Layer, centre: Floats, radius: Floats) -> Model:
+    """Return the model of `layer`, for arguments within `radius` of `centre`.
 
-    An argument lies within `radius` of `centre`, and also between `lower` and `upper`.
+    Both are (arguments, units, boxes).
     """
+    lower, upper = centre - radius, centre + radius
     match layer:
         case Kink():
             return _kink(layer.slopes[..., None], lower[0], upper[0])

@@ -36,7 +36,7 @@ def heights(bound, box, t):
 )
 def test_the_bound_lies_above_the_function_and_closes_in_on_it(time, secant, options):
     rng = np.random.default_rng(0)
-    network = load_network(random_mlp([2, 6, 5, 1], **{"activation": "LeakyRelu"} | options))
+    network = load_network(random_mlp([2, 6, 5, 3, 1], **{"activation": "LeakyRelu"} | options))
     system = System(lyapcert.Problem(time=time, dynamics=SWING), network, None, 0.0)
     violation = claims.decrease(system, None, 0, *system.flows, 0.125, 0.0, 1).violation(secant)
     radii = np.tile(3.0 ** -np.arange(7), 12)
@@ -46,7 +46,7 @@ def test_the_bound_lies_above_the_function_and_closes_in_on_it(time, secant, opt
     t, gaps = rng.uniform(-1.3, 1.3, (300, 2)).clip(-1, 1), []
     for box, (centre, radius) in enumerate(zip(centres, radii, strict=True)):
         gaps.append(heights(bound, box, t) - violations(network.graph, time, centre + radius * t))
-    assert np.min(gaps) > -1e-7
+    assert np.min(gaps) > -1e-6  # The noise of the finite differences.
     assert np.median(np.max(gaps, 1)[6::7]) < 1e-6
 
 

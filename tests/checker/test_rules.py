@@ -49,7 +49,7 @@ def test_a_model_holds_on_its_interval_or_says_that_it_is_undefined(name):
     for layer, used in ((Smooth(None, name), slice(1, 2)), (Difference(None, name), slice(3))):
         centre, half = centres[used], radii[used]
         with np.errstate(all="ignore"):
-            unit = model(layer, centre, half, centre - half, centre + half)
+            unit = model(layer, centre, half)
         known = np.isfinite(unit.error)
         assert known.mean() > 0.5 and f.defined(start - radius, start + radius)[known].all()
         for _ in range(30):
