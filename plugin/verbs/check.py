@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from lyapcert.adapters.certificate_file import read_certificate
 from lyapcert.adapters.fingerprints import network_fingerprint, problem_fingerprint
+from lyapcert.adapters.networks import cross_check_loop
 from lyapcert.checker import Checked, OutOfTime, Rejected, check_proof
 from lyapcert.core.certificate import Certificate
 from lyapcert.core.errors import InputError
@@ -72,6 +73,7 @@ def check(
     with session(timeout, threads, progress) as budget:
         system = load_problem(problem, STABILITY | {"disturbance", "ranges", "avoid", "initial"})
         lyapunov = load_lyapunov(network, system)
+        cross_check_loop(system, lyapunov)
         claim = read_certificate(certificate)
         for kind, name, matches in (
             ("problem", system.name, claim.problem == problem_fingerprint(system)),

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from lyapcert.adapters.networks import cross_check_loop
 from lyapcert.adapters.problem_file import build_box
 from lyapcert.analyses.export.encoding import encode_condition
 from lyapcert.inputs import BoxLike, LyapunovLike, ProblemLike, load_lyapunov, load_problem
@@ -38,6 +39,7 @@ def encode(
     with session(timeout, threads) as budget:
         system = load_problem(problem)
         lyapunov = load_lyapunov(network, system)
+        cross_check_loop(system, lyapunov)
         states = None if box is None else build_box("box", box, system.states)
         return MILP(
             *encode_condition(

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnx
 
+from lyapcert.adapters.networks import cross_check_loop
 from lyapcert.analyses.training.cegis import Trained
 from lyapcert.analyses.training.design import Movement, movement
 from lyapcert.analyses.training.repair import repair
@@ -80,6 +81,7 @@ def finetune(
     with session(timeout, threads, progress) as budget:
         system = load_problem(problem)
         original = load_network(network, system.states)
+        cross_check_loop(system, original)
         destination = Destination.checked(
             output, controller_out, problem=system, inputs=(original,), certificate=certificate
         )

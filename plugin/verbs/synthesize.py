@@ -9,6 +9,7 @@ from typing import Any
 
 import onnx
 
+from lyapcert.adapters.networks import cross_check_loop
 from lyapcert.analyses.instability.orbits import Evidence
 from lyapcert.analyses.training import strategy
 from lyapcert.analyses.training.design import Movement, movement
@@ -99,6 +100,7 @@ def synthesize(
         raise InputError("--method paper has no --best-rate or --controller-out. Leave one out.")
     with session(timeout, threads, progress) as budget:
         system = load_problem(problem)
+        cross_check_loop(system)
         destination = Destination.checked(
             output, controller_out, problem=system, certificate=certificate
         )

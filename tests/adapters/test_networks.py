@@ -33,8 +33,9 @@ def test_a_misreading_beyond_the_first_probes_stops_a_proof(misread, monkeypatch
         equilibrium=[0],
     )
     lyapunov = model(lambda s: capped(s, capped(s, s.Abs("x"), "V"), "V at the next state", 2e4))
-    with pytest.raises(InputError, match="where onnxruntime gives"):
-        lyapcert.verify(problem, lyapunov)
+    for verb in (lyapcert.verify, lyapcert.attraction, lyapcert.finetune):
+        with pytest.raises(InputError, match="where onnxruntime gives"):
+            verb(problem, lyapunov)
 
 
 def test_the_shapes_of_vnnlib_2_must_be_the_models_own(tmp_path):
