@@ -1,7 +1,8 @@
 """From a problem and a V to a proved region of attraction."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from lyapcert.analyses.verification.guarantees import recentred_level, stored_le
 from lyapcert.analyses.verification.obligations import (
     Claim,
     NeedsRegion,
+    Obligation,
     exit_conditions,
     initial_condition,
 )
@@ -30,7 +32,7 @@ from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 from lyapcert.core.query import Query
 from lyapcert.core.rational import round_up
-from lyapcert.core.result import Verdict
+from lyapcert.core.result import HIDDEN, Verdict
 from lyapcert.core.rounding import shortened
 from lyapcert.core.sets import Box
 from lyapcert.engines import search
@@ -47,9 +49,26 @@ _FAULTS = {
 }
 
 
+@dataclass(frozen=True, eq=False)
+class Inner:
+    """The proof that the states under `inner_level` converge, by a second function W.
+
+    Attributes:
+        claim, proofs: The theorem about W, as in a `Verification`.
+        containment: The query that W is at most its level wherever V <= `inner_level`, in a box
+            that lies in the claim's, and its proof if the engine kept one.
+        description: What summaries call W.
+    """
+
+    claim: Claim
+    proofs: tuple[tuple[Obligation, Any], ...]
+    containment: tuple[Query, Any]
+    description: str
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Attraction(Verification):
-    """The answer of `attraction`. It is refuted if a condition fails arbitrarily close to x*.
+    """The answer of `attraction`. It is refuted if V fails next to x* and nothing takes over.
 
     Attributes:
         level, box: The box is the region, unless there is none or V dips again within it. A global
@@ -58,6 +77,8 @@ class Attraction(Verification):
         volume, share: The set's volume, and its share of the region's, estimated by sampling.
         basin_volume, basin_share: The same of the basin in the region, estimated by simulation.
         covers_initial: Whether the set is proved to hold the problem's `initial`, if it has one.
+        inner_level, defect, inner: If V fails next to x*, at the state `defect`, it is proved to
+            fall only down to this level. With the verdict proved, `inner` takes over from there.
     """
 
     upper: float | None = None
@@ -67,6 +88,9 @@ class Attraction(Verification):
     basin_share: float | None = None
     obstacle: Counterexample | None = None
     covers_initial: bool | None = None
+    inner_level: float | None = None
+    defect: Counterexample | None = None
+    inner: Inner | None = field(default=None, metadata=HIDDEN, repr=False)
 
 
 def attraction(
@@ -87,15 +111,32 @@ def attraction(
         loop = covered(centre(problem, network), budget)
     except OutOfReach as limit:
         return _unknown(str(limit))
-    size = max(1.0, float(np.abs(problem.equilibrium).max()))
-    box = problem.region or Box(problem.equilibrium - size, problem.equilibrium + size)
+    box = first_box(problem)
     nearby = Trials(loop, box, budget)
     if (trial := _failing_nearby(nearby)) is not None:
         return _not_proved(not_proved(loop, trial, box, math.inf, budget, nodes=nearby.nodes))
-    searches = _search_boxes(loop, box, budget, engine, start and recentred_level(loop, start))
+    result = highest_level(loop, box, budget, engine, start and recentred_level(loop, start))
+    return replace(result, nodes=result.nodes + nearby.nodes)
+
+
+def first_box(problem: Problem) -> Box:
+    """Return the region or, if there is none, the box about x* that is tried first."""
+    size = max(1.0, float(np.abs(problem.equilibrium).max()))
+    return problem.region or Box(problem.equilibrium - size, problem.equilibrium + size)
+
+
+def highest_level(
+    loop: Centred,
+    box: Box,
+    budget: Budget,
+    engine: Engine,
+    start: float | None = None,
+) -> Attraction:
+    """Search for the level, given the conditions next to x*."""
+    searches = _search_boxes(loop, box, budget, engine, start)
     best = max(searches[::-1], key=lambda levels: levels.lower)
-    nodes = nearby.nodes + sum(levels.nodes for levels in searches)
-    return replace(_result(best, with_grace(budget)), nodes=nodes)
+    result = _result(best, with_grace(budget))
+    return replace(result, nodes=sum(levels.nodes for levels in searches))
 
 
 def _everywhere(problem: Problem, network: Network, budget: Budget, engine: Engine) -> Attraction:
@@ -137,7 +178,8 @@ def _search_boxes(
 ) -> list[Levels]:
     """Shrink the box while V dips in it. Without a region, first grow it while it is the limit."""
     searches: list[Levels] = []
-    x, growing, cuts = loop.problem.equilibrium, loop.problem.region is None, 0
+    x, cuts = loop.problem.equilibrium, 0
+    growing = loop.problem.region is None and not loop.handover
     while True:
         levels = Levels(loop, box, budget, engine, may_cut=cuts < _MOST_BOXES)
         levels.search(start)

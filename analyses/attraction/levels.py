@@ -84,8 +84,11 @@ class Levels:
     def search(self, start: float | None = None) -> None:
         """Close the bracket on the highest level. `start` is tried first."""
         guess = self._first_guess()
-        if self.loop.disturbed:
-            self._ceiling = self._gap(start or guess)
+        if self.loop.handover:
+            self._ceiling = self.loop.handover
+        elif self.loop.disturbed:
+            low, high = falling_levels(self.loop, self.box, start or guess, self._budget)
+            self._ceiling = min(math.sqrt(low * high), (start or guess) * (1 - TOLERANCE))
         elif not self.loop.stored and guess == self._safe:
             self._attempt_throughout(guess)
         level, step, undecided, limit = start or guess, _FIRST_STEP, 0, math.inf
@@ -219,26 +222,26 @@ class Levels:
             if highest > (1 + TOLERANCE) * max(float(height), 0.0):
                 self.smaller = box
 
-    def _gap(self, level: float) -> float:
-        """Return a V that parts the failures which a disturbance causes about x* from any others.
 
-        A step that fails spoils the levels between V at its start and V at its end. This is the
-        middle of the widest range of levels, by ratio, that no sample spoils.
-        """
-        loop, attack = self.loop, Attack(self.loop, self.box, self._budget, level)
-        spans = [np.array([[level, level]])]
-        conditions = decrease_conditions(loop, self.box, loop.problem.eps2)
-        for condition, flow in zip(conditions, loop.flows, strict=True):
-            excess, values = attack.survey(condition, points := attack.samples(condition))
-            ends = np.fmax(values, landing(loop, flow)(points)[:, 0])
-            spans.append(np.column_stack([values, ends])[excess >= 0])
-        starts, ends = np.vstack(spans).T.clip(_LOWEST * level)
-        order = np.argsort(starts)
-        spoilt, resumed = np.maximum.accumulate(ends[order])[:-1], starts[order][1:]
-        if not len(spoilt):
-            return level / 2
-        widest = np.argmax(resumed / spoilt)
-        return min(math.sqrt(spoilt[widest] * resumed[widest]), level * (1 - TOLERANCE))
+def falling_levels(loop: Centred, box: Box, level: float, budget: Budget) -> tuple[float, float]:
+    """Return the two levels, up to `level`, between which V seems to fall and most samples lie.
+
+    A step that fails spoils the levels between V at its start and V at its end.
+    """
+    attack, heights = Attack(loop, box, budget, level), []
+    spans = [np.array([[_LOWEST * level] * 2, [level, level]])]
+    conditions = decrease_conditions(loop, box, loop.problem.eps2)
+    for condition, flow in zip(conditions, loop.flows, strict=True):
+        excess, values = attack.survey(condition, points := attack.samples(condition))
+        ends = np.fmax(values, landing(loop, flow)(points)[:, 0])
+        spans.append(np.column_stack([values, ends])[excess >= 0])
+        heights.append(values)
+    starts, ends = np.vstack(spans).T.clip(_LOWEST * level)
+    order = np.argsort(starts)
+    gaps = np.array([np.maximum.accumulate(ends[order])[:-1], starts[order][1:]])
+    below, above = np.searchsorted(np.sort(np.concatenate(heights)), gaps)
+    low, high = gaps[:, np.argmax(above - below)]
+    return float(low), float(high)
 
 
 def _joined(base: Claim, shell: Trial) -> Trial:

@@ -43,6 +43,7 @@ class Centred:
         shift: A bound on how far the stored V is from `lyapunov`, at any state.
         conic: Next to x*, `lyapunov` is piecewise linear, with no kink that rounding keeps off it.
         widening: The angle by which the modes were widened to close the gaps between them.
+        handover: If set, the fixed floor of a V that another function relieves at and under it.
     """
 
     problem: Problem
@@ -56,6 +57,7 @@ class Centred:
     shift: float = 0.0
     conic: bool = True
     widening: float = 0.0
+    handover: float = 0.0
 
     @property
     def residual(self) -> float:
@@ -71,6 +73,11 @@ class Centred:
     def degree(self) -> int:
         """The power of |x - x*| with which V grows from x*."""
         return self.near.degree if self.lyapunov.smooth else 1
+
+    @property
+    def above_floor(self) -> Centred:
+        """The stored loop, for a claim that leaves out what lies under a floor."""
+        return replace(self.as_stored, stored=True, disturbed=True)
 
     @cached_property
     def homogeneous(self) -> bool:

@@ -146,6 +146,8 @@ def proved(claim: Claim, level: float | None, **facts: Any) -> Verification:
     where = "" if claim.box is None else f" of {_place(claim)}"
     where += "" if claim.throughout else f" with V(x) <= {level}"
     exception = ", but for the decrease under the floor" if loop.disturbed else ""
+    if loop.handover:
+        exception = f", down to the inner level {loop.handover}"
     lines = [f"{' and '.join(parts)} at every state{where}{exception}.", *_rate_remark(facts)]
     return Verification(
         verdict=Verdict.PROVED,
@@ -231,7 +233,7 @@ def with_guarantees[Answer: Verification](result: Answer, budget: Budget) -> Ans
     if extent is not None and level:
         facts["extent"] = _by_name(loop.problem, extent)
         lines.append(f"That set reaches about {_spans(facts['extent'], outwards=False)}.")
-    if box is not None and loop.disturbed:
+    if box is not None and loop.disturbed and not loop.handover:
         ends = guarantees.floor_extent(final, box, budget.within(_EXTENT_SECONDS))
         facts |= {"floor": final.floor, "floor_extent": _by_name(loop.problem, ends)}
         lines.append(f"Under the floor, {_spans(facts['floor_extent'], outwards=True)}.")
@@ -291,7 +293,9 @@ def _rounding_remarks(claim: Claim) -> list[str]:
 def _fate(claim: Claim, level: float | None) -> str:
     """Say where the trajectories of the stored loop stay, and where they end."""
     loop, end = claim.loop, "converges to x*"
-    if loop.disturbed:
+    if loop.handover:
+        end = "falls to the inner level"
+    elif loop.disturbed:
         end = f"ends in V(x) <= {claim.floor}, the floor, for good"
     elif claim.radius:
         end = f"ends within {shortened(claim.radius, 3, up=True)} of x*, in the 1-norm"

@@ -58,7 +58,7 @@ class Claim:
 
     No trajectory leaves S, S meets no set of `avoid` and holds `initial`, and on S:
 
-    - V >= eps1 |x - x*|_1^degree, unless `eps1` is None;
+    - V >= eps1 |x - x*|_1^degree, unless `eps1` is None or V is under the loop's `handover`;
     - V(x') <= max(floor, (1 - eps2) V(x)) in discrete time;
     - dV <= -eps2 V wherever V >= floor, in continuous time.
 
@@ -113,6 +113,9 @@ def positivity_conditions(loop: Centred, box: Box | None, eps1: float | None) ->
     statement = f"Positivity, V(x) >= eps1 |x - x*|_1{'^2' if degree == 2 else ''},"
     graph = positivity(loop.lyapunov, x, eps1 or 0.0, degree)
     condition = Condition("positivity", statement, graph, box, degree=degree)
+    if loop.handover:
+        graph = confined(graph, loop.lyapunov, above=loop.handover)
+        condition = replace(condition, graph=graph, degree=0)
     return [replace(condition, eps=eps1, scale=distance(x, degree), strict=eps1 is None)]
 
 

@@ -295,6 +295,8 @@ class Trials:
         A failure raises the floor, unless its own V is above `ceiling`.
         """
         eps2, step = self.loop.problem.eps2, FLOOR_TOLERANCE
+        if self.loop.handover:
+            return self.settle(self.decrease(self.loop.handover), eps2), self.loop.handover
         most, plain = level * (1 - FLOOR_TOLERANCE), self.decrease()(eps2)
         needed = 0.0 if floor else self.attack.highest_landing(plain, ceiling)
         while True:

@@ -8,6 +8,7 @@ from lyapcert.adapters.networks import cross_check_loop
 from lyapcert.analyses.attraction import analysis
 from lyapcert.analyses.attraction.analysis import Attraction
 from lyapcert.analyses.attraction.volume import with_simulated_basin
+from lyapcert.analyses.handover.analysis import attraction_with_handover
 from lyapcert.analyses.verification.resuming import Checkpoint
 from lyapcert.certificates import with_certificate
 from lyapcert.core.errors import InputError
@@ -96,7 +97,7 @@ def attraction(
             )
             cross_check_loop(system, lyapunov)
         else:
-            result = analysis.attraction(system, lyapunov, budget, engine=search)
+            result = attraction_with_handover(system, lyapunov, budget, search)
             result = replace(result, advice=search.advice(budget) or result.advice)
             result = with_simulated_basin(result, budget)
             if (found := result.counterexample or result.obstacle) is not None:

@@ -1,0 +1,132 @@
+"""Finding and proving the function W that takes over from V next to x*.
+
+The constructions run from the weakest to the strongest: the quadratics of the linearised loop, a
+fitted quadratic, a fitted quartic and, for a piecewise linear loop, the networks of `synthesize`.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from lyapcert.analyses.attraction.analysis import Inner, attraction
+from lyapcert.analyses.attraction.basin import fence
+from lyapcert.analyses.handover.candidates import Candidate, Fit, fits
+from lyapcert.analyses.system.centring import Centred, centre
+from lyapcert.analyses.system.coverage import covered
+from lyapcert.analyses.training.growth.linear import LinearLoop
+from lyapcert.analyses.verification.guarantees import with_radius
+from lyapcert.analyses.verification.obligations import exit_conditions
+from lyapcert.analyses.verification.sampling import Outline
+from lyapcert.analyses.verification.trials import Engine, Trial, Trials
+from lyapcert.core.arrays import Floats
+from lyapcert.core.budget import Budget
+from lyapcert.core.builder import affine_graph, compose
+from lyapcert.core.errors import InputError
+from lyapcert.core.intervals import intersection
+from lyapcert.core.network import Network
+from lyapcert.core.query import Query
+from lyapcert.core.result import Verdict
+from lyapcert.core.rounding import shortened
+from lyapcert.core.sets import Box
+from lyapcert.encoders.conditions.sublevel import confined
+
+_REFITS = 6
+"""How many counterexamples one fit may learn from."""
+_CONTAINMENTS = 16
+"""How often the inner level may be lowered, or the box cut, to fit the inner set in that of W."""
+_SYNTHESIS_SECONDS = 20.0
+
+
+class InnerSearch:
+    """The search for a W that covers the states of `box` under a level between `low` and `high`.
+
+    Attributes:
+        box, inner_level: What the W that was found covers. The box cuts off far dips of V.
+    """
+
+    def __init__(
+        self, loop: Centred, box: Box, budget: Budget, engine: Engine, low: float, high: float
+    ) -> None:
+        self.loop, self.box, self.budget, self.engine = loop, box, budget, engine
+        self.low, self.high, self.inner_level, self.nodes = low, high, 0.0, 0
+        self._problem = replace(loop.problem, eps1=None, eps2=None, avoid=(), initial=None)
+
+    def run(self) -> Inner | None:
+        """Return the first W that is proved, and proved to cover an inner set."""
+        self.budget.progress("V fails next to x*; constructing a function to take over there")
+        try:
+            linear = LinearLoop.of(self._problem, self.box)
+        except InputError:
+            # The loop has no derivative at x*, which each proof there needs.
+            return None
+        for fit, matrices in fits(self.loop, self.box, linear, self.low, self.high):
+            if self.budget.expired:
+                return None
+            for candidate, trial in self._refined(fit, matrices):
+                if trial.claim is not None and (found := self._containment(candidate)):
+                    claim = with_radius(trial.claim, self._extent(self.high), self.budget)
+                    unchanged = claim.eps1 == trial.claim.eps1
+                    return Inner(claim, trial.proofs * unchanged, found, candidate.description)
+        return self._synthesised()
+
+    def _refined(self, fit: Fit, matrices: list[Floats]) -> Iterator[tuple[Candidate, Trial]]:
+        """Yield the candidates of a fit with their trials, as it learns from each that fails."""
+        for _ in range(_REFITS):
+            if not (candidate := next(filter(None, map(fit.given, matrices)), None) or fit.best()):
+                return
+            loop = covered(centre(self._problem, Network(candidate.graph, "W")), self.budget)
+            trials = Trials(loop, self.box, self.budget, candidate.level, engine=self.engine)
+            trial = trials.suspect(trials.decrease(), None)
+            trial = trial or trials.establish(candidate.level, exit_conditions(loop, self.box))
+            self.nodes += trials.nodes
+            yield candidate, trial
+            if trial.failure is None:
+                return
+            fit.learn(trial.failure.point)
+
+    def _synthesised(self) -> Inner | None:
+        """Try a piecewise linear W, which can follow the modes and the kinks through x*."""
+        from lyapcert.analyses.synthesis.construction import construct
+
+        problem, x = self._problem, self._problem.equilibrium
+        if problem.uncertain or any(flow.field.smooth for flow in self.loop.flows):
+            return None
+        level = shortened(min(2 * self.low + self.high / 1000, self.high), 2, up=False)
+        extent = self._extent(level)
+        near = intersection(Box(2 * extent.lower - x, 2 * extent.upper - x), self.box)
+        budget = self.budget.within(min(_SYNTHESIS_SECONDS, self.budget.remaining / 2))
+        if not (built := construct(replace(problem, region=near), budget, 0, False)).proved:
+            return None
+        whole = replace(problem, region=self.box)
+        result = attraction(whole, built.network, self.budget, engine=self.engine)
+        self.nodes += result.nodes
+        if result.claim is None or not result.level or result.box is not self.box:
+            return None
+        candidate = Candidate(result.claim.loop.as_stored.lyapunov, result.level, level, "")
+        found = self._containment(candidate)
+        return found and Inner(result.claim, result.proofs, found, "a synthesised network")
+
+    def _extent(self, level: float) -> Box:
+        return Outline.of(self.loop.lyapunov, self._problem.equilibrium, self.box, level).extent
+
+    def _containment(self, candidate: Candidate) -> tuple[Query, Any] | None:
+        """Prove that W is at most its level under the inner one, which may have to be lowered."""
+        lyapunov, level, box = self.loop.lyapunov, candidate.inner_level, self.box
+        excess = compose(candidate.graph, affine_graph(np.ones((1, 1)), -candidate.level))
+        for _ in range(_CONTAINMENTS):
+            query = Query(confined(excess, lyapunov, level), box)
+            decision = self.engine([query], self.budget)
+            self.nodes += decision.nodes
+            if decision.verdict == Verdict.PROVED:
+                self.box, self.inner_level = box, level
+                return query, next(iter(decision.proofs), None)
+            if decision.witness is None:
+                return None
+            outlier = decision.witness.x.astype(float)
+            if smaller := fence(lyapunov, self._problem.equilibrium, box, outlier):
+                box = smaller
+            elif (level := shortened(0.7 * lyapunov(outlier)[0], 2, up=False)) <= self.low:
+                return None
+        return None
