@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from itertools import combinations_with_replacement
-from math import comb, sqrt
+from math import comb
 
 import numpy as np
 
@@ -31,11 +31,17 @@ _STEP = 4.0
 _MOST_STEPS = 8
 _HEADROOM = 1.3
 """The least ratio of the inner level to the highest V at which a failure was sampled."""
-_LEAST_GAP = 1.3
-"""How high W must be on the outer edge, to leave room for what the samples miss."""
-_RATE_SHARE = 0.2
-"""W must fall at this share of the rate of the linearised loop's slowest mode."""
-_SAMPLES_PER_STATE, _NEAREST = 256, 1e-3
+_GAP, _LEVEL = 1.6, 1.25
+"""W is at least the first on the outer edge, and is proved up to the second. The room on both sides
+is for what the samples miss."""
+_SAMPLES_PER_STATE, _NEAREST = 512, 1e-3
+_SETTLING_STEPS = 4
+_NEIGHBOURS = 64
+"""How many states about a counterexample join the samples."""
+_ROWS_PER_TERM, _MOST_ROUNDS = 8, 20
+"""How many of the most violated inequalities join the linear program in each round."""
+_SLACK, _LARGEST = 1e-6, 1e4
+"""The least margin, and the largest coefficient, in coordinates in which the inner set is round."""
 _MOST_TERMS = 210
 """Quartics are fitted in up to six states."""
 
@@ -51,73 +57,89 @@ class Candidate:
 
 
 class Fit:
-    """The polynomials of degrees 2 to `degree` in x - x*, for one pair of sublevel sets."""
+    """The polynomials of degrees 2 to `degree` in x - x*, for one pair of sublevel sets.
+
+    Each inequality is a row r with r @ (coefficients, margin, 1) <= 0. The margin is the rate at
+    which W falls, relative to the square of a state's size.
+    """
 
     def __init__(
-        self, loop: Centred, inner: Outline, outer: Outline, level: float, rate: float, degree: int
+        self,
+        loop: Centred,
+        linear: LinearLoop,
+        inner: Outline,
+        outer: Outline,
+        level: float,
+        degree: int,
     ) -> None:
-        self._loop, self._level, self._degree = loop, level, degree
-        self._inner, self._outer = inner.edge, outer.edge
-        self._whitening = np.linalg.inv(inner.shape)
+        self._loop, self._level, self._degree, self._inner = loop, level, degree, inner
+        self._rng, self._whitening = np.random.default_rng(0), np.linalg.inv(inner.shape)
         self._terms = _monomials(loop.problem.equilibrium, self._whitening, degree)
-        discrete, rng = loop.problem.discrete, np.random.default_rng(0)
-        self._changes = [decrease(self._terms, flow, discrete, rate) for flow in loop.flows]
-        self._rows = np.empty((0, len(self._terms.outputs)))
-        count = _SAMPLES_PER_STATE * loop.problem.states
-        states = np.vstack([outer.edge, outer.sample(rng, count, _NEAREST)])
-        self._add(np.hstack([states, draw(loop.flows[0].uncertainty, rng, len(states))]))
+        self._changes = [decrease(self._terms, f, loop.problem.discrete, 0.0) for f in loop.flows]
+        self._pace = linear.typical_rate
+        below, above = self._terms(inner.edge), self._terms(outer.edge)
+        self._edges = len(below), len(below) + len(above)
+        self._rows = np.vstack([_rows(below, 0.0, -1.0), _rows(-above, 0.0, _GAP)])
+        self._active = np.arange(0, len(self._rows), 4)
+        states = outer.sample(self._rng, _SAMPLES_PER_STATE * loop.problem.states, _NEAREST)
+        settled = _settled(loop, linear, states[::2], self._rng)
+        states[::2] = np.where(
+            (outer.sizes(settled) <= outer.sizes(states[::2]))[:, None], settled, states[::2]
+        )
+        self._add(np.vstack([outer.edge, states]))
 
     def learn(self, point: Floats) -> None:
-        """Require the conditions at a point (x, w) where they failed, and on its way to x*."""
-        x, uncertainty = self._loop.problem.equilibrium, self._loop.flows[0].uncertainty
-        w = point[len(x) :] if len(point) > len(x) else uncertainty.centre
-        states = x + np.outer([1.05, 1.0, 0.5, 0.1], point[: len(x)] - x)
-        self._add(np.hstack([states, np.tile(w, (len(states), 1))]))
+        """Require the conditions at a point (x, w) where they failed, and about it."""
+        centre, shape = self._inner.centre, self._inner.shape
+        x, w = np.split(point, [len(centre)])
+        lengths = self._inner.sizes(x) * np.append(0.0, np.geomspace(1e-3, 0.3, _NEIGHBOURS))
+        states = x + lengths[:, None] * self._rng.normal(size=(len(lengths), len(x))) @ shape.T
+        self._add(np.vstack([states, (states + centre) / 2]), w if len(w) else None)
 
     @np.errstate(all="ignore")
-    def _add(self, points: Floats) -> None:
-        """Add the rows of W >= 0, and of dW + rate W <= 0 under each mode that acts."""
-        rows = [-self._terms(points[:, : self._terms.inputs])] * (self._degree > 2)
+    def _add(self, states: Floats, w: Floats | None = None) -> None:
+        """Add the rows of W >= 0, and of dW + margin <= 0 under each mode that acts."""
+        values = draw(self._loop.flows[0].uncertainty, self._rng, len(states))
+        points = np.hstack([states, values if w is None else np.tile(w, (len(states), 1))])
+        squares = self._inner.sizes(states)[:, None] ** 2
+        rows = [_rows(-self._terms(states) / squares, 0.0, 0.01)] * (self._degree > 2)
         for change in self._changes:
-            values, guard = np.split(change(points), [self._rows.shape[1]], 1)
-            rows.append(values[(guard <= 0).all(1)])
-        scaled = np.vstack([part / np.linalg.norm(part, axis=1, keepdims=True) for part in rows])
-        self._rows = np.vstack([self._rows, scaled[np.isfinite(scaled).all(1)]])
+            terms, guard = np.split(change(points), [len(self._terms.outputs)], 1)
+            rows.append(_rows(terms / (self._pace * squares), 1.0, 0.0)[(guard <= 0).all(1)])
+        self._rows = np.vstack([self._rows, *(r[np.isfinite(r).all(1)] for r in rows)])
 
     def given(self, matrix: Floats) -> Candidate | None:
         """Return the quadratic with this matrix, if the samples allow it."""
-        back = np.linalg.inv(self._whitening)
-        whitened = back.T @ matrix @ back
+        whitened = self._inner.shape.T @ matrix @ self._inner.shape
         coefficients = (2 * whitened - np.diag(whitened.diagonal()))[np.triu_indices(len(matrix))]
-        if (self._rows @ coefficients > 0).any():
+        coefficients /= (self._terms(self._inner.edge) @ coefficients).max()
+        if (self._rows @ np.append(coefficients, [0.0, 1.0]) > _SLACK).any():
             return None
         return self._candidate(coefficients, "the quadratic of the linearised loop")
 
     def best(self) -> Candidate | None:
-        """Return the polynomial that is highest on the outer edge, by a linear program."""
+        """Return the polynomial with the largest margin, by linear programs on ever more rows."""
         from scipy.optimize import linprog
 
-        inner, outer = self._terms(self._inner), self._terms(self._outer)
-        rows = np.vstack([inner, -outer, self._rows])
-        kinds = np.repeat([0, 1, 2], [len(inner), len(outer), len(self._rows)])
-        objective = np.append(np.zeros(rows.shape[1]), -1.0)
-        # With few variables, presolving takes longer than solving.
-        answer = linprog(
-            objective,
-            np.column_stack([rows, kinds == 1]),
-            kinds == 0,
-            bounds=(None, None),
-            options={"presolve": False},
-        )
-        shape = "quadratic" if self._degree == 2 else "quartic"
-        return self._candidate(answer.x[:-1], f"a fitted {shape}") if answer.success else None
+        size = len(self._terms.outputs)
+        objective, bounds = -np.eye(size + 1)[-1], [(-_LARGEST, _LARGEST)] * size + [(_SLACK, 1.0)]
+        for _ in range(_MOST_ROUNDS):
+            rows = self._rows[self._active]
+            if not (
+                answer := linprog(objective, rows[:, :-1], -rows[:, -1], bounds=bounds)
+            ).success:
+                return None
+            # Three quarters of the margin will do, and save most of the rounds.
+            excess = self._rows @ np.append(answer.x[:-1], [0.75 * answer.x[-1], 1.0])
+            excess[: self._edges[1]] -= 0.02
+            if excess.max() <= _SLACK:
+                shape = "quadratic" if self._degree == 2 else "quartic"
+                return self._candidate(answer.x[:-1], f"a fitted {shape}")
+            worst = np.argsort(-excess)[: _ROWS_PER_TERM * size]
+            self._active = np.union1d(self._active, worst)
+        return None
 
-    @np.errstate(all="ignore")
     def _candidate(self, coefficients: Floats, description: str) -> Candidate | None:
-        coefficients = coefficients / (self._terms(self._inner) @ coefficients).max()
-        gap = (self._terms(self._outer) @ coefficients).min()
-        if not gap >= _LEAST_GAP:
-            return None
         graph = compose(self._terms, affine_graph(coefficients[None]))
         if self._degree == 2:
             upper = np.zeros(self._whitening.shape)
@@ -126,8 +148,32 @@ class Fit:
             if not values[0] > 0:
                 return None
             rows = (vectors * np.sqrt(values)).T @ self._whitening
-            graph = _sum_of_squares(self._loop.problem.equilibrium, rows)
-        return Candidate(graph, float(f"{sqrt(min(gap, 4.0)):.3g}"), self._level, description)
+            graph = _sum_of_squares(self._inner.centre, rows)
+        return Candidate(graph, _LEVEL, self._level, description)
+
+
+def _rows(terms: Floats, margin: float, constant: float) -> Floats:
+    return np.hstack([terms, np.tile([margin, constant], (len(terms), 1))])
+
+
+@np.errstate(all="ignore")
+def _settled(loop: Centred, linear: LinearLoop, states: Floats, rng: np.random.Generator) -> Floats:
+    """Move states towards the slow manifold, by linearly implicit Euler steps of random lengths.
+
+    In a stiff loop W fails first in a thin layer about it, which random states would miss.
+    """
+    identity, speeds = np.eye(len(linear.A)), np.abs(linear.exponents).clip(1e-12)
+    steps = np.exp(
+        -rng.uniform(*np.log([10 * speeds.min(), 10 * speeds.max()]), (len(states), 1, 1))
+    )
+    drift = linear.A - linear.discrete * identity
+    damping = steps * np.linalg.inv(identity - steps * drift)
+    flows = [flow.at(flow.uncertainty.centre) for flow in loop.flows]
+    for _ in range(_SETTLING_STEPS):
+        acting = [(flow.guard(states) <= 0).all(1, keepdims=True) for flow in flows]
+        motions = np.select(acting, [f.field(states) - linear.discrete * states for f in flows])
+        states = states + (damping @ motions[..., None])[..., 0]
+    return states
 
 
 def fits(
@@ -139,7 +185,6 @@ def fits(
     """
     x, states = loop.problem.equilibrium, loop.problem.states
     outline = cache(lambda level: Outline.of(loop.lyapunov, x, box, level))
-    rate = _RATE_SHARE * max(linear.slowest_rate, 0.0) or 0.01 * linear.typical_rate
     matrices = list(linear.ellipsoids()) if linear.slowest_rate > 0 else []
     least = _HEADROOM * low
     outers = [
@@ -150,7 +195,7 @@ def fits(
     for degree in (2, 4)[: 1 + (comb(states + 4, 4) <= _MOST_TERMS)]:
         for inner, outer in pairs:
             inner = float(f"{inner:.2g}")
-            fit = Fit(loop, outline(inner), outline(outer), inner, rate, degree)
+            fit = Fit(loop, linear, outline(inner), outline(outer), inner, degree)
             yield fit, matrices * (degree == 2)
 
 

@@ -18,7 +18,7 @@ from lyapcert.encoders.dynamics import closed_loop
 _MARGINAL = 1e-7
 """Growth under this share of the largest eigenvalue may be an effect of rounding."""
 _SHIFT = 0.37
-"""The share of the fastest growth that is proved. An odd number keeps Lyapunov's equation regular."""
+"""The share of the fastest growth that is proved. An odd one keeps Lyapunov's equation regular."""
 
 
 @np.errstate(all="ignore")

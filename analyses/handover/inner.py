@@ -32,7 +32,7 @@ from lyapcert.core.rounding import shortened
 from lyapcert.core.sets import Box
 from lyapcert.encoders.conditions.sublevel import confined
 
-_REFITS = 6
+_REFITS = 16
 """How many counterexamples one fit may learn from."""
 _CONTAINMENTS = 16
 """How often the inner level may be lowered, or the box cut, to fit the inner set in that of W."""

@@ -18,6 +18,10 @@ from lyapcert.core.units import Product, partners
 
 _THIN = 1e-12
 """A slope that is known to this share of its size gets no channel."""
+_SPARE = 1.01
+"""Leaves each multiplier room above what later channels take from it."""
+_TINY = 1e-60
+"""The least size of a channel, which keeps its multiplier finite."""
 _LEAST = 1e-6
 """The share of the margin that pays for multipliers which would otherwise be zero."""
 
@@ -74,9 +78,10 @@ def always_negative(form: Interval, inputs: Interval, inner: Floats, slack: floa
     if not (np.isfinite(form.size).all() and np.isfinite(inputs.size).all()):
         return False
     if len(form.mid) > states:
-        if (multipliers := _multipliers(form.mid, inputs.mid, inner)) is None:
+        inputs, inner = inputs * Interval.exact(slack), inner / slack
+        if (multipliers := _multipliers(form.mid, inputs, inner)) is None:
             return False
-        first, others = np.split(slack**2 * multipliers, [len(inputs.mid)])
+        first, others = np.split(multipliers, [len(inputs.mid)])
         diagonal = np.append(others.sum() / inner**2, -multipliers)
         form += (inputs.T * Interval.exact(first)) @ inputs + Interval.exact(np.diag(diagonal))
         form += form.T
@@ -85,7 +90,7 @@ def always_negative(form: Interval, inputs: Interval, inner: Floats, slack: floa
     return is_negative_definite(form.mid + np.diag(slack * (form.rad @ weights) / weights))
 
 
-def _multipliers(form: Floats, inputs: Floats, inner: Floats) -> Floats | None:
+def _multipliers(form: Floats, inputs: Interval, inner: Floats) -> Floats | None:
     """Guess each multiplier as its channel's effect on the form over its size. Any are sound.
 
     Sizes and effects are taken where the form without channels is -1. If that form is not negative
@@ -95,11 +100,13 @@ def _multipliers(form: Floats, inputs: Floats, inner: Floats) -> Floats | None:
     values, vectors = np.linalg.eigh(-form[:states, :states])
     if not values[0] > 0:
         return None
-    basis, feeds = vectors / np.sqrt(values), np.zeros((count, count))
-    feeds[: len(inputs)] = np.abs(inputs[:, states:])
+    basis, feeds, known = vectors / np.sqrt(values), inputs.size[:, states:], len(inputs.mid)
     sizes = np.full(count, np.linalg.norm(basis / inner[:, None], 2))
-    sizes[: len(inputs)] = np.linalg.norm(inputs[:, :states] @ basis, axis=1)
-    through = np.linalg.inv(np.eye(count) - feeds)
-    sizes = np.maximum(through @ sizes, 1e-60)
+    direct = np.abs(inputs.mid[:, :states] @ basis) + inputs.rad[:, :states] @ np.abs(basis)
+    for channel, size in enumerate(np.linalg.norm(direct, axis=1)):
+        sizes[channel] = size + feeds[channel, :channel] @ sizes[:channel] + _TINY
     effects = np.linalg.norm(form[states:, :states] @ basis, axis=1) + _LEAST / (count * sizes)
-    return (effects + np.abs(form[states:, states:]) @ sizes) @ through / sizes
+    effects += np.abs(form[states:, states:]) @ sizes
+    for channel in reversed(range(known)):
+        effects[:channel] += _SPARE * effects[channel] * feeds[channel, :channel]
+    return effects / sizes
