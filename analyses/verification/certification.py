@@ -21,6 +21,7 @@ from lyapcert.core.certificate import (
     Condition,
     Cone,
     Cover,
+    Inner,
     Neighbourhood,
     Step,
     Sublevel,
@@ -59,6 +60,9 @@ def certify(
     if proved.claim is None:
         raise ValueError("A proved result holds its claim.")
     statement = _statement(proved.claim, proved.level, proved.proofs, budget)
+    if (inner := getattr(proved, "inner", None)) is not None:
+        second = _statement(inner.claim, inner.claim.level, inner.proofs, budget)
+        statement = replace(statement, inner=Inner(inner.claim.loop.network, second))
     fingerprints = {
         "problem": problem_fingerprint(problem),
         "network": network_fingerprint(network),
