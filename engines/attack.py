@@ -1,6 +1,7 @@
-"""Looking for counterexamples by projected gradient ascent from many starts. It proves nothing."""
+"""Looking for counterexamples by projected gradient ascent (PGD) from many starts."""
 
 from collections.abc import Sequence
+from fractions import Fraction
 
 import numpy as np
 
@@ -9,36 +10,31 @@ from lyapcert.core.balls import evaluate_in_balls
 from lyapcert.core.budget import Budget
 from lyapcert.core.derivatives import Linearisation
 from lyapcert.core.graph import Graph
-from lyapcert.core.query import Decision, Query
+from lyapcert.core.query import Decision, Query, Witness
+from lyapcert.core.rational import rationals
 from lyapcert.core.result import Verdict
 from lyapcert.core.sets import Box
-from lyapcert.engines.joining import Joined, join
-from lyapcert.engines.pwl.exact import replay
+from lyapcert.engines.bounds.propagation import enclosed_outputs
+from lyapcert.engines.joining import Joined
+from lyapcert.engines.witnesses import replay
 
+QUICK_REPLAY, LONGEST_REPLAY = 2**16, 2**21
+"""Past the first number of weights a state is tried in intervals first, and past the second only."""
 _STEPS = 30
 _SAMPLES, _STARTS = 1024, 16
+"""The random states of the first round, and how many of the best climb for each goal."""
 _PASS_WEIGHTS = 2**24
 """Multiplications in one pass of the first round: large networks get fewer states."""
 _BATCH_ENTRIES = 2**21
 
 
-def attack(queries: Sequence[Query], budget: Budget, rounds: int = 1) -> Decision | None:
-    """Return a replayed refutation of one of `queries`, on boxes and without gates, or None.
-
-    Each round does twice the work of the one before. The same call finds the same state.
-    """
-    groups = join(queries)
-    for level in range(rounds):
-        for group in groups:
-            if refutation := attack_group(queries, group, budget, level):
-                return refutation
-    return None
-
-
 def attack_group(
     queries: Sequence[Query], group: Joined, budget: Budget, level: int = 0
 ) -> Decision | None:
-    """Run one round on the queries of `group`, and replay the state that is deepest inside."""
+    """Return a replayed refutation of one of the queries of `group`, or None.
+
+    Each `level` does twice the work of the one before. The same call finds the same state.
+    """
     if budget.expired:
         return None
     most = max(map(len, group.conditions.values()))
@@ -46,9 +42,18 @@ def attack_group(
     states, margins = best_states(group.graph, group.box, conditions, budget, level)
     indices = list(group.conditions)
     for at in np.argsort(-margins):
-        if margins[at] >= 0 and (witness := replay(queries[indices[at]], states[at])):
+        if margins[at] >= 0 and (witness := confirmed(queries[indices[at]], states[at])):
             return Decision(Verdict.REFUTED, indices[at], witness)
     return None
+
+
+def confirmed(query: Query, x: Floats) -> Witness | None:
+    """Replay a state of the query's box. On a large graph the witness's value is a lower bound."""
+    if query.graph.weights > QUICK_REPLAY:
+        outputs = enclosed_outputs(query.graph, x)
+        if outputs.lower[0] > 0 and (outputs.upper[1:] <= 0).all():
+            return Witness(rationals(x), Fraction(outputs.lower[0]))
+    return replay(query, x) if query.graph.weights <= LONGEST_REPLAY else None
 
 
 @np.errstate(over="ignore", invalid="ignore")

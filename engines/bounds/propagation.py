@@ -67,16 +67,18 @@ def tightened(layers: Layers, bounder: Bounder, budget: Budget) -> Layers:
 
 
 def enclosed_outputs(graph: Graph, x: Floats) -> Box:
-    """Enclose the true outputs at one input."""
+    """Enclose the true outputs at one input. If a unit may be undefined, the ends are infinite."""
     point, count = Box(x, x), len(graph.outputs)
     rough = output_range(graph, point)
-    if count > _MOST_POINT_OUTPUTS or rough.radius.max() <= _SHARP * np.abs(rough.centre).max():
+    sharp = rough.radius.max() <= _SHARP * np.abs(rough.centre).max()
+    if count > _MOST_POINT_OUTPUTS or (sharp and not graph.smooth):
         return rough
     # Intervals amplify rounding at every layer. A backward pass weighs it by its true effect.
     directions = np.vstack([np.eye(count), -np.eye(count)])
-    layers = relax(graph, point, applied_budget()).layers
-    upper, against = np.split(crown(layers, directions, Budget()), 2)
-    return intersection(rough, Box(-against, upper))
+    relaxation = relax(graph, point, applied_budget())
+    upper, against = np.split(crown(relaxation.layers, directions, Budget()), 2)
+    sharper = Box(-against, upper)
+    return intersection(rough, sharper) if relaxation.defined else sharper
 
 
 class _RelaxingDomain(IntervalDomain):

@@ -1,10 +1,11 @@
-"""The order of work: an attack, CROWN, optimised slopes, ADMM, and then branching."""
+"""The order of work on a box: an attack, CROWN, optimised slopes, ADMM, and then branching."""
 
+import time
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
-from itertools import count
 
 import numpy as np
 
@@ -15,43 +16,54 @@ from lyapcert.core.graph import piecewise_linear
 from lyapcert.core.query import Decision, Query, Witness
 from lyapcert.core.result import Verdict
 from lyapcert.encoders.relaxation import Layers, count_unstable, count_weights
-from lyapcert.engines.attack import attack_group
+from lyapcert.engines.attack import attack_group, confirmed
 from lyapcert.engines.bounds.alpha_crown import optimised
-from lyapcert.engines.bounds.crown import Bounder, crown, in_batches, leanest
+from lyapcert.engines.bounds.crown import Bounder, condensed, crown, in_batches, interval, leanest
 from lyapcert.engines.bounds.propagation import relax, tightened
 from lyapcert.engines.joining import Joined, join
-from lyapcert.engines.pwl.branching.tree import Tree
-from lyapcert.engines.pwl.exact import replay
+from lyapcert.engines.pwl.branching.beta_crown import CrownTree
 
-_ATTACK_LEVELS = {2 * 4**level: level for level in range(2, 12)}
-"""After how many batches of a tree the attack runs again, with twice the work."""
+_SIMPLEX_ENTRIES = 2**19
+"""The most unstable units times inputs and unstable units for which a dense tableau pays."""
+_ATTACK_SHARE = 0.1
+"""The share of the time on a tree that goes to ever stronger attacks."""
 _TIGHTENING_SHARE, _TIGHTENING_WEIGHTS = 0.4, 2**33
+"""The share of the time, and the multiplications in one step, for alpha-CROWN on the units."""
 _ADMM_SECONDS, _ADMM_UNITS, _ADMM_REACH = 20.0, 200, 0.05
+"""ADMM needs this much time left, this many unstable units, and this little of CROWN's gap."""
 
 
 def decide(queries: Sequence[Query], budget: Budget) -> Decision:
     """Decide whether all `queries` hold. Their domains are boxes, and their graphs have no gates.
 
-    A proof includes rounding, and a witness is replayed exactly. Queries on the same box share the
-    bounds on the stages that they have in common. A maximum within rounding of zero is `unknown`.
+    A proof includes rounding, and a witness is replayed. Queries on the same box share the bounds
+    on the stages that they have in common. A maximum within rounding of zero is `unknown`.
     """
+    return next(filter(None, steps(queries, budget)))
+
+
+def steps(queries: Sequence[Query], budget: Budget) -> Iterator[Decision | None]:
+    """Do the work of `decide`. Yield None wherever it can pause, and last the decision."""
     for query in queries:
-        piecewise_linear(query.graph, "Branching on units")
+        if piecewise_linear(query.graph, "Branching on units").gated:
+            raise TypeError("A gated unit has no sign of its own to branch on.")
     groups = join(queries)
     for group in groups:
         if refutation := attack_group(queries, group, budget):
-            return refutation
+            yield refutation
+            return
     nodes, unknown = 0, None
-    for group in groups:
-        for decision in _Group(queries, group, budget).decisions():
-            nodes += decision.nodes
-            if decision.verdict == Verdict.REFUTED:
-                return replace(decision, nodes=nodes)
-            if decision.verdict == Verdict.UNKNOWN:
-                unknown = unknown or decision
-            if unknown and budget.expired:
-                return replace(unknown, nodes=nodes)
-    return replace(unknown or Decision(Verdict.PROVED), nodes=nodes)
+    for decision in (d for group in groups for d in _Group(queries, group, budget).decisions()):
+        if decision is None:
+            yield None
+            continue
+        nodes += decision.nodes
+        if decision.verdict == Verdict.UNKNOWN:
+            unknown = unknown or decision
+        if decision.verdict == Verdict.REFUTED or (unknown and budget.expired):
+            yield replace(decision if decision.witness else unknown or decision, nodes=nodes)
+            return
+    yield replace(unknown or Decision(Verdict.PROVED), nodes=nodes)
 
 
 class _Group:
@@ -61,30 +73,37 @@ class _Group:
         self._queries, self._group, self._budget = queries, group, budget
         self._upper = {index: np.full(len(c), np.inf) for index, c in group.conditions.items()}
         self._lower = dict.fromkeys(group.conditions, -np.inf)
+        self._attacks, self._next_attack = 0, 0.0
 
-    def decisions(self) -> Iterator[Decision]:
-        """Yield a decision for each query that needs branching, or a refutation."""
+    def decisions(self) -> Iterator[Decision | None]:
+        """Yield a decision for each query that needs branching, or a refutation; None to pause."""
         budget = self._budget
         layers = relax(self._group.graph, self._group.box, budget).layers
-        if not self._bound(layers, crown):
+        if not (self._bound(layers, interval) and self._bound(layers, crown)):
             return
         layers = leanest(layers, budget)
         if not self._bound(layers, optimised):
             return
-        if refutation := self._attack(1):
-            yield refutation
-            return
+        yield self._attack()
         if count_unstable(layers) * count_weights(layers) <= _TIGHTENING_WEIGHTS:
             share = budget.within(_TIGHTENING_SHARE * budget.remaining)
             layers = leanest(tightened(layers, partial(optimised, steps=12), share), budget)
-        self._try_relaxation(layers)
+        units = count_unstable(layers)
+        small = units * (units + layers[0].size) <= _SIMPLEX_ENTRIES
+        if self._bound(layers, optimised) and not small:
+            self._try_admm(layers)
+        layers = condensed(layers, budget) if small else layers
         for index in sorted(self._upper, key=lambda index: -self._upper[index].min()):
-            yield self._branch(layers, index)
+            yield from self._branch(layers, index, small)
 
-    def _attack(self, level: int) -> Decision | None:
+    def _attack(self) -> Decision | None:
+        """Attack the open queries, twice as hard as the last time."""
         conditions = {index: self._group.conditions[index] for index in self._upper}
-        group = replace(self._group, conditions=conditions)
-        return attack_group(self._queries, group, self._budget, level)
+        group, start = replace(self._group, conditions=conditions), time.monotonic()
+        self._attacks += 1
+        refutation = attack_group(self._queries, group, self._budget, self._attacks)
+        self._next_attack = start + 2 * (time.monotonic() - start) / _ATTACK_SHARE
+        return refutation
 
     def _bound(self, layers: Layers, bounder: Bounder) -> bool:
         """Close each query with a condition that is always negative. Return whether any is left."""
@@ -98,48 +117,49 @@ class _Group:
                     del self._upper[index]
         return bool(self._upper)
 
-    def _try_relaxation(self, layers: Layers) -> None:
-        """Optimise the slopes, and finish with ADMM if what is left is within its reach.
+    def _try_admm(self, layers: Layers) -> None:
+        """Solve the relaxation with ADMM, if that may close a query.
 
-        The descent ends near the optimum of the relaxation, so ADMM can pay for importing torch
-        only where the gap is small beside what the descent has gained, and branching is dear.
+        Alpha-CROWN ends near the optimum of the relaxation, so ADMM can pay for importing torch
+        only where the gap is small beside what that has gained, and branching is dear.
         """
-        if not self._bound(layers, optimised) or count_unstable(layers) < _ADMM_UNITS:
+        if count_unstable(layers) < _ADMM_UNITS or self._budget.remaining < _ADMM_SECONDS:
             return
         near = any(
             upper.min() < _ADMM_REACH * crown(layers, self._group.conditions[i], self._budget).min()
             for i, upper in self._upper.items()
         )
-        if near and self._budget.remaining > _ADMM_SECONDS and find_spec("torch"):
+        if near and find_spec("torch"):
             from lyapcert.engines.pwl.admm import admm
 
             self._bound(layers, partial(admm, rounds=10))
 
-    def _branch(self, layers: Layers, index: int) -> Decision:
-        budget, conditions = self._budget, self._group.conditions[index]
-        tree = Tree(layers, conditions, partial(self._examine, index))
-        overflow = not np.isfinite(self._upper[index]).any()
-        for batch in count(1):
-            if not tree.waiting or budget.expired or overflow:
-                break
-            if batch in _ATTACK_LEVELS and (refutation := self._attack(_ATTACK_LEVELS[batch])):
-                return replace(refutation, nodes=tree.nodes)
-            if witness := tree.grow(budget):
-                return Decision(Verdict.REFUTED, index, witness, nodes=tree.nodes)
-            budget.progress(f"query {index}: {tree.nodes} nodes bounded, {tree.waiting} waiting")
-        if not tree.waiting and not tree.ties:
-            del self._upper[index]
-            return Decision(Verdict.PROVED, nodes=tree.nodes)
-        reason = "the bounds overflow" if overflow else "the maximum is within rounding of zero"
-        upper = min(self._upper[index][0], tree.upper if len(conditions) == 1 else np.inf)
-        return Decision(
-            Verdict.UNKNOWN,
-            index,
-            reason=budget.reason if budget.expired else reason,
-            lower=self._lower[index],
-            upper=float(upper),
-            nodes=tree.nodes,
-        )
+    def _branch(self, layers: Layers, index: int, small: bool) -> Iterator[Decision | None]:
+        budget, conditions, upper = self._budget, self._group.conditions[index], self._upper[index]
+        nodes, reason = 0, "the bounds overflow"
+        if np.isfinite(upper).all() and not budget.expired:
+            examine = partial(self._examine, index)
+            if small:
+                from lyapcert.engines.pwl.branching.tightening import SimplexTree
+
+            tree = (
+                SimplexTree(layers, conditions, upper, examine)
+                if small
+                else CrownTree(layers, conditions, examine)
+            )
+            with closing(tree.grow(budget)) as growth:
+                for witness in growth:
+                    if witness:
+                        yield Decision(Verdict.REFUTED, index, witness, nodes=tree.nodes)
+                    elif tree.waiting:
+                        yield self._attack() if time.monotonic() > self._next_attack else None
+            if not tree.waiting and not tree.ties:
+                del self._upper[index]
+                yield Decision(Verdict.PROVED, nodes=tree.nodes)
+                return
+            nodes, reason = tree.nodes, "the maximum is within rounding of zero"
+        reason, lower = budget.reason if budget.expired else reason, self._lower[index]
+        yield Decision(Verdict.UNKNOWN, index, None, reason, lower, float(upper[0]), nodes)
 
     @np.errstate(over="ignore", invalid="ignore")
     def _examine(self, index: int, x: Floats) -> Witness | None:
@@ -148,4 +168,4 @@ class _Group:
         feasible = (values[:, 1:] >= 0).all(1)
         self._lower[index] = float(values[feasible, 0].max(initial=self._lower[index]))
         deepest = values.min(1).argmax()
-        return replay(self._queries[index], x[deepest]) if values[deepest].min() >= 0 else None
+        return confirmed(self._queries[index], x[deepest]) if values[deepest].min() >= 0 else None
