@@ -20,8 +20,6 @@ from lyapcert.engines.bounds.alpha_crown import optimised
 from lyapcert.engines.bounds.crown import Bounder, crown, in_batches, interval, leanest
 from lyapcert.engines.bounds.propagation import relax, tightened
 
-SEARCH_INPUTS = 12
-"""With more inputs than this varying, splitting the box is hopeless."""
 _SIGNS = {"both": (1.0, -1.0), "upper": (1.0,), "lower": (-1.0,)}
 _SHOWN = 10
 
@@ -184,6 +182,7 @@ def _sdp(task: _Task) -> _Found:
 
 
 def _search(task: _Task) -> _Found:
+    from lyapcert.engines.portfolio import SEARCH_INPUTS
     from lyapcert.engines.search import maximize
 
     if task.varying > SEARCH_INPUTS:
@@ -201,10 +200,9 @@ def _search(task: _Task) -> _Found:
 
 def _milp(task: _Task) -> _Found:
     """Take the solver's optimum as a guess, and prove a bound just above it by branching."""
-    from lyapcert.engines import search
-    from lyapcert.engines.pwl import branching, milp
+    from lyapcert.engines.portfolio import decide
+    from lyapcert.engines.pwl import milp
 
-    decide = search.decide if task.varying <= SEARCH_INPUTS else branching.decide
     upper, claims, shortfall = _crown(task).upper, np.full(len(task.rows), np.inf), None
     for index, row, absolute, share in task.turns(upper):
         optimum = milp.maximize([task.query(row)], share.within(share.remaining / 2))

@@ -19,9 +19,12 @@ class Inequality(NamedTuple):
     constant: Fraction
     strict: bool = False
 
+    def value(self, values: Rationals) -> Fraction:
+        """Return the left side."""
+        return self.constant + sum(factor * values[i] for i, factor in self.terms.items())
+
     def holds(self, values: Rationals) -> bool:
-        total = self.constant + sum(factor * values[i] for i, factor in self.terms.items())
-        return total > 0 if self.strict else total >= 0
+        return self.value(values) > 0 if self.strict else self.value(values) >= 0
 
 
 class Limit(NamedTuple):

@@ -1,6 +1,6 @@
 """The cases of a property as queries."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
 import numpy as np
@@ -42,6 +42,14 @@ def least_query(
         excess = builder.combine((1.0, a), (-1.0, b), left=0.0)
         least = np.concatenate([builder.combine((1.0, a), (-1.0, excess)), least[2 * half :]])
     return Query(builder.finish(least, values[len(lowest) :]), box, strict=not lowest[0].strict)
+
+
+def with_inputs_replaced(network: Graph, values: Mapping[int, Inequality]) -> Graph:
+    """Return `network` with some inputs replaced by the left sides of rows on the others."""
+    builder = Builder(network.inputs)
+    inputs = builder.input.copy()
+    inputs[list(values)] = _add_rows(builder, builder.input, [*values.values()], [1] * len(values))
+    return builder.finish(builder.call(network, inputs))
 
 
 def _add_rows(

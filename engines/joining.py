@@ -29,15 +29,21 @@ class Joined:
     conditions: dict[int, Floats]
 
 
+def box_of(query: Query) -> Box:
+    """Return the domain of a query that must be on a box."""
+    if not isinstance(query.domain, Box):
+        raise TypeError("This engine takes only queries on boxes.")
+    return query.domain
+
+
 def join(queries: Sequence[Query]) -> list[Joined]:
     """Group `queries`, whose domains are boxes, by box."""
     groups: dict[bytes, dict[int, Graph]] = defaultdict(dict)
     boxes = {}
     for index, query in enumerate(queries):
-        if not isinstance(query.domain, Box):
-            raise TypeError("only queries on boxes can be joined")
-        key = np.array([query.domain.lower, query.domain.upper], float).tobytes()
-        groups[key][index], boxes[key] = query.graph, query.domain
+        box = box_of(query)
+        key = np.array([box.lower, box.upper], float).tobytes()
+        groups[key][index], boxes[key] = query.graph, box
     return [_joined(graphs, boxes[key]) for key, graphs in groups.items()]
 
 

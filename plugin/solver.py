@@ -53,9 +53,9 @@ def supports(capability: str) -> None:
 @click.option("--timeout", type=float, metavar="SECONDS")
 def verify(query: str, networks: tuple[str, ...], timeout: float | None) -> None:
     """Print unsat, sat with an assignment, timed-out or unknown."""
+    from lyapcert.adapters.networks import load_for_property
     from lyapcert.adapters.vnnlib import assignment_text, read_property
     from lyapcert.analyses.satisfiability import solve
-    from lyapcert.inputs import load_network
     from lyapcert.session import session
 
     with diverted_stdout(), session(timeout) as budget:
@@ -69,7 +69,7 @@ def verify(query: str, networks: tuple[str, ...], timeout: float | None) -> None
                     f"{query}: {variable.name} is {variable.element_type}, and the analysis is "
                     "over the reals. Declare it as real, or use `lyapcert vnnlib`."
                 )
-        found = solve(load_network(path, asked.sizes[0]), asked, budget)
+        found = solve(load_for_property(path, asked), asked, budget)
     click.echo("timed-out" if found.answer == "timeout" else found.answer)
     if found.reason:
         click.echo(found.summary, err=True)

@@ -1,5 +1,5 @@
 """Answering a VNN-LIB property."""
 
-from lyapcert.analyses.satisfiability.analysis import Satisfiability, solve
+from lyapcert.analyses.satisfiability.analysis import Satisfiability, solve, undecided
 
-__all__ = ["Satisfiability", "solve"]
+__all__ = ["Satisfiability", "solve", "undecided"]

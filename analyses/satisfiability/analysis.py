@@ -1,30 +1,34 @@
-"""Deciding a property case by case: a quick attack, then the engine that suits its size."""
+"""Deciding a VNN-LIB property case by case, and turning a witness into an input of the model."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import batched, compress
 from typing import Literal
 
 import numpy as np
 
-from lyapcert.analyses.bounds import SEARCH_INPUTS
-from lyapcert.analyses.satisfiability.assignments import Assignment, Ranges, Replayer
+from lyapcert.adapters.networks import cross_check
+from lyapcert.analyses.satisfiability.assignments import Assignment, Equations, Ranges, Replayer
+from lyapcert.analyses.satisfiability.screening import ruled_out
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
-from lyapcert.core.errors import InputError
+from lyapcert.core.errors import InputError, OutOfTime
+from lyapcert.core.graph import Graph
 from lyapcert.core.network import Network
-from lyapcert.core.properties import Case, Property
-from lyapcert.core.query import Decision, Query, Witness
+from lyapcert.core.properties import Case, Inequality, Property
+from lyapcert.core.query import Witness
+from lyapcert.core.rational import rationals
 from lyapcert.core.result import Result, Verdict
-from lyapcert.encoders.properties import closure_query, least_query
-from lyapcert.engines import search
-from lyapcert.engines.attack import attack_group, best_states
-from lyapcert.engines.joining import join
-from lyapcert.engines.pwl import branching
+from lyapcert.core.sets import Box
+from lyapcert.encoders.properties import closure_query, least_query, with_inputs_replaced
+from lyapcert.engines import portfolio, search
+from lyapcert.engines.attack import best_states
 
-_SEARCH_SIGNALS = 4000
-"""The search holds a graph densely, so larger ones go to the engine that branches on units."""
 _AT_ONCE = 64
-_FIRST_TURN = 4000
+"""The cases in one call of the engines."""
+_SCREENED_CASES = 8
+"""From this many cases on, zonotopes try them all at once."""
+_ROWS_AT_ONCE = 32
+"""A case starts with so many of its rows, and takes in as many more whenever a state fails some."""
 _DEEPENING_SECONDS = 5.0
 _UNSTORABLE = (
     "it is satisfiable over the reals, but by so little that no input was found that also "
@@ -59,100 +63,158 @@ def solve(network: Network, asked: Property, budget: Budget) -> Satisfiability:
     empty = {key for key, own in ranges.items() if own.empty}
     cases = [(c, ranges[id(c.limits)]) for c in asked.cases if id(c.limits) not in empty]
     solver = _Solver(network, budget)
-    for start in range(0, len(cases), _AT_ONCE):
-        if found := solver.assignment(cases[start : start + _AT_ONCE]):
-            x = np.array2string(found.x, separator=", ", threshold=12, max_line_width=10**6)
-            summary = f"sat. The input {x} meets the property, exactly and as the model runs."
-            return Satisfiability(
-                verdict=Verdict.REFUTED, summary=summary, answer="sat", counterexample=found
-            )
+    try:
+        found = solver.assignment(cases)
+    except OutOfTime:
+        found, solver.reason = None, budget.reason
+    if found:
+        x = np.array2string(found.x, separator=", ", threshold=12, max_line_width=10**6)
+        ran = "and as the model runs" if solver.replayer.run else "though nothing ran the model"
+        summary = f"sat. The input {x} meets the property over the reals, {ran}."
+        return Satisfiability(
+            verdict=Verdict.REFUTED, summary=summary, answer="sat", counterexample=found
+        )
     if solver.reason is None:
         summary = "unsat. Over the reals, no input meets the property."
         return Satisfiability(verdict=Verdict.PROVED, summary=summary, answer="unsat")
+    return undecided(solver.reason, budget)
+
+
+def undecided(reason: str, budget: Budget) -> Satisfiability:
+    """Return the answer `timeout`, or `unknown` if time is left."""
     return Satisfiability(
         verdict=Verdict.UNKNOWN,
-        summary=f"The property is undecided: {solver.reason}.",
-        advice="Allow more time." if budget.expired else "Move its thresholds away from the tie.",
+        summary=f"The property is undecided: {reason}.",
+        advice="Allow more time."
+        if budget.expired
+        else "Loosen its thresholds, or shrink its box.",
         answer="timeout" if budget.expired else "unknown",
-        reason=solver.reason,
+        reason=reason,
     )
 
 
-def _attack_and_search(queries: Sequence[Query], budget: Budget) -> Decision:
-    """Take turns of growing length: the search is slow to stumble on a small violating set."""
-    groups, decision, level = join(queries), Decision(Verdict.UNKNOWN), 0
-    while True:
-        for group in groups:
-            if refutation := attack_group(queries, group, budget, level):
-                return refutation
-        pause = _FIRST_TURN * 4**level
-        decision = search.decide(queries, budget, resume=decision.remainders, pause=pause)
-        if budget.expired or not decision.remainders:
-            return decision
-        level += 1
+class _Clause:
+    """A case as the engines get it: without its equations, and with some of its inequalities.
+
+    If those cannot hold, nor can all. The others are added when a state fails them (constraint
+    generation), so a case may have thousands.
+
+    Attributes:
+        rows: The inequalities in use, as the case has them.
+    """
+
+    def __init__(self, graph: Graph, case: Case, ranges: Ranges) -> None:
+        self.case, self.ranges, self.equations = case, ranges, Equations(case, ranges)
+        self.rows = list(case.rows[:_ROWS_AT_ONCE])
+        self.graph, self.box = graph, ranges.box
+        if solved := self.equations.solved:
+            self.graph = with_inputs_replaced(graph, solved)
+            self.box = Box(ranges.box.lower, ranges.box.upper.copy())
+            self.box.upper[list(solved)] = self.box.lower[list(solved)]
+
+    def reduced(self, *more: Inequality) -> list[Inequality]:
+        """Return `rows`, `more` and the eliminated inputs' limits, on the other variables."""
+        if not (solved := self.equations.solved):
+            return [*self.rows, *more]
+        rows = map(self.equations.substituted, [*self.rows, *more, *self.ranges.rows(solved)])
+        return [row for row in rows if row.terms or not row.holds(np.empty(0, object))]
+
+    def take_in(self, unmet: list[Inequality]) -> bool:
+        """Use more rows. Return whether any was new."""
+        known = set(map(id, self.rows))
+        new = [row for row in unmet if id(row) not in known][:_ROWS_AT_ONCE]
+        self.rows += new
+        return bool(new)
 
 
 class _Solver:
     """Looks for assignments. Where it neither finds one nor rules it out, it sets `reason`."""
 
     def __init__(self, network: Network, budget: Budget) -> None:
-        self._graph, self._budget, self._replayer = network.graph, budget, Replayer(network)
+        self._network, self._budget, self.replayer = network, budget, Replayer(network)
         self.reason: str | None = None
 
     def assignment(self, cases: list[tuple[Case, Ranges]]) -> Assignment | None:
-        while cases:
-            if self._budget.expired:
-                self.reason = self._budget.reason
-                return None
-            queries = [closure_query(self._graph, case.rows, ranges.box) for case, ranges in cases]
-            decision = self._decide(queries, cases[0][1])
-            if decision.witness is None or decision.index is None:
-                return None
-            if found := self._realised(*cases.pop(decision.index), decision.witness):
-                return found
+        graph, budget = self._network.graph, self._budget
+        if not cases:
+            return None
+        boxes = [ranges.box for _, ranges in cases]
+        cross_check(self._network, boxes[0])
+        if len(cases) >= _SCREENED_CASES and all(_few_inputs(box) for box in boxes):
+            closed = ruled_out(graph, [(case.rows, ranges.box) for case, ranges in cases], budget)
+            cases = list(compress(cases, ~closed))
+        for some in batched(cases, _AT_ONCE, strict=False):
+            clauses = [_Clause(graph, *case) for case in some]
+            while clauses:
+                if budget.expired:
+                    self.reason = budget.reason
+                    return None
+                queries = [closure_query(c.graph, c.reduced(), c.box) for c in clauses]
+                decision = portfolio.decide(queries, budget)
+                if decision.verdict == Verdict.UNKNOWN:
+                    self.reason = decision.reason
+                if decision.witness is None or decision.index is None:
+                    break
+                clause = clauses.pop(decision.index)
+                used = len(clause.rows)
+                found, obstacle = self._realised(clause, decision.witness)
+                if found:
+                    return found
+                if len(clause.rows) > used:
+                    clauses.append(clause)
+                else:
+                    self.reason = obstacle or self.reason
         return None
 
-    def _decide(self, queries: Sequence[Query], ranges: Ranges) -> Decision:
-        if self._searchable(ranges):
-            decision = _attack_and_search(queries, self._budget)
-        else:
-            decision = branching.decide(queries, self._budget)
-        if decision.verdict == Verdict.UNKNOWN:
-            self.reason = decision.reason
-        return decision
+    def _realised(self, clause: _Clause, witness: Witness) -> tuple[Assignment | None, str | None]:
+        """Return an assignment, or why there is none if the clause is still undecided.
 
-    def _searchable(self, ranges: Ranges) -> bool:
-        varying = (ranges.box.lower < ranges.box.upper).sum()
-        return varying <= SEARCH_INPUTS and self._graph.signals <= _SEARCH_SIGNALS
+        A witness may sit on a boundary, or just outside one that its query had to round.
+        """
+        x, used = clause.equations.completed(witness.x), len(clause.rows)
+        if (found := self._near(clause, x.astype(float))) or len(clause.rows) > used:
+            return found, None
+        if clause.take_in(unmet := self.replayer.unmet(clause.case.rows, x)):
+            return None, None
+        if (found := self._deepened(clause)) or len(clause.rows) > used:
+            return found, None
+        if not unmet and not np.logical_or(*clause.ranges.outside(x)).any():
+            return None, _UNSTORABLE
+        rows = clause.reduced(*clause.ranges.rows())
+        lowest = [row for row in rows if row.strict] or rows[:1]
+        others = [row for row in rows if row not in lowest]
+        query = least_query(clause.graph, lowest, others, clause.box)
+        decision = portfolio.decide([query], self._budget)
+        if decision.witness is None:
+            return None, decision.reason or None
+        x = clause.equations.completed(decision.witness.x)
+        return self._near(clause, x.astype(float)), _UNSTORABLE
 
-    def _realised(self, case: Case, ranges: Ranges, witness: Witness) -> Assignment | None:
-        """A witness may sit on a boundary, or just outside one that its query had to round."""
-        found = self._replayer.assignment(case, ranges, witness.x.astype(float))
-        if found or (found := self._deepened(case, ranges)):
-            return found
-        if self._replayer.exactly(case, ranges, witness.x) is None:
-            if not self._searchable(ranges):
-                self.reason = "it is within rounding of being satisfiable"
-                return None
-            rows = [*case.rows, *ranges.rows()]
-            lowest = [row for row in rows if row.strict] or rows[:1]
-            others = [row for row in rows if row not in lowest]
-            decision = self._decide([least_query(self._graph, lowest, others, ranges.box)], ranges)
-            if decision.witness is None:
-                return None
-            found = self._replayer.assignment(case, ranges, decision.witness.x.astype(float))
-        self.reason = _UNSTORABLE
-        return found
+    def _near(self, clause: _Clause, near: Floats) -> Assignment | None:
+        """Return an assignment next to a state. Rows that fail there are taken in."""
+        for x in clause.equations.states(near, self.replayer.dtype):
+            if not np.logical_or(*clause.ranges.outside(x)).any():
+                if not (unmet := self.replayer.unmet_as_run(clause.case.rows, x)):
+                    cross_check(self._network, x.astype(float))
+                    return Assignment(x.astype(float), self.replayer.outputs(x))
+                clause.take_in([row for row in unmet if row.terms])
+        return None
 
-    def _deepened(self, case: Case, ranges: Ranges) -> Assignment | None:
+    def _deepened(self, clause: _Clause) -> Assignment | None:
         """Try the state at which the least of the rows is greatest."""
-        if not case.rows:
+        if not (rows := clause.reduced()):
             return None
-        query = least_query(self._graph, case.rows, [], ranges.box)
+        query = least_query(clause.graph, rows, [], clause.box)
         budget = self._budget.within(_DEEPENING_SECONDS)
         deepest: Floats | None
-        if self._searchable(ranges):
+        if portfolio.search_share(query) and _few_inputs(clause.box):
             deepest = search.maximize([query], budget, relative=0.1, floor=0.0).x
         else:
-            deepest = best_states(query.graph, ranges.box, np.ones((1, 1, 1)), budget, 2)[0][0]
-        return None if deepest is None else self._replayer.assignment(case, ranges, deepest)
+            deepest = best_states(query.graph, clause.box, np.ones((1, 1, 1)), budget, 2)[0][0]
+        if deepest is None:
+            return None
+        return self._near(clause, clause.equations.completed(rationals(deepest)).astype(float))
+
+
+def _few_inputs(box: Box) -> bool:
+    return bool((box.lower < box.upper).sum() <= portfolio.SEARCH_INPUTS)

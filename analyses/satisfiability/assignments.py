@@ -1,24 +1,34 @@
 """Turning a witness into an assignment that holds over the reals and as the model runs."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 
 import numpy as np
+from flint import ctx
 
 from lyapcert.adapters.onnx import Source, runner
 from lyapcert.core.arrays import Floats, Rationals
+from lyapcert.core.balls import PRECISION, evaluate_in_balls, lower_end
 from lyapcert.core.errors import InputError
+from lyapcert.core.intervals import output_range
 from lyapcert.core.network import Network
 from lyapcert.core.properties import Case, Inequality, Limit, Property
 from lyapcert.core.rational import evaluate_exactly, rationals, round_down, round_up
 from lyapcert.core.sets import Box
+from lyapcert.engines.attack import LONGEST_REPLAY, QUICK_REPLAY
+from lyapcert.engines.bounds.propagation import enclosed_outputs
+
+_GRID_BITS = (3, 6, 10, 14, 18, 24, 36)
+"""The grids on which equations are met have about 2 to these powers points in each range."""
 
 
 @dataclass(frozen=True, eq=False)
 class Assignment:
-    """An input that meets the property, and its outputs as onnxruntime computes them."""
+    """An input that meets the property, and its outputs as the model computes them."""
 
     x: Floats
     y: Floats
@@ -49,12 +59,12 @@ class Ranges:
         """The smallest float64 box that holds the ranges."""
         return Box(np.array([*map(round_down, self.lower)]), np.array([*map(round_up, self.upper)]))
 
-    def rows(self) -> list[Inequality]:
-        """Return the limits that `box` leaves looser than they are."""
+    def rows(self, inputs: Collection[int] = ()) -> list[Inequality]:
+        """Return the limits of `inputs` or, without any, those that `box` leaves looser."""
         return [
             Inequality({index: Fraction(sign)}, -limit.value, limit.strict)
             for (index, sign), limit in self._limits.items()
-            if limit.strict or float(limit.value) != limit.value
+            if (index in inputs if inputs else limit.strict or float(limit.value) != limit.value)
         ]
 
     def outside(self, x: Rationals) -> tuple[np.ndarray, np.ndarray]:
@@ -77,8 +87,82 @@ class Ranges:
         return state
 
 
+class Equations:
+    """The linear equations among a case's inputs, each solved for one input.
+
+    No float lies on such a plane by chance, so the engines are given the other inputs alone.
+
+    Attributes:
+        solved: For each input that is eliminated, its value in terms of the others.
+    """
+
+    def __init__(self, case: Case, ranges: Ranges) -> None:
+        self._ranges, size = ranges, len(ranges.lower)
+        self.solved: dict[int, Inequality] = {}
+        weak = [r for r in case.rows if not r.strict and r.terms and max(r.terms) < size]
+        keys = {(frozenset(row.terms.items()), row.constant) for row in weak}
+        for row in weak:
+            if (frozenset((i, -factor) for i, factor in row.terms.items()), -row.constant) in keys:
+                self._add(self.substituted(row))
+
+    def _add(self, row: Inequality) -> None:
+        varying = [i for i in row.terms if self._ranges.lower[i] < self._ranges.upper[i]]
+        if varying:
+            # Dividing by the smallest factor tends to leave whole numbers, which floats can follow.
+            pivot = min(varying, key=lambda i: abs(row.terms[i]))
+            scale = -1 / row.terms[pivot]
+            terms = {i: scale * factor for i, factor in row.terms.items() if i != pivot}
+            self.solved[pivot] = Inequality(terms, scale * row.constant)
+            self.solved = {i: self.substituted(value) for i, value in self.solved.items()}
+
+    def substituted(self, row: Inequality) -> Inequality:
+        """Return `row` without the eliminated inputs."""
+        terms: dict[int, Fraction] = defaultdict(Fraction)
+        constant = row.constant
+        for index, factor in row.terms.items():
+            value = self.solved.get(index, Inequality({index: Fraction(1)}, Fraction(0)))
+            constant += factor * value.constant
+            for other, own in value.terms.items():
+                terms[other] += factor * own
+        return Inequality(
+            {i: factor for i, factor in terms.items() if factor}, constant, row.strict
+        )
+
+    def completed(self, x: Rationals) -> Rationals:
+        """Return `x` with each eliminated input at its value."""
+        x = x.copy()
+        for index, value in self.solved.items():
+            x[index] = value.value(x)
+        return x
+
+    def states(self, near: Floats, dtype: np.dtype) -> Iterator[Rationals]:
+        """Yield states close to `near` that meet the equations, and that can be written down.
+
+        The inputs that others follow move to ever finer grids, on which the factors leave no
+        remainder. Where `dtype` cannot hold the result, a short decimal is rounded by the model.
+        """
+        ranges = self._ranges
+        x = ranges.stored(near, dtype)
+        if not self.solved:
+            yield x
+            return
+        steps: dict[int, int] = defaultdict(lambda: 1)
+        for value in self.solved.values():
+            for index, factor in value.terms.items():
+                steps[index] = math.lcm(steps[index], factor.denominator)
+        for bits in _GRID_BITS:
+            state = x.copy()
+            for index, step in steps.items():
+                if width := ranges.upper[index] - ranges.lower[index]:
+                    grid = step * Fraction(2) ** (math.floor(math.log2(width / step)) - bits)
+                    state[index] = grid * round(x[index] / grid)
+            state = self.completed(state)
+            if all(v in (float(v), Fraction(repr(float(v)))) for v in state[list(self.solved)]):
+                yield state
+
+
 class Replayer:
-    """Checks states on a network in exact arithmetic, and in onnxruntime where that can run it."""
+    """Checks states on a network over the reals, and as the model runs if anything can run it."""
 
     def __init__(self, network: Network) -> None:
         self._network = network
@@ -86,27 +170,57 @@ class Replayer:
         self.dtype = min((port.dtype for port in ports), default=np.dtype(float))
 
     @cached_property
-    def _run(self) -> Callable[[Floats], Floats] | None:
+    def run(self) -> Callable[[Floats], Floats] | None:
         return runner(self._network) if isinstance(self._network.model, Source) else None
 
-    def exactly(self, case: Case, ranges: Ranges, x: Rationals) -> Rationals | None:
-        """Return the exact outputs at `x`, if they meet `case`."""
-        if np.logical_or(*ranges.outside(x)).any():
-            return None
-        y = evaluate_exactly(self._network.graph, x)
-        return y if _meets(case, x, y) else None
+    def _enclosures(self, x: Rationals) -> Iterator[tuple[Rationals, Rationals]]:
+        """Yield ever tighter bounds on the true outputs, as far as that is affordable."""
+        graph, nearest = self._network.graph, x.astype(float)
+        if graph.weights > QUICK_REPLAY:
+            exact = (nearest == x).all()
+            around = Box(*(np.array([*map(rounded, x)]) for rounded in (round_down, round_up)))
+            box = enclosed_outputs(graph, nearest) if exact else output_range(graph, around)
+            if np.isfinite(box.radius).all() and (exact or not graph.smooth):
+                yield rationals(box.lower), rationals(box.upper)
+        if graph.weights > LONGEST_REPLAY:
+            return
+        if graph.smooth or graph.irrational:
+            balls = evaluate_in_balls(graph, x)
+            if all(ball.is_finite() for ball in balls):
+                with ctx.workprec(PRECISION):
+                    ends = [[lower_end(ball), -lower_end(-ball)] for ball in balls]
+                yield tuple(np.array(ends, object).T)
+        else:
+            yield (y := evaluate_exactly(graph, x)), y
 
-    def assignment(self, case: Case, ranges: Ranges, near: Floats) -> Assignment | None:
-        """Return an assignment next to the state `near`, if one there passes both checks."""
-        x = ranges.stored(near, self.dtype)
-        exact = self.exactly(case, ranges, x)
-        if exact is None:
-            return None
-        y = exact.astype(float) if self._run is None else self._run(x.astype(float)).astype(float)
-        runs = np.isfinite(y).all() and (self._run is None or _meets(case, x, rationals(y)))
-        return Assignment(x.astype(float), y) if runs else None
+    def unmet(self, rows: Sequence[Inequality], x: Rationals) -> list[Inequality]:
+        """Return the `rows` that are not shown to hold at `x` over the reals, the worst first."""
+        for lower, upper in self._enclosures(x):
+            rows = _unmet(rows, np.concatenate([x, lower]), np.concatenate([x, upper]))
+            if not rows:
+                break
+        return list(rows)
+
+    def outputs(self, x: Rationals) -> Floats:
+        """Return the outputs as the model gives them, or else in float64."""
+        return (self.run or self._network.graph)(x.astype(float)).astype(float)
+
+    def unmet_as_run(self, rows: Sequence[Inequality], x: Rationals) -> list[Inequality]:
+        """Return the `rows` that fail at `x`, over the reals or else as the model runs."""
+        if (unmet := self.unmet(rows, x)) or self.run is None:
+            return unmet
+        if not np.isfinite(y := self.outputs(x)).all():
+            return [*rows, Inequality({}, Fraction(-1))]
+        values = np.concatenate([x, rationals(y)])
+        return _unmet(rows, values, values)
 
 
-def _meets(case: Case, x: Rationals, y: Rationals) -> bool:
-    values = np.concatenate([x, y])
-    return all(row.holds(values) for row in case.rows)
+def _unmet(rows: Sequence[Inequality], lower: Rationals, upper: Rationals) -> list[Inequality]:
+    """Return the rows that fail somewhere between `lower` and `upper`, the worst first."""
+    failing = []
+    for row in rows:
+        terms = (factor * (lower if factor > 0 else upper)[i] for i, factor in row.terms.items())
+        least = row.constant + sum(terms)
+        if least < 0 or (row.strict and least == 0):
+            failing.append((least, len(failing), row))
+    return [row for *_, row in sorted(failing)]

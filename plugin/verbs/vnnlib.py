@@ -3,11 +3,13 @@
 import os
 from collections import Counter
 from concurrent.futures import wait
+from contextlib import nullcontext
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from lyapcert.adapters.files import write_atomically
+from lyapcert.adapters.networks import load_for_property
 from lyapcert.adapters.vnnlib import (
     Instance,
     assignment_text,
@@ -15,12 +17,12 @@ from lyapcert.adapters.vnnlib import (
     read_property,
     table_text,
 )
-from lyapcert.analyses.satisfiability import Satisfiability, solve
+from lyapcert.analyses.satisfiability import Satisfiability, solve, undecided
 from lyapcert.core.budget import Budget
-from lyapcert.core.errors import InputError, LyapcertError
+from lyapcert.core.errors import InputError, LyapcertError, OutOfTime
 from lyapcert.core.result import Result, Verdict
-from lyapcert.inputs import NetworkLike, PathLike, check_outputs, load_network, refuse_network
-from lyapcert.session import Progress, session, verb
+from lyapcert.inputs import NetworkLike, PathLike, check_outputs, refuse_network
+from lyapcert.session import Progress, keeping, session, verb
 
 
 @dataclass(frozen=True)
@@ -81,19 +83,27 @@ def _one(
     check_outputs(
         result, inputs=(path, network) if isinstance(network, str | os.PathLike) else (path,)
     )
-    text = "error\n"
+    text, found = "error\n", None
     try:
         refuse_network(path, "the VNN-LIB property")
-        asked = read_property(path)
-        found = solve(load_network(network, asked.sizes[0]), asked, budget)
+        with budget.applied():
+            asked = read_property(path)
+            read = load_for_property(network, asked)
+            # Only now are the files of external weights known, which not even "error" may replace.
+            target, result = result, None
+            check_outputs(target, inputs=(read,))
+            result, found = target, solve(read, asked, budget)
         witness = found.counterexample
         text = f"{found.answer}\n" + (
             assignment_text(asked, witness.x, witness.y) if witness else ""
         )
-        return found
+    except OutOfTime as cause:
+        text, found = "timeout\n", undecided(str(cause)[0].lower() + str(cause)[1:-1], budget)
     finally:
         if result is not None:
-            write_atomically(result, text)
+            with keeping(found) if found else nullcontext():
+                write_atomically(result, text)
+    return found
 
 
 def _many(path: PathLike, result: PathLike | None, budget: Budget) -> Table:

@@ -4,12 +4,17 @@ from lyapcert.core.budget import Budget
 from lyapcert.core.builder import Builder
 from lyapcert.core.rational import evaluate_exactly
 from lyapcert.core.sets import Box
-from lyapcert.engines.attack import attack
+from lyapcert.engines.attack import attack_group
 from lyapcert.engines.joining import join
 from tests.support.optima import at_most
 from tests.support.tangles import perceptron, random_box
 
 BOX = Box(-np.ones(40), np.ones(40))
+
+
+def attack(queries, budget, level=0):
+    (group,) = join(queries)
+    return attack_group(queries, group, budget, level)
 
 
 def closeness(centre):
@@ -31,7 +36,7 @@ def test_constraints_are_respected():
     graph = closeness(np.zeros(40))
     reachable, out_of_reach = (at_most(graph, BOX, np.eye(2), [-0.6, x0]) for x0 in (-0.3, -0.7))
     assert attack([reachable], Budget()).witness.x[0] <= -0.3
-    assert attack([out_of_reach], Budget(), rounds=2) is None
+    assert attack([out_of_reach], Budget(), level=1) is None
 
 
 def test_queries_on_one_box_share_their_network():

@@ -1,7 +1,7 @@
 """The order of work on a box: an attack, CROWN, optimised slopes, ADMM, and then branching."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -42,7 +42,7 @@ def decide(queries: Sequence[Query], budget: Budget) -> Decision:
     return next(filter(None, steps(queries, budget)))
 
 
-def steps(queries: Sequence[Query], budget: Budget) -> Iterator[Decision | None]:
+def steps(queries: Sequence[Query], budget: Budget) -> Generator[Decision | None]:
     """Do the work of `decide`. Yield None wherever it can pause, and last the decision."""
     for query in queries:
         if piecewise_linear(query.graph, "Branching on units").gated:

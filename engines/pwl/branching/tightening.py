@@ -40,7 +40,7 @@ from lyapcert.engines.search.compiling import Kernel
 
 _CLOSED = 3
 """A node's status, beside those of the simplex method."""
-_TIGHTENING_PIVOTS = 25
+_TIGHTENING_PIVOTS = 20
 """A node is tightened if its subtree is expected to take this many pivots for each unit."""
 _WALK_PIVOTS = 150
 """The pivots for each unit after which a walk hands back its open nodes."""
@@ -49,7 +49,7 @@ _WALKS = 32
 _POLL_SECONDS = 0.05
 
 
-class _Walk(NamedTuple):
+class Walk(NamedTuple):
     """A depth-first search of one node.
 
     Attributes:
@@ -70,7 +70,7 @@ class _Walk(NamedTuple):
 
 
 @kernel
-def apply_row(net: DenseNetwork, lp: Tableau, walk: _Walk) -> bool:
+def apply_row(net: DenseNetwork, lp: Tableau, walk: Walk) -> bool:
     """Tighten the bounds by the multipliers of `lp.row`. Return True if no state is left.
 
     As in `engines.bounds.crown`, at every state the sum over the signals of m b + (a value - m z)
@@ -118,13 +118,13 @@ def apply_row(net: DenseNetwork, lp: Tableau, walk: _Walk) -> bool:
 
 
 @kernel
-def _bracket_slopes(net: DenseNetwork, walk: _Walk, signal: int) -> tuple[float, float]:
+def _bracket_slopes(net: DenseNetwork, walk: Walk, signal: int) -> tuple[float, float]:
     a, m = walk.coefficients[signal], walk.multipliers[signal]
     return a * net.left[signal] - m, a * net.right[signal] - m
 
 
 @kernel
-def _bound(net: DenseNetwork, lp: Tableau, walk: _Walk, signal: int, sign: float) -> int:
+def _bound(net: DenseNetwork, lp: Tableau, walk: Walk, signal: int, sign: float) -> int:
     """Maximise `sign` times a signal's z, and apply the result. A spoilt basis is rebuilt."""
     for _ in range(2):
         status = maximise(net, lp, signal, sign)
@@ -137,7 +137,7 @@ def _bound(net: DenseNetwork, lp: Tableau, walk: _Walk, signal: int, sign: float
 
 
 @kernel
-def _tighten(net: DenseNetwork, lp: Tableau, walk: _Walk) -> int:
+def _tighten(net: DenseNetwork, lp: Tableau, walk: Walk) -> int:
     """Bound the units whose chords the objective leans on, each time the one nearest its end."""
     n = len(lp.row)
     for unit in range(net.inputs, net.hidden):
@@ -163,7 +163,7 @@ def _tighten(net: DenseNetwork, lp: Tableau, walk: _Walk) -> int:
 
 
 @kernel
-def _try_optimum(net: DenseNetwork, lp: Tableau, walk: _Walk) -> None:
+def _try_optimum(net: DenseNetwork, lp: Tableau, walk: Walk) -> None:
     """Run the network itself at the relaxation's optimum, and keep that state if it is the best."""
     values, margin = walk.peaks, math.inf
     for signal in range(net.inputs):
@@ -182,7 +182,7 @@ def _try_optimum(net: DenseNetwork, lp: Tableau, walk: _Walk) -> None:
 
 
 @kernel
-def _unit_to_split(net: DenseNetwork, lp: Tableau, walk: _Walk, solved: bool) -> int:
+def _unit_to_split(net: DenseNetwork, lp: Tableau, walk: Walk, solved: bool) -> int:
     """Return the unit whose triangle costs the bound most, or -1 if the optimum is a real state."""
     chosen, most = -1, -1.0
     for unit in range(net.inputs, net.hidden):
@@ -197,7 +197,7 @@ def _unit_to_split(net: DenseNetwork, lp: Tableau, walk: _Walk, solved: bool) ->
     return chosen
 
 
-def _search(net: DenseNetwork, lp: Tableau, walk: _Walk, pivots: int) -> tuple[int, int, int]:
+def _search(net: DenseNetwork, lp: Tableau, walk: Walk, pivots: int) -> tuple[int, int, int]:
     """Search the node on the stack. Return how many nodes wait, were bounded, and were ties."""
     n, waiting, nodes, ties = len(lp.row), 1, 0, 0
     reset(net, lp)
@@ -291,7 +291,7 @@ def _run(net: DenseNetwork, abort: Ints, bounds: Floats, expected: float) -> _Wa
     lp, units, n = simplex.allocate(net, abort), len(net.weight), len(net.bias)
     stack, effort = np.empty((units + 1, 2, n)), np.empty(units + 1)
     stack[0], effort[0] = bounds, expected
-    walk = _Walk(stack, effort, *np.zeros((3, n)), np.zeros(2 * n), np.full(net.inputs, -np.inf))
+    walk = Walk(stack, effort, *np.zeros((3, n)), np.zeros(2 * n), np.full(net.inputs, -np.inf))
     waiting, nodes, ties = KERNEL.run(net, lp, walk, _WALK_PIVOTS * (units + 8))
     left = zip(stack[:waiting].copy(), (effort[:waiting] + lp.counts[PIVOTS]).tolist(), strict=True)
     return _Walked(list(left), nodes, ties, walk.best)

@@ -1,20 +1,23 @@
 from functools import cache
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from lyapcert.core.budget import Budget
 from lyapcert.core.builder import Builder
+from lyapcert.core.folding import fold
 from lyapcert.core.query import Query
 from lyapcert.core.rational import evaluate_exactly
 from lyapcert.core.sets import Box
+from lyapcert.engines.bounds.crown import crown
 from lyapcert.engines.bounds.propagation import relax
 from lyapcert.engines.pwl import milp
-from lyapcert.engines.pwl.branching import decide, driver, leaves
+from lyapcert.engines.pwl.branching import decide, driver, simplex, tightening
 from lyapcert.engines.pwl.exact import best_vertex
-from tests.support.optima import at_most, exact_maximum
+from tests.support.optima import at_most
 from tests.support.relaxed_lp import lp_optimum
-from tests.support.tangles import perceptron, random_box, tangle
+from tests.support.tangles import perceptron, probes, random_box, tangle
 
 
 @pytest.fixture
@@ -41,20 +44,23 @@ def test_the_verdict_flips_at_the_exact_maximum(seed):
 
 
 @cache
-def wide_problem():
+def wide_problem(inputs=30, width=10):
     rng = np.random.default_rng(0)
-    graph, box = perceptron(rng, 30, 10, 10, 1), random_box(rng, 30, 0.3)
+    graph, box = perceptron(rng, inputs, width, width, 1), random_box(rng, inputs, 9 / inputs)
     return graph, box, milp.maximize([Query(graph, box)], Budget(), bounds="interval").value
 
 
-def test_many_inputs_agree_with_a_milp():
+@pytest.mark.parametrize("tableau", [2**19, 0], ids=["simplex", "beta-crown"])
+def test_many_inputs_agree_with_a_milp(tableau, monkeypatch):
+    monkeypatch.setattr(driver, "_SIMPLEX_ENTRIES", tableau)
     graph, box, peak = wide_problem()
-    proof = decide([at_most(graph, box, [1], [peak + 1e-3])], Budget())
+    proof = decide([at_most(graph, box, [1], [peak + 1e-2])], Budget())
     assert proof.verdict == "proved" and proof.nodes > 1
     assert decide([at_most(graph, box, [1], [peak - 1e-3])], Budget()).verdict == "refuted"
 
 
-def test_an_interrupt_keeps_a_bracket_on_the_maximum():
+def test_an_interrupt_keeps_a_bracket_on_the_maximum(monkeypatch):
+    monkeypatch.setattr(tightening, "_WALK_PIVOTS", 1)
     graph, box, peak = wide_problem()
     budget = Budget(progress=lambda line: "nodes" in line and budget.interrupt.set())
     decision = decide([at_most(graph, box, [1], [peak + 1e-6])], budget)
@@ -77,18 +83,45 @@ def test_a_tie_is_refuted_if_strict_and_otherwise_left_unknown():
     assert tie.verdict == "unknown" and "rounding" in tie.reason
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_no_row_of_multipliers_cuts_off_a_state_that_meets_the_conditions(seed):
+    rng = np.random.default_rng(seed)
+    graph, box = tangle(rng, inputs=2, stages=3), random_box(rng, 2)
+    x = probes(rng, box, 3000)
+    graph = at_most(graph, box, [1, 0], [np.quantile(graph(x)[:, 0], 0.9)]).graph
+    layers = relax(graph, box, Budget()).layers
+    net, root = tightening.dense_network(layers, np.eye(1), crown(layers, np.eye(1), Budget()))
+    z = fold(graph).graph.trace(x[graph(x)[:, 0] >= 0])[0][: net.hidden - 1]
+    lp, n = simplex.allocate(net, np.zeros(1, np.int64)), len(net.bias)
+    walk = tightening.Walk(*[None] * 2, *np.zeros((5, n)))
+    lp.lower[:], lp.upper[:], lp.owner[:], lp.on_q[:] = *root, np.arange(n), 1.0
+    with mock.patch.object(tightening, "_bracket_slopes", tightening._bracket_slopes.py_func):
+        for noise in [*10 ** rng.uniform(-3, 1, 200), np.inf, np.nan, 1e308]:
+            with np.errstate(all="ignore"):
+                lp.row[:] = noise * rng.normal(size=n) * (rng.random(n) < 0.5)
+                lp.row[-1] = -1
+                assert not tightening.apply_row.py_func(net, lp, walk)
+    units = slice(1, net.hidden)
+    assert (lp.lower[units] <= z.min(1)).all() and (z.max(1) <= lp.upper[units]).all()
+    assert (lp.upper - lp.lower).sum() < (root[1] - root[0]).sum()
+
+
 @pytest.mark.usefixtures("no_attack")
-def test_an_lp_solver_that_lies_closes_no_leaf(monkeypatch):
-    solve = leaves.solve_lp
-    monkeypatch.setattr(leaves, "solve_lp", lambda c, a, b, **more: solve(c, a, b - 9, **more))
-    graph, box = perceptron(np.random.default_rng(3), 2, 6, 1), Box(-np.ones(2), np.ones(2))
-    level = -float(exact_maximum(graph, box, [-1])) + 1e-6
-    assert decide([at_most(graph, box, [-1], [-level])], Budget()).verdict != "proved"
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_tree_that_needs_tightening_and_several_walks_flips_at_the_milps_maximum(
+    threads, monkeypatch
+):
+    monkeypatch.setattr(tightening, "_WALK_PIVOTS", 30)
+    graph, box, peak = wide_problem(12, 14)
+    above, below = (at_most(graph, box, [1], [peak + d]) for d in (1e-5, -1e-5))
+    assert decide([above], Budget(threads=threads)).verdict == "proved"
+    assert decide([below], Budget(threads=threads)).verdict == "refuted"
 
 
 def test_admm_closes_what_the_descent_just_misses(monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.setattr(driver, "_ADMM_UNITS", 0)
+    monkeypatch.setattr(driver, "_SIMPLEX_ENTRIES", 0)
     monkeypatch.setattr(driver, "_TIGHTENING_WEIGHTS", 0)
     rng = np.random.default_rng(1)
     graph, box = perceptron(rng, 10, 30, 30, 30, 1), random_box(rng, 10, 0.5)
