@@ -4,7 +4,7 @@ from importlib.metadata import version
 
 import click
 
-from lyapcert.console import Program, diverted_stdout
+from lyapcert.console import CommandGroup, diverted_stdout
 from lyapcert.core.errors import InputError
 
 _CAPABILITIES = {
@@ -23,7 +23,7 @@ _OF_THE_IMPORTER = ("--onnx-opset-versions", "--onnx-operators")
 
 
 @click.group(
-    "lyapcert-solver", cls=Program, context_settings={"help_option_names": ["-h", "--help"]}
+    "lyapcert-solver", cls=CommandGroup, context_settings={"help_option_names": ["-h", "--help"]}
 )
 @click.version_option(version("lyapcert"), "--version", message="%(version)s")
 @click.version_option("lyapcert", "--name", message="%(version)s", help="Show the name and exit.")

@@ -92,7 +92,8 @@ def _one(
             # Only now are the files of external weights known, which not even "error" may replace.
             target, result = result, None
             check_outputs(target, inputs=(read,))
-            result, found = target, solve(read, asked, budget)
+            result = target
+            found = solve(read, asked, budget)
         witness = found.counterexample
         text = f"{found.answer}\n" + (
             assignment_text(asked, witness.x, witness.y) if witness else ""

@@ -27,8 +27,10 @@ VERSION_2 = """(vnnlib-version <2.0>)
 
 
 def run(model, x):
+    """Return the outputs of onnxruntime for each row of `x`."""
     session = onnxruntime.InferenceSession(model.SerializeToString())
-    return session.run(None, {"x": np.atleast_2d(x).astype(np.float32)})[0]
+    rows = np.atleast_2d(x).astype(np.float32)
+    return np.vstack([session.run(None, {"x": row[None]})[0] for row in rows])
 
 
 @pytest.mark.parametrize(("inputs", "radius"), [(2, 1), (4, 1), (30, 0.02)])
@@ -111,7 +113,7 @@ def test_a_smooth_network_is_sat_just_below_a_sampled_value_and_unsat_above_its_
 ):
     model = random_mlp([inputs, 8, 8, 1], activation="Tanh", dtype=np.float32)
     corners = np.random.default_rng(0).uniform(-1.5, 1.5, (3000, inputs)).clip(-1, 1)
-    seen = np.array([run(model, radius * x)[0, 0] for x in corners[:: 1 if inputs == 2 else 10]])
+    seen = run(model, radius * corners)[:, 0]
 
     def answer(level):
         text = boxed(inputs, 1, f"(>= Y_0 {level:.9f})", lower=-radius, upper=radius)
@@ -166,7 +168,7 @@ def test_thousands_of_rows_are_all_obeyed(tmp_path, radius, answer):
 def test_among_hundreds_of_boxes_the_one_that_is_sat_is_found(tmp_path, activation):
     model = random_mlp([1, 16, 16, 1], activation=activation, dtype=np.float32)
     starts = np.linspace(-2, 2, 200).round(3)
-    tops = np.array([max(run(model, [x + d])[0, 0] for d in (0, 0.01, 0.02)) for x in starts])
+    tops = np.max([run(model, starts[:, None] + d)[:, 0] for d in (0, 0.01, 0.02)], axis=0)
 
     def answer(levels):
         cases = (
