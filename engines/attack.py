@@ -19,7 +19,7 @@ from lyapcert.engines.joining import Joined
 from lyapcert.engines.witnesses import replay
 
 QUICK_REPLAY, LONGEST_REPLAY = 2**16, 2**21
-"""Past the first number of weights a state is tried in intervals first, and past the second only."""
+"""Past the first number of weights a state is tried in intervals, and past the second only so."""
 _STEPS = 30
 _SAMPLES, _STARTS = 1024, 16
 """The random states of the first round, and how many of the best climb for each goal."""

@@ -323,7 +323,7 @@ class SimplexTree:
             return
         abort, pool = np.zeros(1, np.int64), ThreadPoolExecutor(budget.threads)
         try:
-            while self._stack:
+            while self._stack and not budget.expired:
                 nodes, self._stack = self._stack[-_WALKS:], self._stack[:-_WALKS]
                 futures = [pool.submit(_run, self._net, abort, *node) for node in nodes]
                 witness = None
