@@ -1,17 +1,20 @@
-"""Coordinates in which boxes fit a homogeneous graph well.
+"""Coordinates in which boxes fit a query well.
 
-Any basis is sound, since a nonsingular map keeps the set of directions; a good one saves nodes.
+Any nonsingular basis is sound: it keeps the set of directions, and a box is covered by a larger one
+with the walls as constraints. A good one saves nodes.
 """
 
 from dataclasses import replace
 
 import numpy as np
 
-from lyapcert.core.arrays import Floats
-from lyapcert.core.builder import affine_graph, compose
+from lyapcert.core.arrays import Floats, Ints
+from lyapcert.core.builder import Builder
 from lyapcert.core.graph import Graph
 from lyapcert.core.query import Query
-from lyapcert.core.rational import integers
+from lyapcert.core.rational import integers, rationals, round_up
+from lyapcert.core.sets import Box
+from lyapcert.core.units import Product, Smooth
 
 _FEWEST_STATES = 4
 _PRIME = 2**31 - 1
@@ -20,9 +23,17 @@ _SAMPLES = 48
 _ALIGNED_SHARE = 0.4
 """If n planes carry this share of all the bending, they become the coordinate planes."""
 
+_FEWEST_SHEARED, _MOST_SHEARED = 3, 16
+_WORTH_SHEARING = 0.6
+"""A shear must shrink the box around the feasible states to this share of its volume."""
+_NOISE = 0.15
+"""A smaller correlation is taken for chance."""
+_DRAWS, _MOST_DRAWS, _ELITE, _ENOUGH, _WIDENING = 768, 24, 48, 400, 1.25
+"""Each round draws so many states, from a widened normal fit to the best of the round before."""
+
 
 def choose_basis(graph: Graph) -> Floats | None:
-    """Return an exactly nonsingular basis, or None if none is worth it."""
+    """Return an exactly nonsingular basis for a homogeneous graph, or None if none is worth it."""
     if graph.inputs < _FEWEST_STATES:
         return None
     with np.errstate(all="ignore"):
@@ -51,9 +62,74 @@ def in_basis(query: Query, basis: Floats | None) -> Query:
     """Return the query in y, where its own input is `basis @ y`."""
     if basis is None:
         return query
-    change = affine_graph(basis)
-    secant = query.secant and compose(change, query.secant)
-    return replace(query, graph=compose(change, query.graph), secant=secant)
+    domain, walls = query.domain, np.empty(0, np.int64)
+    if isinstance(box := query.domain, Box):
+        domain, walls = _cover(box, basis), np.flatnonzero(np.tril(basis, -1).any(1))
+
+    def turned(graph: Graph) -> Graph:
+        builder = Builder(graph.inputs)
+        x = builder.affine(builder.input, basis)
+        outputs = [builder.call(graph, x)]
+        if isinstance(box, Box):
+            outputs += [builder.combine((1.0, x[walls]), bias=-box.upper[walls])]
+            outputs += [builder.combine((-1.0, x[walls]), bias=box.lower[walls])]
+        return builder.finish(*outputs)
+
+    secant = query.secant and turned(query.secant)
+    return replace(query, graph=turned(query.graph), domain=domain, secant=secant)
+
+
+def _cover(box: Box, shear: Floats) -> Box:
+    """Return the least box that holds every y with `shear @ y` in `box`, by exact substitution."""
+    inverse = rationals(np.eye(len(shear)))
+    for index, row in enumerate(rationals(np.tril(shear, -1))):
+        inverse[index] -= row @ inverse
+    ends = inverse * rationals(box.lower), inverse * rationals(box.upper)
+    lower, upper = np.minimum(*ends).sum(1), np.maximum(*ends).sum(1)
+    return Box(np.array([-round_up(-end) for end in lower]), np.array(list(map(round_up, upper))))
+
+
+@np.errstate(all="ignore")
+def choose_shear(graph: Graph, box: Box) -> Floats | None:
+    """Return a unit lower triangular basis in which the feasible states are uncorrelated.
+
+    Returns None if they are nearly so already. The first axis stays as it is, and so does any on
+    which the box is thin, so the slabs around a hole keep their walls.
+    """
+    free = np.flatnonzero(box.lower < box.upper)
+    if len(graph.outputs) == 1 or not _FEWEST_SHEARED <= len(free) <= _MOST_SHEARED:
+        return None
+    try:
+        factor = np.linalg.cholesky(_feasible_covariance(graph, box, free))
+    except np.linalg.LinAlgError:
+        return None
+    own = np.diag(factor)
+    if not np.prod(own / np.linalg.norm(factor, axis=1)) < _WORTH_SHEARING:
+        return None
+    slopes = np.where(np.abs(factor) > _NOISE * own[:, None], factor / own, 0.0)
+    shear = np.eye(graph.inputs)
+    shear[np.ix_(free, free)] = slopes * (box.radius[free, None] / box.radius[free])
+    return shear if np.isfinite(shear).all() else None
+
+
+def _feasible_covariance(graph: Graph, box: Box, free: Ints) -> Floats:
+    """Estimate it, in units of the box's radius, by the cross-entropy method."""
+    builder, rng = Builder(graph.inputs), np.random.default_rng(0)
+    constraints = builder.finish(builder.call(graph, builder.input)[1:])
+    x, y = np.tile(box.centre, (_DRAWS, 1)), rng.uniform(-1, 1, (_DRAWS, len(free)))
+    found = []
+    for _ in range(_MOST_DRAWS):
+        x[:, free] = box.centre[free] + y * box.radius[free]
+        excess = np.where(np.abs(y).max(1) <= 1, constraints(x).max(1), np.inf)
+        limit = max(np.sort(excess)[_ELITE], 0.0)
+        elite = y[excess <= limit]
+        if not limit:
+            found.append(elite)
+            if len(elite := np.concatenate(found)) > _ENOUGH:
+                break
+        spread = np.linalg.cholesky(np.cov(elite.T))
+        y = elite.mean(0) + _WIDENING * rng.normal(size=y.shape) @ spread.T
+    return np.cov(elite.T)
 
 
 def _kink_effects(graph: Graph) -> tuple[Floats, Floats]:
@@ -61,18 +137,15 @@ def _kink_effects(graph: Graph) -> tuple[Floats, Floats]:
     squares, gains, effects, concave = np.zeros((4, graph.signals))
     squares[graph.outputs[0]] = gains[graph.outputs[0]] = 1.0
     for stage, span in zip(graph.stages[::-1], graph.spans[::-1], strict=True):
-        bend = stage.unit.right - stage.unit.left
-        effects[span if stage.unit.gates is None else stage.unit.gates] += np.sqrt(
-            squares[span]
-        ) * abs(bend)
+        unit = stage.unit
+        if isinstance(unit, Smooth | Product):
+            raise TypeError("A smooth graph is not homogeneous, so its domain must be a box.")
+        bend, kinks = unit.right - unit.left, span if unit.gates is None else unit.gates
+        effects[kinks] += np.sqrt(squares[span]) * abs(bend)
         concave[span] = gains[span] * bend < 0
-        passed = squares[span] * (stage.unit.left**2 + stage.unit.right**2) / 2
+        passed = squares[span] * (unit.left**2 + unit.right**2) / 2
         np.add.at(squares, stage.reads, (stage.weight**2).T @ passed)
-        np.add.at(
-            gains,
-            stage.reads,
-            (gains[span] * (stage.unit.left + stage.unit.right) / 2) @ stage.weight,
-        )
+        np.add.at(gains, stage.reads, (gains[span] * (unit.left + unit.right) / 2) @ stage.weight)
     return effects, concave
 
 

@@ -17,9 +17,9 @@ from lyapcert.core.result import Verdict
 from lyapcert.core.sets import Box, Directions
 from lyapcert.engines.pwl.exact import OutOfReach, best_vertex, confirm
 from lyapcert.engines.pwl.shallow import Settled, Shortcuts
-from lyapcert.engines.search.basis import choose_basis, in_basis
+from lyapcert.engines.search.basis import choose_basis, choose_shear, in_basis
 from lyapcert.engines.search.linear.tree import exact_cost
-from lyapcert.engines.search.rounds import Rounds, free_coordinates
+from lyapcert.engines.search.rounds import Rounds, free_coordinates, root_boxes
 from lyapcert.engines.search.tasks import Subtree, Task
 from lyapcert.engines.search.walks import OPEN, PROVE, REFUTE, Goal, Outcome
 from lyapcert.engines.witnesses import examine, replay
@@ -36,8 +36,8 @@ class Proof:
     Attributes:
         trees: The log (see `tree`) of its box, or of each face of the unit box in the order of
             `Directions.faces`. Empty if exact arithmetic decided the whole domain at once.
-        basis: If set, the trees are over y, where the query's input is `basis @ y`. It is
-            nonsingular.
+        basis: If set, the trees are over y, where the query's input is `basis @ y`: see
+            `in_basis`. It is nonsingular.
         shares: If set, the guess with which `shallow.dominance` closed the whole domain.
     """
 
@@ -115,6 +115,8 @@ class _Decider(Rounds):
         self.shortcuts = [None if q.graph.smooth else Shortcuts(q) for q in queries]
         self.listing_cost = cache(_listing_cost)
         self.stalls, self.ties = [0] * len(queries), 0
+        self.weighed: set[int] = set()
+        """The smooth queries whose coordinates have been chosen."""
         self.best = [-math.inf] * len(queries)
         self.obstacle: tuple[int, str] | None = None
 
@@ -202,16 +204,35 @@ class _Decider(Rounds):
 
     def finish_smooth(self, task: Task, outcome: Outcome) -> Witness | None:
         """No exact arithmetic stands behind a smooth walk, so a box that stalls stays undecided."""
+        index, sheared = task.index, self.bases[task.index] is not None
         for leftover in self.stalled(task, outcome):
             bounded = leftover.bound < math.inf
-            if witness := examine(self.asked[task.index], leftover.box, bounded):
+            if sheared and not bounded:
+                # Sheared boxes reach past the walls, where a unit may be undefined.
+                self.turn(index, None)
+                return None
+            found = examine(self.queries[index], leftover.box, bounded)
+            if found and (witness := self.replayed(index, found.x)):
                 return witness
             cause = "the margin is within rounding" if bounded else "the numbers overflow"
-            place = ", ".join(f"{value:.6g}" for value in leftover.box.centre)
-            self.obstacle = self.obstacle or (task.index, f"{cause} near ({place})")
+            x = self.unturned(index, rationals(leftover.box.centre)).astype(float)
+            place = ", ".join(f"{value:.6g}" for value in x)
+            self.obstacle = self.obstacle or (index, f"{cause} near ({place})")
             self.ties += 1
         self.reopen(task, outcome)
+        long = self.nodes[index] >= self.limits(replace(task, generation=0))[0]
+        if long and not sheared and index not in self.weighed:
+            self.weighed.add(index)
+            (box,) = root_boxes(self.asked[index])
+            if (shear := choose_shear(self.asked[index].graph, box)) is not None:
+                self.turn(index, shear)
         return None
+
+    def turn(self, index: int, basis: Floats | None) -> None:
+        """Start a query again in other coordinates, for good."""
+        self.weighed.add(index)
+        self.bases[index] = basis
+        self.roots[index] = self.restart(index, in_basis(self.asked[index], basis), self.record)
 
     def exactly(self, index: int, query: Query, domain: Box | Directions) -> Witness | None:
         """Return a witness in `domain`. With None the query holds there, or an obstacle is set."""

@@ -1,5 +1,6 @@
 """The rounds of compiled walks that deciding and maximising share."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future
@@ -21,6 +22,7 @@ _ROUND = 256
 _FIRST_EFFORT = 8e6
 """A walk's effort is its nodes times its program's weights. This much takes about 10 ms."""
 _FEWEST_NODES = 64
+_SURVEY_SECONDS = 2.0
 _FINEST = 2.0**-56
 """The smooth search splits a coordinate down to this share of its largest magnitude."""
 
@@ -35,16 +37,25 @@ def free_coordinates(query: Query) -> int:
     return int((query.domain.lower < query.domain.upper).sum())
 
 
+def _share(box: Box, domain: Box | Directions) -> float:
+    """Return the share of the domain, or of its face, that `box` fills."""
+    free = box.lower < box.upper
+    return float(
+        np.prod(box.radius[free] / (domain.radius[free] if isinstance(domain, Box) else 1))
+    )
+
+
 class Rounds(ABC):
     """The open tasks of some queries, and the work spent on them."""
 
     def __init__(self, queries: Sequence[Query], budget: Budget, best_first: bool) -> None:
-        self.queries, self.budget = queries, budget
+        self.queries, self.budget = list(queries), budget
         self.frontier = Frontier(best_first)
         self.nodes = [0] * len(queries)
         self._programs = _compile(queries)
         self._running: dict[Task, tuple[Job, Future[Outcome | None]]] = {}
         self._effort = 0
+        self._volumes = [(time.monotonic(), 0.0)]
 
     @abstractmethod
     def goal(self, task: Task) -> Goal:
@@ -58,6 +69,13 @@ class Rounds(ABC):
             subtree = roots[-1] if record else None
             self.frontier.push(Task(index, box, secant=query.secant is not None, subtree=subtree))
         return roots
+
+    def restart(self, index: int, query: Query, record: bool) -> list[Subtree]:
+        """Put another `query` in the place of one, and `plant` it."""
+        self.drop(index)
+        self.queries[index] = query
+        self._programs |= {(index, secant): p for (_, secant), p in _compile([query]).items()}
+        return self.plant(index, record)
 
     def limits(self, task: Task) -> tuple[int, int]:
         """Return the nodes that a walk may take, and what it costs to start the exact path."""
@@ -92,8 +110,21 @@ class Rounds(ABC):
                     self._effort += outcome.nodes * self._program(task).cost
                     yield task, outcome
                     if not small:
-                        waiting = len(self.frontier) + len(self._running)
-                        self.budget.progress(f"{sum(self.nodes):,} nodes, {waiting:,} boxes open")
+                        self._report()
+
+    def _report(self) -> None:
+        """Show the work so far, and the time left if the open volume keeps falling as of late."""
+        now, tasks = time.monotonic(), len(self.frontier) + len(self._running)
+        if now > self._volumes[-1][0] + _SURVEY_SECONDS:
+            volume = sum(_share(t.box, self.queries[t.index].domain) for t in self.open_tasks())
+            self._volumes.append((now, volume))
+        (then, before), (latest, left) = self._volumes[len(self._volumes) // 2], self._volumes[-1]
+        rest = (
+            f", about {(latest - then) * left / (before - left):,.0f} s left"
+            if before > left
+            else ""
+        )
+        self.budget.progress(f"{sum(self.nodes):,} nodes, {tasks:,} boxes open{rest}")
 
     def open_tasks(self) -> list[Task]:
         return [*self._running, *self.frontier]

@@ -8,7 +8,7 @@ import numpy as np
 from lyapcert.core.arrays import ROUNDOFF, Floats
 from lyapcert.core.builder import affine_graph
 from lyapcert.core.sets import Box
-from lyapcert.engines.search.compiling import Kernel
+from lyapcert.engines.compiling import Kernel
 from lyapcert.engines.search.linear.layout import STRIDE, Shape, Workspace
 from lyapcert.engines.search.linear.packing import PackedGraph, allocate, pack
 from lyapcert.engines.search.linear.tree import walk

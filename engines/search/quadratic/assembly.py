@@ -7,24 +7,33 @@ import numpy as np
 
 from lyapcert.core.arrays import Floats, Ints, entries, entry_rows
 from lyapcert.core.graph import Graph, Stage
-from lyapcert.core.units import Gated, Product, Secant, Smooth, TwoSlope
+from lyapcert.core.units import Gated, Product, Secant, Smooth, TwoSlope, partners
 from lyapcert.engines.search.quadratic.elementary import CODES
 from lyapcert.engines.search.quadratic.layout import (
+    FIRST,
     FUNCTION,
     GATE,
     INSTRUCTION_FIELDS,
+    KIND,
     KINK,
     PANEL,
     PRODUCT,
     ROW,
     SECANT,
+    SECOND,
+    TARGET,
+    TIGHTEN,
 )
 from lyapcert.engines.search.simd import WIDTH
 
+_NARROW = 8
+_DEEP = 2
+"""Errors are tightened where at most `_NARROW` signals feed a stage of nonlinear units, behind at
+least `_DEEP` such stages. Elsewhere it costs more than it saves."""
 _PANEL_DENSITY = 0.25
 """Dense panels are quicker than sparse rows if this share of their entries is used."""
-_UNIT_COST = 24
-"""An instruction takes about as long as this many weights."""
+_UNIT_COST, _NODE_COST = 24, 1500
+"""An instruction, and a node's quadratic program, take about as long as this many weights."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +51,7 @@ class Instructions:
     magnitudes: Floats
     numbers: Floats
     outputs: Ints
+    ends: Ints
     partial: Ints
     finest: Floats
     constants: int
@@ -50,8 +60,8 @@ class Instructions:
 
     @property
     def cost(self) -> int:
-        """The time of one node, in weights."""
-        return len(self.weights) + _UNIT_COST * len(self.code)
+        """The time of one node, in weights of the piecewise linear search, roughly."""
+        return (len(self.weights) + _UNIT_COST * len(self.code) + _NODE_COST) // 3
 
 
 def assemble(graph: Graph, finest: Floats) -> Instructions:
@@ -65,15 +75,23 @@ def assemble(graph: Graph, finest: Floats) -> Instructions:
             partial |= dict.fromkeys(assembler.values[span][needed[span]].tolist(), unit)
     code = np.concatenate([*assembler.constant_code, *assembler.code])
     columns, weights = np.concatenate(assembler.columns), np.concatenate(assembler.weights)
-    rows = code[code[:, 0] <= PANEL]
-    longest = (rows[:, 3] - rows[:, 2]).max(initial=0) + WIDTH * np.bincount(columns).max(initial=0)
+    rows = code[code[:, KIND] <= PANEL]
+    longest = (rows[:, SECOND] - rows[:, FIRST]).max(initial=0) + WIDTH * np.bincount(columns).max(
+        initial=0
+    )
+    outputs, ends = assembler.values[graph.outputs], np.zeros(assembler.signals, np.int64)
+    filling = np.flatnonzero(code[:, KIND] != TIGHTEN)
+    ends[code[filling, TARGET]] = filling + 1
+    panels = code[code[:, KIND] == PANEL, TARGET, None]
+    ends[panels + np.arange(WIDTH)] = ends[panels]
     return Instructions(
         code=code,
         columns=columns,
         weights=weights,
         magnitudes=np.abs(weights),
         numbers=np.concatenate(assembler.numbers),
-        outputs=assembler.values[graph.outputs],
+        outputs=outputs,
+        ends=ends[outputs],
         partial=np.array(list(partial), np.int64),
         finest=finest,
         constants=sum(map(len, assembler.constant_code)),
@@ -95,17 +113,26 @@ class _Assembler:
         self.code, self.constant_code = [np.empty((0, INSTRUCTION_FIELDS), np.int64)], []
         self.columns, self.weights = [np.empty(0, np.int64)], [np.empty(0)]
         self.numbers = [np.zeros((graph.inputs, 2))]
+        self.depth = np.zeros(graph.signals, int)
+        self._tightened: set[int] = set()
         self._stored = [0, 0]
         self._known: dict[Any, Ints] = {}
         self._section: list[Ints] = self.code
 
     def add(self, stage: Stage, span: slice) -> None:
-        unit = stage.unit
-        other = unit.factors if isinstance(unit, Product) else getattr(unit, "gates", None)
-        varies = self.varies[stage.reads].any() or (other is not None and self.varies[other].any())
+        unit, other = stage.unit, partners(stage.unit)
+        varies = self.varies[stage.reads].any() or self.varies[other].any()
         self.varies[span] = varies
         self._section = self.code if varies else self.constant_code
+        bends, depth = stage.bends.any(), self.depth[np.append(stage.reads, other)].max(initial=0)
+        self.depth[span] = depth + (bends and varies)
+        if bends and len(stage.reads) <= _NARROW < stage.size:
+            self._tighten(self.values[stage.reads], depth)
         self.before[span] = z = self._affine(stage)
+        if varies and bends and stage.size <= _NARROW:
+            self._tighten(
+                np.append(z, self.values[other]) if isinstance(unit, Product) else z, depth
+            )
         match unit:
             case TwoSlope():
                 self.values[span] = z
@@ -128,6 +155,13 @@ class _Assembler:
             case Smooth(function):
                 which = z, z, CODES[function.name], function.turns is None
                 self.values[span] = self._units(FUNCTION, which, (function.least, function.most))
+
+    def _tighten(self, signals: Ints, depth: int) -> None:
+        fresh = sorted(set(signals.tolist()) - self._tightened)
+        if fresh and depth >= _DEEP:
+            self._tightened.update(fresh)
+            start, _ = self._store(np.array(fresh), np.empty(0))
+            self._emit(TIGHTEN, np.zeros(1, np.int64), start, start + len(fresh))
 
     def _units(self, kind: int, operands: tuple[Any, ...], numbers: tuple[Any, ...] = ()) -> Ints:
         key = kind, *(np.asarray(part).tobytes() for part in (*operands, *numbers))

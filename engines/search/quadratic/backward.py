@@ -1,16 +1,21 @@
 """The backward pass: one output as a quadratic in the box's coordinates, by reverse accumulation.
 
-Each signal's ADJOINT is its coefficient in the output. Putting a unit's model in its place moves
-that coefficient to the operands, and leaves a quadratic term and a remainder. Remainders thus count
-with the signed sum of their paths to the output, where the forward pass adds up magnitudes.
+A signal's first adjoint is the coefficient of its u in the output (see `layout`). Putting a unit's
+model in its place moves that coefficient to the operands, and leaves a remainder and a curvature
+times u_p u_q - d_p d_q = (a_p t) (a_q t) + (a_p t) d_q + (a_q t) d_p. The first term goes to the
+Hessian, and the others make a coefficient of d that is linear in t: the other n adjoints. These
+move back in the same way, and pay each unit's DEPARTURE. So every error counts with the signed sum
+of its paths to the output, where the forward pass adds up their magnitudes.
+
+All adjoints are zero before and after a pass.
 """
 
 from lyapcert.engines.search.quadratic.layout import (
-    ADJOINT,
     BENDING,
     CENTRE,
     CONSTANT,
     CURVATURE,
+    DEPARTURE,
     DOUBT,
     ERROR,
     FIRST,
@@ -21,6 +26,7 @@ from lyapcert.engines.search.quadratic.layout import (
     GRADIENT,
     INSTRUCTION_FIELDS,
     KIND,
+    LARGEST,
     LINEAR,
     OFFSET,
     PANEL,
@@ -32,8 +38,11 @@ from lyapcert.engines.search.quadratic.layout import (
     SPAN,
     TARGET,
     THIRD,
+    TIGHTEN,
     Context,
+    adjoints,
     hessian_row,
+    quadratic,
     record,
     shares_of,
     vector,
@@ -46,96 +55,127 @@ from lyapcert.engines.search.simd import (
     inlined,
     kernel,
     magnitude,
+    maximum,
+    minimum,
     splat,
     where,
 )
 
+_WORTH_WHILE = 2.0
+"""The least factor by which `tighten` should lower some error."""
+
 
 @kernel
-def backward(c: Context, signal: int, sign: float, q: Pointer) -> None:
-    """Write to `q` a quadratic above `sign` times a signal. It leaves every ADJOINT at zero."""
+def backward(c: Context, output: int, q: Pointer) -> None:
+    """Write to `q` a quadratic above the objective, or above a constraint's negative."""
+    signal, sign = c.outputs[output], -1.0 if output else 1.0
     for entry in range(c.length):
         q[entry] = splat(0.0)
-    record(c, signal)[ADJOINT] = splat(sign)
-    for index in range(c.instructions - 1, -1, -1):
+    adjoints(c, record(c, signal))[0] = splat(sign)
+    for index in range(c.ends[output] - 1, -1, -1):
         instruction = at(c.code, INSTRUCTION_FIELDS * index)
-        if instruction[KIND] == PANEL:
-            _panel(c, instruction, q)
-            continue
-        y = record(c, instruction[TARGET])
-        adjoint = y[ADJOINT]
-        if any_lane(adjoint != 0.0):
-            y[ADJOINT] = splat(0.0)
-            q[DOUBT] += magnitude(adjoint) * y[REMAINDER]
-            if instruction[KIND] == ROW:
-                _row(c, instruction, adjoint)
-            else:
-                _unit(c, instruction, adjoint, q)
+        kind, used, bent = instruction[KIND], splat(0.0), splat(0.0)
+        rows = instruction[FOURTH] if kind == PANEL else int(kind != TIGHTEN)
+        doubt = splat(0.0)
+        for row in range(rows):
+            y = record(c, instruction[TARGET] + row)
+            plain, tilted = _sizes(c, y)
+            used, bent = used + plain, bent + tilted
+            own = plain * y[REMAINDER] + tilted * y[DEPARTURE]
+            doubt += where(plain + tilted != 0.0, own, 0.0)
+        if any_lane(used + bent != 0.0):
+            q[DOUBT] += doubt
+            if kind > PANEL:
+                _collect(c, instruction, doubt, q)
+            _pass_on(c, instruction, 1 + c.curved_axes * any_lane(bent != 0.0))
     for axis in range(c.axes):
         x = record(c, c.free[axis])
-        q[GRADIENT + axis] = x[ADJOINT] * x[LINEAR + axis]
+        q[GRADIENT + axis] = adjoints(c, x)[0] * x[LINEAR + axis]
     for index in range(c.inputs):
-        record(c, index)[ADJOINT] = splat(0.0)
+        _clear(c, record(c, index), 1 + c.curved_axes)
     _finish(c, q, sign * record(c, signal)[CENTRE])
 
 
 @inlined
-def _row(c: Context, instruction: Pointer, adjoint: Lanes) -> None:
-    offset = instruction[THIRD] - instruction[FIRST]
-    for entry in range(instruction[FIRST], instruction[SECOND]):
-        record(c, c.columns[entry])[ADJOINT] += c.weights[offset + entry] * adjoint
+def _sizes(c: Context, y: Pointer) -> tuple[Lanes, Lanes]:
+    """Return the magnitudes of the coefficients of a signal's u and of its d, on the box."""
+    tilted = splat(0.0)
+    for axis in range(c.curved_axes):
+        tilted += magnitude(adjoints(c, y)[1 + axis])
+    return magnitude(adjoints(c, y)[0]), tilted
 
 
 @inlined
-def _panel(c: Context, instruction: Pointer, q: Pointer) -> None:
-    y, step = at(record(c, instruction[TARGET]), ADJOINT), c.stride
+def _clear(c: Context, y: Pointer, fields: int) -> None:
+    for field in range(fields):
+        adjoints(c, y)[field] = splat(0.0)
+
+
+@inlined
+def _pass_on(c: Context, instruction: Pointer, fields: int) -> None:
+    """Move the first `fields` adjoints of an instruction's signals to its operands."""
+    y = record(c, instruction[TARGET])
+    source = adjoints(c, y)
+    if instruction[KIND] == PANEL:
+        for field in range(fields):
+            _panel(c, instruction, field)
+    elif instruction[KIND] == ROW:
+        offset = instruction[THIRD] - instruction[FIRST]
+        for entry in range(instruction[FIRST], instruction[SECOND]):
+            target, weight = adjoints(c, record(c, c.columns[entry])), c.weights[offset + entry]
+            for field in range(fields):
+                target[field] += weight * source[field]
+        _clear(c, y, fields)
+    else:
+        first = adjoints(c, record(c, instruction[FIRST]))
+        second = adjoints(c, record(c, instruction[SECOND]))
+        first_slope, second_slope = y[FIRST_SLOPE], y[SECOND_SLOPE]
+        for field in range(fields):
+            adjoint, source[field] = source[field], splat(0.0)
+            first[field] += adjoint * first_slope
+            second[field] += adjoint * second_slope
+
+
+@inlined
+def _panel(c: Context, instruction: Pointer, field: int) -> None:
+    y, step = at(adjoints(c, record(c, instruction[TARGET])), field), c.stride
     a0, a1, a2, a3 = y[0], y[step], y[2 * step], y[3 * step]
     a4, a5, a6, a7 = y[4 * step], y[5 * step], y[6 * step], y[7 * step]
-    used = splat(0.0)
-    for row in range(instruction[FOURTH]):
-        z = record(c, instruction[TARGET] + row)
-        size = magnitude(z[ADJOINT])
-        q[DOUBT] += where(size != 0.0, size * z[REMAINDER], 0.0)
-        used, z[ADJOINT] = used + size, splat(0.0)
-    if any_lane(used != 0.0):
-        w = at(c.weights, instruction[THIRD])
-        for entry in range(instruction[FIRST], instruction[SECOND]):
-            p = record(c, c.columns[entry])
-            first = p[ADJOINT] + w[0] * a0 + w[1] * a1 + w[2] * a2 + w[3] * a3
-            p[ADJOINT] = first + (w[4] * a4 + w[5] * a5 + w[6] * a6 + w[7] * a7)
-            w = at(w, 8)
+    for row in range(8):
+        y[row * step] = splat(0.0)
+    w = at(c.weights, instruction[THIRD])
+    for entry in range(instruction[FIRST], instruction[SECOND]):
+        p = adjoints(c, record(c, c.columns[entry]))
+        first = p[field] + w[0] * a0 + w[1] * a1 + w[2] * a2 + w[3] * a3
+        p[field] = first + w[4] * a4 + w[5] * a5 + w[6] * a6 + w[7] * a7
+        w = at(w, 8)
 
 
 @inlined
-def _unit(c: Context, instruction: Pointer, adjoint: Lanes, q: Pointer) -> None:
+def _collect(c: Context, instruction: Pointer, doubt: Lanes, q: Pointer) -> None:
+    """Add a unit's curvature to `q`, and share its `doubt` among the axes."""
     y, kind = record(c, instruction[TARGET]), instruction[KIND]
     first, second = record(c, instruction[FIRST]), record(c, instruction[SECOND])
-    first[ADJOINT] += adjoint * y[FIRST_SLOPE]
-    second[ADJOINT] += adjoint * y[SECOND_SLOPE]
+    source, to_first, to_second = adjoints(c, y), adjoints(c, first), adjoints(c, second)
     if kind >= PRODUCT:
-        q[CONSTANT] += adjoint * y[OFFSET]
-        half = 0.5 * adjoint * y[CURVATURE]
+        q[CONSTANT] += source[0] * y[OFFSET]
+        factor = source[0] * y[CURVATURE]
         for row in range(c.curved_axes):
-            a, b, entries = (
-                half * first[LINEAR + row],
-                half * second[LINEAR + row],
-                hessian_row(c, q, row),
-            )
+            a, b = factor * first[LINEAR + row], factor * second[LINEAR + row]
+            to_first[1 + row] += b
+            to_second[1 + row] += a
+            a, b, entries = 0.5 * a, 0.5 * b, hessian_row(c, q, row)
             for column in range(row + 1):
                 entries[column] = (
                     entries[column] + a * second[LINEAR + column] + b * first[LINEAR + column]
                 )
-    # The remainder shrinks when the operands' ranges do; a gate's, only when the gate's does.
-    doubt, shares = magnitude(adjoint) * y[REMAINDER], shares_of(c, q)
-    share = 0.0 if kind == GATE else 0.5
+    # The doubt shrinks when the operands' ranges do; a gate's, only when the gate's range does.
+    share, shares = 0.0 if kind == GATE else 0.5, shares_of(c, q)
     of_first = share * doubt / (first[SPAN] + first[ERROR] + FLOOR)
     of_second = (1 - share) * doubt / (second[SPAN] + second[ERROR] + FLOOR)
     for axis in range(c.axes):
-        shares[axis] = (
-            shares[axis]
-            + of_first * magnitude(first[LINEAR + axis])
-            + of_second * magnitude(second[LINEAR + axis])
-        )
+        moves = of_first * magnitude(first[LINEAR + axis])
+        shares[axis] += moves + of_second * magnitude(second[LINEAR + axis])
 
 
 @inlined
@@ -154,3 +194,35 @@ def _finish(c: Context, q: Pointer, centre: Lanes) -> None:
         shares[axis] += magnitude(rest) * bending[axis]
     doubt = q[DOUBT] + c.gamma * size + FLOOR
     q[CONSTANT], q[DOUBT] = centre + q[CONSTANT] + doubt, 2 * doubt
+
+
+@kernel
+def tighten(c: Context, signals: Pointer, count: int, stop: int) -> bool:
+    """Lower the ERROR of up to `curved_axes` + 1 signals. Return whether that was worth while.
+
+    Each gets one field of the adjoints. Only the instructions before `stop` have been run.
+    """
+    errors = quadratic(c, 0)
+    for field in range(count):
+        adjoints(c, record(c, signals[field]))[field], errors[field] = splat(1.0), splat(0.0)
+    for index in range(stop - 1, -1, -1):
+        instruction = at(c.code, INSTRUCTION_FIELDS * index)
+        kind, used = instruction[KIND], splat(0.0)
+        rows = instruction[FOURTH] if kind == PANEL else int(kind != TIGHTEN)
+        for row in range(rows):
+            y = record(c, instruction[TARGET] + row)
+            # Only its dependants may suffer from a signal that is unknown.
+            departure = minimum(y[DEPARTURE], LARGEST)
+            for field in range(count):
+                size = magnitude(adjoints(c, y)[field])
+                used, errors[field] = used + size, errors[field] + size * departure
+        if any_lane(used != 0.0):
+            _pass_on(c, instruction, count)
+    gain = splat(0.0)
+    for field in range(count):
+        y = record(c, signals[field])
+        error = minimum(errors[field] * (1 + c.gamma) + FLOOR, y[ERROR])
+        gain, y[ERROR] = maximum(y[ERROR] - _WORTH_WHILE * error, gain), error
+    for index in range(c.inputs):
+        _clear(c, record(c, index), count)
+    return any_lane(gain > 0.0)

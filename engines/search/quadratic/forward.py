@@ -7,13 +7,14 @@ terms that the instruction adds up, which pays for their rounding here and in th
 import math
 
 from lyapcert.core.functions import VALUE_ERROR
+from lyapcert.engines.search.quadratic.backward import tighten
 from lyapcert.engines.search.quadratic.elementary import clearance, fifth, value
 from lyapcert.engines.search.quadratic.layout import (
-    ADJOINT,
     BENDING,
     BIAS,
     CENTRE,
     CURVATURE,
+    DEPARTURE,
     ERROR,
     FIRST,
     FIRST_SLOPE,
@@ -44,6 +45,7 @@ from lyapcert.engines.search.quadratic.layout import (
     SPAN,
     TARGET,
     THIRD,
+    TIGHTEN,
     UPPER,
     Context,
     record,
@@ -63,6 +65,10 @@ from lyapcert.engines.search.simd import (
     where,
 )
 
+_REST = 15
+"""The batches that a TIGHTEN skips after it has gained little."""
+_CANCELLED = 0.3
+"""A guess at the share of a forward error that is left in the backward pass."""
 _INNER_NODE = math.sqrt(0.5)
 _INTERPOLATION = 0.117 / 120
 """The peak on [-1, 1] of the product of (z - node) over the five nodes, over 5!, rounded up."""
@@ -84,6 +90,8 @@ def forward(c: Context, start: int, stop: int) -> None:
             _row(c, instruction)
         elif kind == PANEL:
             _panel(c, instruction)
+        elif kind == TIGHTEN:
+            _tighten(c, instruction, index)
         else:
             _unit(c, instruction)
 
@@ -99,7 +107,23 @@ def enclose(c: Context, y: Pointer, lower: Lanes, upper: Lanes) -> None:
     lower, upper = maximum(lower, centre - reach), minimum(upper, centre + reach)
     y[CENTRE] = where(size < LARGEST, centre, math.nan)
     y[SPAN], y[SIZE], y[LOWER], y[UPPER] = span, size, lower, upper
-    y[MIDDLE], y[RADIUS], y[ADJOINT] = 0.5 * (lower + upper), 0.5 * (upper - lower), splat(0.0)
+    y[MIDDLE], y[RADIUS] = 0.5 * (lower + upper), 0.5 * (upper - lower)
+
+
+@inlined
+def _tighten(c: Context, instruction: Pointer, index: int) -> None:
+    """Lower the errors of some signals by a backward pass, unless that has lately gained little."""
+    if c.rests[index]:
+        c.rests[index] -= 1
+        return
+    gained = False
+    for start in range(instruction[FIRST], instruction[SECOND], c.curved_axes + 1):
+        count = min(c.curved_axes + 1, instruction[SECOND] - start)
+        gained |= tighten(c, at(c.columns, start), count, index)
+    c.rests[index] = 0 if gained else _REST
+    for entry in range(instruction[FIRST], instruction[SECOND]):
+        y = record(c, c.columns[entry])
+        enclose(c, y, y[LOWER], y[UPPER])
 
 
 @inlined
@@ -107,7 +131,8 @@ def _finish_row(c: Context, signal: int, least: Lanes) -> None:
     """Add the bias and the rounding to a record that holds the weighted sums."""
     y, bias = record(c, signal), c.numbers[2 * signal + BIAS]
     rounding = c.gamma * (y[SIZE] + abs(bias)) + FLOOR
-    y[CENTRE], y[ERROR], y[REMAINDER] = y[CENTRE] + bias, y[ERROR] + rounding, rounding
+    y[CENTRE], y[ERROR] = y[CENTRE] + bias, y[ERROR] + rounding
+    y[REMAINDER] = y[DEPARTURE] = rounding
     middle, radius = y[MIDDLE] + bias, y[RADIUS] + rounding
     enclose(c, y, maximum(least, middle - radius), middle + radius)
 
@@ -151,8 +176,6 @@ def _panel(c: Context, instruction: Pointer) -> None:
         out[4 * step], out[5 * step], out[6 * step], out[7 * step] = s4, s5, s6, s7
     for row in range(instruction[FOURTH]):
         _finish_row(c, instruction[TARGET] + row, splat(-math.inf))
-    for row in range(instruction[FOURTH], 8):
-        record(c, instruction[TARGET] + row)[ADJOINT] = splat(0.0)
 
 
 @inlined
@@ -179,8 +202,8 @@ def _unit(c: Context, instruction: Pointer) -> None:
 def _finish_unit(c: Context, y: Pointer, p: Pointer, q: Pointer, same: bool, curved: bool) -> None:
     """Turn a unit's model into its record.
 
-    u_p u_q lies within `spread` of `mean`, and within `cross` of (a_p t) (a_q t); the backward pass
-    gets whichever is closer. A unit whose model is worse than its interval becomes that interval.
+    u_p u_q lies within `spread` of `mean`. The backward pass gets it as a curvature instead, if
+    that promises to be closer. A unit whose model is worse than its interval becomes that interval.
     """
     reach_p, reach_q = p[SPAN] + p[ERROR], q[SPAN] + q[ERROR]
     first, second, curvature = y[FIRST_SLOPE], y[SECOND_SLOPE], y[CURVATURE]
@@ -190,12 +213,13 @@ def _finish_unit(c: Context, y: Pointer, p: Pointer, q: Pointer, same: bool, cur
     centre, remainder, offset = y[CENTRE], own, splat(0.0)
     if curved:
         mean, spread = _product_range(c, p, q, same)
-        cross = p[SPAN] * q[ERROR] + p[ERROR] * reach_q
-        keep = cross < (spread if c.curved_axes else splat(0.0))
+        square = p[ERROR] * q[ERROR]
+        cross = _CANCELLED * (p[SPAN] * q[ERROR] + p[ERROR] * q[SPAN])
+        keep = square + cross < (spread if c.curved_axes else splat(0.0))
         centre, offset = centre + curvature * mean, where(keep, -curvature * mean, 0.0)
-        remainder, own = own + bend * where(keep, cross, spread), own + bend * spread
+        remainder, own = own + bend * where(keep, square, spread), own + bend * spread
         width = 0.5 * (y[UPPER] - y[LOWER])
-        useful = remainder < width
+        useful = remainder + where(keep, bend * cross, 0.0) < width
         width += c.gamma * (magnitude(y[LOWER]) + magnitude(y[UPPER])) + FLOOR
         centre = where(useful, centre, 0.5 * (y[LOWER] + y[UPPER]))
         first, second = where(useful, first, 0.0), where(useful, second, 0.0)
@@ -203,7 +227,7 @@ def _finish_unit(c: Context, y: Pointer, p: Pointer, q: Pointer, same: bool, cur
         remainder, own = where(useful, remainder, width), where(useful, own, width)
     y[CENTRE] = centre + 0.0 * (p[CENTRE] + q[CENTRE])
     y[FIRST_SLOPE], y[SECOND_SLOPE], y[CURVATURE] = first, second, curvature
-    y[OFFSET], y[REMAINDER] = offset, remainder
+    y[OFFSET], y[REMAINDER], y[DEPARTURE] = offset, remainder, own
     y[ERROR] = magnitude(first) * p[ERROR] + magnitude(second) * q[ERROR] + own
     for axis in range(c.axes):
         y[LINEAR + axis] = first * p[LINEAR + axis] + second * q[LINEAR + axis]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from lyapcert.engines.search.simd import Pointer, as_lanes, at, inlined
 
-ROW, PANEL, KINK, GATE, SECANT, PRODUCT, FUNCTION = range(7)
+ROW, PANEL, KINK, GATE, SECANT, PRODUCT, FUNCTION, TIGHTEN = range(8)
 """The kinds of instruction. The first two are affine: one sparse row, and eight dense ones."""
 
 KIND, TARGET, FIRST, SECOND, THIRD, FOURTH, INSTRUCTION_FIELDS = range(7)
@@ -21,6 +21,7 @@ KIND, TARGET, FIRST, SECOND, THIRD, FOURTH, INSTRUCTION_FIELDS = range(7)
     SECANT      z, the gate's input, and their sum
     PRODUCT     the two factors, which may be one
     FUNCTION    z, z again, the function's code, and whether it is monotone
+    TIGHTEN     the range of `columns` that lists the signals whose ERROR it lowers
 """
 
 BIAS = LEFT = LEAST = 0
@@ -28,14 +29,15 @@ RIGHT = MOST = 1
 """The two `numbers` of a signal: a row's bias, a unit's slopes, or the limits of a function."""
 
 CENTRE, MIDDLE, RADIUS, ERROR, SIZE, LOWER, UPPER, SPAN = range(8)
-OFFSET, FIRST_SLOPE, SECOND_SLOPE, CURVATURE, REMAINDER, ADJOINT, LINEAR = range(8, 15)
+OFFSET, FIRST_SLOPE, SECOND_SLOPE, CURVATURE, REMAINDER, DEPARTURE, LINEAR = range(8, 15)
 """The fields of a record. LINEAR is the first of n coefficients a, and SPAN is their 1-norm.
 
 The signal lies within ERROR of CENTRE + a t, and from LOWER to UPPER, which is also within RADIUS
 of MIDDLE. SIZE is |CENTRE| + SPAN + ERROR. Write u for a signal less its CENTRE. For a unit with
-operands p and q, u lies within REMAINDER of
-OFFSET + FIRST_SLOPE u_p + SECOND_SLOPE u_q + CURVATURE (a_p t) (a_q t); for a row, of its weights
-times the u that it reads. A CENTRE of NaN says that nothing is known.
+operands p and q, u lies within DEPARTURE of FIRST_SLOPE u_p + SECOND_SLOPE u_q, and within
+REMAINDER of that plus OFFSET + CURVATURE (u_p u_q - d_p d_q), where d is u - a t. For a row, u lies
+within REMAINDER of its weights times the u that it reads. A CENTRE of NaN says that nothing is
+known. After a come the signal's `adjoints`.
 """
 
 CONSTANT, DOUBT, GRADIENT = range(3)
@@ -56,6 +58,7 @@ class Context(NamedTuple):
     magnitudes: Any  # of the weights
     numbers: Any
     outputs: Any  # the signal of each
+    ends: Any  # by output: the number of instructions up to its own
     partial: Any  # the signals of units that may be undefined
     records: Any
     quadratics: Any  # one for each output, and then scratch space
@@ -66,12 +69,14 @@ class Context(NamedTuple):
     ceilings: Any  # by node: the bound on the objective that it inherits
     entries: Any  # by node: its entry of the log
     children: Any  # by node: the first of its two
+    rests: Any  # by instruction: how many more batches a TIGHTEN skips
     stack: Any  # the nodes that wait; in the end, all nodes in preorder
     path: Any  # scratch space for putting them in that order
     batch: Any  # by lane: its node
     best: Any  # the best point
     abort: Any  # one flag, shared by the threads
     inputs: int
+    signals: int
     constants: int  # the first so many instructions read no input
     instructions: int
     output_count: int
@@ -86,6 +91,12 @@ class Context(NamedTuple):
 @inlined
 def record(c: Context, signal: int) -> Pointer:
     return at(as_lanes(c.records), c.stride * signal)
+
+
+@inlined
+def adjoints(c: Context, y: Pointer) -> Pointer:
+    """The coefficient of a signal's u in an output, and then the n of t times its d."""
+    return at(y, LINEAR + c.axes)
 
 
 @inlined

@@ -47,7 +47,7 @@ from lyapcert.engines.search.simd import (
 SCRATCH_QUADRATICS = 3
 _SWEEPS = 3
 _MULTIPLIER_STEPS = 4
-_SLOPE_WEIGHT = 0.02
+_SLOPE_WEIGHT = 0.03
 """How much an axis counts, in the choice of a split, for the change of a quadratic along it."""
 
 
@@ -230,7 +230,7 @@ def bound_boxes(c: Context, threshold: float) -> tuple[Lanes, Lanes]:
         bound = where(y[LOWER] + 0.0 * y[CENTRE] > 0.0, nothing, bound)
     if not any_lane(~(bound < threshold)):
         return bound, nothing
-    backward(c, c.outputs[0], 1.0, objective)
+    backward(c, 0, objective)
     bound = minimum(peak(c, objective, point), bound)
     for entry in range(c.length):
         lagrangian[entry] = objective[entry]
@@ -239,7 +239,7 @@ def bound_boxes(c: Context, threshold: float) -> tuple[Lanes, Lanes]:
     for row in range(1, c.output_count):
         y, slack = record(c, c.outputs[row]), quadratic(c, row)
         if any_lane(~(bound < threshold) & ~(y[UPPER] + 0.0 * y[CENTRE] <= 0.0)):
-            backward(c, c.outputs[row], -1.0, slack)
+            backward(c, row, slack)
             bound = _constrain(c, slack, bound, threshold)
         else:
             for entry in range(c.length):

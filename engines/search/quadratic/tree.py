@@ -11,7 +11,7 @@ from lyapcert.core.arrays import ROUNDOFF
 from lyapcert.core.builder import affine_graph
 from lyapcert.core.errors import InputError
 from lyapcert.core.sets import Box
-from lyapcert.engines.search.compiling import Kernel
+from lyapcert.engines.compiling import Kernel
 from lyapcert.engines.search.quadratic.assembly import Instructions, assemble
 from lyapcert.engines.search.quadratic.forward import enclose, forward
 from lyapcert.engines.search.quadratic.layout import (
@@ -28,6 +28,7 @@ from lyapcert.engines.search.quadratic.layout import (
     UPPER,
     VECTORS,
     Context,
+    adjoints,
     record,
     vector,
 )
@@ -180,6 +181,9 @@ def _walk(arrays: Context, goal: Goal) -> tuple[int, int, float, float, bool]:
     """
     c = pointers(arrays)
     best, threshold, ceiling = goal.best, goal.threshold, -math.inf
+    for signal in range(c.signals):
+        for field in range(c.curved_axes + 1):
+            adjoints(c, record(c, signal))[field] = splat(0.0)
     c.stack[0], c.entries[0] = 0, OPEN
     nodes, made, waiting, stalled = 0, 1, 1, False
     while 0 < waiting < _MAX_OPEN and nodes < goal.nodes and not stalled and not c.abort[0]:
@@ -256,7 +260,7 @@ def _context(abort: Any, program: Instructions, box: Box, room: int) -> Context:
     axes, signals, outputs = len(free), len(program.numbers), len(program.outputs)
     curved = axes if axes <= MAX_CURVED_AXES else 0
     # An odd stride spreads one field of many records over the whole of the processor's cache.
-    stride, length = (LINEAR + axes) | 1, GRADIENT + (2 + curved) * axes
+    stride, length = (LINEAR + axes + 1 + curved) | 1, GRADIENT + (2 + curved) * axes
     if 8 * WIDTH * stride * signals > MAX_BYTES:
         raise InputError(
             f"The networks are too large for the search: {signals:,} signals of {axes:,} inputs "
@@ -269,6 +273,7 @@ def _context(abort: Any, program: Instructions, box: Box, room: int) -> Context:
         magnitudes=program.magnitudes,
         numbers=program.numbers,
         outputs=program.outputs,
+        ends=program.ends,
         partial=program.partial,
         records=aligned(stride * signals),
         quadratics=aligned(length * (outputs + SCRATCH_QUADRATICS)),
@@ -281,10 +286,12 @@ def _context(abort: Any, program: Instructions, box: Box, room: int) -> Context:
         children=np.empty(room, np.int64),
         stack=np.empty(room, np.int64),
         path=np.empty(room, np.int64),
+        rests=np.zeros(len(program.code), np.int64),
         batch=np.empty(WIDTH, np.int64),
         best=np.empty(inputs),
         abort=abort,
         inputs=inputs,
+        signals=signals,
         constants=program.constants,
         instructions=len(program.code),
         output_count=outputs,

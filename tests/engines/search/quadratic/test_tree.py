@@ -174,3 +174,29 @@ def test_a_paused_proof_resumes_to_the_same_whole_tree_on_any_threads():
     (log,) = whole.proofs[0].trees
     assert (log == CLOSED).sum() == (log & 7 == SPLIT).sum() + 1 == (whole.nodes + 1) / 2
     assert (log == resumed.proofs[0].trees[0]).all()
+
+
+def tilted_ellipsoid(objective):
+    """A thin set of three states, which the walls of the box cut."""
+    ellipsoid = "(x/1.5)^2 + 400*(y - 0.9*x)^2 + 400*(z + x - 0.2*y)^2 - 1"
+    a, b = "150*(y - 0.9*x)", "100*(z + x - 0.2*y)"
+    ripple = f"0.1*(2*sin({a})*cos({b}) - sin({a} + {b}) - sin({a} - {b}))"
+    texts = {"f": f"{objective} + {ripple}", "g": ellipsoid}
+    box = Box(np.array([-1.4, -1, -1.0]), np.array([1.4, 1, 0.5]))
+    return Query(Scope(["x", "y", "z"], [], [], {}).lower(texts), box)
+
+
+@pytest.mark.parametrize("objective", ["z - 0.501", "y - 1.001", "-0.001 + 0*sqrt(y + 1)"])
+def test_a_sheared_search_keeps_to_the_walls(objective):
+    query = tilted_ellipsoid(objective)
+    decision = search.decide([query], Budget().within(60), record=True)
+    assert decision.verdict == "proved"
+    assert "sqrt" in objective or decision.proofs[0].basis is not None
+    paused = search.decide([query], Budget(), pause=decision.nodes // 2)
+    assert search.decide([query], Budget(), resume=paused.remainders).verdict == "proved"
+
+
+def test_a_sheared_search_finds_a_witness_of_the_query_as_asked():
+    query = tilted_ellipsoid("0.001*exp(-(1e3*(x + 0.3))^2) - 0.0009")
+    x = search.decide([query], Budget().within(60)).witness.x.astype(float)
+    assert query.domain.contains(x) and query.graph(x)[0] > 0 >= query.graph(x)[1]

@@ -21,7 +21,7 @@ from numba.core.caching import FunctionCache
 from lyapcert.core.budget import Budget
 
 _LOCK = threading.Lock()
-_SHARED_SOURCES = [Path(__file__).with_name(name) for name in ("simd.py", "walks.py")]
+_SHARED_SOURCES = [Path(__file__).parent / "search" / name for name in ("simd.py", "walks.py")]
 
 
 class _Cache(FunctionCache):
