@@ -13,6 +13,7 @@ import numpy as np
 from lyapcert.analyses.reach.system import ReachProblem
 from lyapcert.core.arrays import Bools, Floats, Ints
 from lyapcert.core.sets import Polytope
+from lyapcert.core.units import Smooth
 from lyapcert.engines.bounds.zonotopes import Zonotopes, image, join, shares
 
 _FREE = -1
@@ -20,6 +21,8 @@ _FREE = -1
 
 _DEEPEST = 200
 _UNCERTAIN_COORDINATES = 64
+_FREE_GENERATORS = 512
+"""A batch with this many generators in all costs little more than the calls to NumPy."""
 _BATCH_NUMBERS = 1_000_000
 
 
@@ -50,9 +53,24 @@ class Cells:
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
         return Cells(*(np.concatenate(pair) for pair in pairs))
 
-    def splittable(self, axis: Ints, ambiguous: Ints) -> Bools:
-        """Say which of the (cells, k) pieces of advice can be followed."""
-        return np.asarray(((axis >= 0) | (ambiguous >= 0)) & (self.depth[:, None] < _DEEPEST))
+    def splittable(self, has_error: Bools, ambiguous: Ints) -> Bools:
+        """Say at which of the (cells, steps) a split could help."""
+        return np.asarray((has_error | (ambiguous >= 0)) & (self.depth[:, None] < _DEEPEST))
+
+    def divided(
+        self, error_shares: Floats, ambiguous: Ints, modes: int, halvings: Ints
+    ) -> tuple[Cells, Ints]:
+        """`split` each cell, and then halve its parts until that makes `halvings` in a row."""
+        parts, parents, left = self, np.arange(len(self)), error_shares.copy()
+        for level in range(halvings.max()):
+            axis = np.where(left.any(1), left.argmax(1), -1)
+            left[np.arange(len(left)), axis] /= 2
+            again = (halvings[parents] > level) & ((axis[parents] >= 0) | (level == 0))
+            own = parents[again]
+            steps = ambiguous[own] if level == 0 else np.full(len(own), -1)
+            finer, origins = parts[again].split(axis[own], steps, modes)
+            parts, parents = parts[~again] + finer, np.append(parents[~again], own[origins])
+        return parts, parents
 
     def split(self, axis: Ints, ambiguous: Ints, modes: int) -> tuple[Cells, Ints]:
         """Return the parts, and the cell that each came from.
@@ -121,8 +139,9 @@ def round_cost(system: ReachProblem, cells: int) -> int:
     weights = max(sum(stage.weight.size for stage in field.stages) for field in fields)
     signals = max(field.signals for field in fields) + 20 * len(fields) + 10 * system.states
     generators = Cells.root(system).lower.shape[1] // 2 + system.states + _spare(system) // 2 + 16
-    calls = 15_000 + 5_000 * sum(len(field.stages) for field in fields)
-    return system.steps * (calls + cells * generators * (signals + weights // 100))
+    stages = [stage for field in fields for stage in field.stages if stage.bends.any()]
+    calls = 50_000 + sum(50_000 if isinstance(s.unit, Smooth) else 10_000 for s in stages)
+    return system.steps * (calls + cells * generators * (signals + weights // 100) // 2)
 
 
 def enclose_cells(system: ReachProblem, cells: Cells) -> Iterator[Enclosures]:
@@ -142,8 +161,10 @@ def enclose_cells(system: ReachProblem, cells: Cells) -> Iterator[Enclosures]:
 
 
 def _spare(system: ReachProblem) -> int:
-    """Return how many errors keep generators of their own from one step to the next."""
-    return int(np.clip(2 * system.states**2, 8, max(64, 4 * system.states)))
+    """Return how many errors, and w that are no coordinates, keep generators of their own."""
+    untracked = system.steps * len(system.uncertainty.lower) - _UNCERTAIN_COORDINATES
+    errors = min(max(2 * system.states**2, 8), max(64, 4 * system.states))
+    return errors + min(max(untracked, 0), _UNCERTAIN_COORDINATES)
 
 
 def _advance(system: ReachProblem, cells: Cells, last: Enclosures, step: int) -> Enclosures:
@@ -170,8 +191,8 @@ def _advance(system: ReachProblem, cells: Cells, last: Enclosures, step: int) ->
         x = join(parts) if parts else Zonotopes(arguments.terms[: len(x.terms)], x.slack)
     ambiguous = np.where((last.ambiguous < 0) & (possible.sum(0) > 1), step, last.ambiguous)
     certain = last.certain & sure.any(0)
-    return Enclosures(
-        x.reduced(tracked, _spare(system)), tracked, possible, certain, error_shares, ambiguous
+    x = x.reduced(tracked, max(_spare(system), _FREE_GENERATORS // len(cells)))
+    return Enclosures(x, tracked, possible, certain, error_shares, ambiguous
     )
 
 

@@ -2,6 +2,10 @@
 
 A face's proved position is the furthest that any cell's enclosure reaches. A cell is split while it
 reaches beyond what real trajectories are known to attain.
+
+Disturbances and free switching multiply the cells at every step, so over a long horizon the sets
+are also carried on in *segments*, each of which starts afresh from the set before it. Once a
+segment ends inside the set that it started from, its sets hold for all later steps.
 """
 
 import math
@@ -18,68 +22,88 @@ from lyapcert.core.arrays import Bools, Floats, Ints
 from lyapcert.core.budget import Budget
 from lyapcert.core.sets import Polytope
 
-_DEFAULT_WORK = 4e8
+_DEFAULT_WORK = 3e8
+"""In the units of `round_cost`: a few seconds."""
+_DOUBLINGS = 3
+"""The work is spent in stages, each as large as all before it, until one gains little."""
+_LEAST_GAIN = 4
+"""What a stage must take off the faces of some step on average, in tolerances."""
+_FEWEST_STEPS = 16
+_FEWEST_ROUNDS = 12
+"""One tree spans no more steps than the default work can pass through this often."""
 _STORED_NUMBERS = 20_000_000
-_SMALLEST_ROUND = 64
-_LEG_TOLERANCE = 0.01
-_ASTRAY = 0.5
-"""The overshoot, as a share of the set's width, at which shorter legs are tried too."""
+_MOST_HALVINGS = 5
+"""Of one cell in one round."""
+_LOOSE = 0.5
+"""The overshoot, as a share of the set's width, at which a new segment begins."""
+_SEGMENT_TOLERANCE = 0.01
+_SETTLED = 0.02
+"""The share of its width by which a set may change over a segment, and be tried as invariant."""
 
 
 @dataclass(frozen=True, eq=False)
 class _Frontier:
-    """Cells, with their (cells, steps, faces) supports and (cells, steps) advice on splitting."""
+    """Cells, with their (cells, steps, faces) supports and the advice of `Enclosures` by step."""
 
     cells: Cells
     supports: Floats
-    axis: Ints
+    error_shares: Floats
     ambiguous: Ints
 
     def __getitem__(self, index: Bools | Ints) -> _Frontier:
-        return _Frontier(
-            self.cells[index], self.supports[index], self.axis[index], self.ambiguous[index]
-        )
+        return _Frontier(*(part[index] for part in vars(self).values()))
 
     def __add__(self, other: _Frontier) -> _Frontier:
-        return _Frontier(
-            self.cells + other.cells,
-            np.concatenate([self.supports, other.supports]),
-            np.concatenate([self.axis, other.axis]),
-            np.concatenate([self.ambiguous, other.ambiguous]),
-        )
+        _, *arrays = zip(vars(self).values(), vars(other).values(), strict=True)
+        return _Frontier(self.cells + other.cells, *map(np.concatenate, arrays))
 
     def worst(self, reached: Floats, states: int) -> tuple[Floats, Ints]:
         """Return each cell's largest overshoot that a split could lessen, and its step."""
-        excess = ((self.supports - reached) / widths(reached, states)).max(2)
-        helps = (self.supports[:, :, 0] > -np.inf) & self.cells.splittable(
-            self.axis, self.ambiguous
-        )
-        excess = np.where(helps, np.nan_to_num(excess, nan=np.inf), 0.0)
+        helps = self.cells.splittable(self.error_shares.any(2), self.ambiguous)
+        helps &= self.supports[:, :, 0] > -np.inf
+        excess = np.where(helps, _overshoot(self.supports, reached, states), 0.0)
         return excess.max(1), excess.argmax(1)
+
+
+def _overshoot(supports: Floats, reached: Floats, states: int) -> Floats:
+    """Return, for each step, how far a face lies beyond `reached` as a share of that width."""
+    return np.nan_to_num(((supports - reached) / widths(reached, states)).max(-1), nan=np.inf)
 
 
 @dataclass(frozen=True, eq=False)
 class _Faces:
-    """The directions of each step, and the (steps, faces) supports known to be `attained`."""
+    """The directions of each step, with (steps, faces) supports that are `attained` or `proved`."""
 
     directions: Floats
     attained: Floats
+    proved: Floats
 
     @classmethod
     def of(cls, runs: Trajectories, budget: Budget) -> _Faces:
         starts, *clouds = runs.states
         directions = np.tile(template(starts, starts), (len(clouds), 1, 1))
         reached = np.full((len(clouds), 2 * directions.shape[1]), -np.inf)
+        proved = -reached
         for step, cloud in enumerate(clouds):
             directions[step] = template(starts, cloud)
             reached[step] = attained(directions[step], cloud)
             if budget.expired:
                 break
-        return cls(directions, reached)
+        return cls(directions, reached, proved)
+
+    def __getitem__(self, steps: slice) -> _Faces:
+        """Return a view, through which these faces can be tightened."""
+        return _Faces(self.directions[steps], self.attained[steps], self.proved[steps])
+
+    def tight_steps(self) -> int:
+        """Return the number of steps before the first loose one."""
+        loose = _overshoot(self.proved, self.attained, self.directions.shape[2]) > _LOOSE
+        return int(np.append(loose, True).argmax())
 
     def bound(self, system: ReachProblem, cells: Cells, known: Floats, budget: Budget) -> _Frontier:
         """Tighten the `known` supports of `cells`, as far as the budget allows."""
-        axis, ambiguous = np.full((2, len(cells), system.steps), -1)
+        ambiguous = np.full((len(cells), system.steps), -1)
+        error_shares = np.zeros((*ambiguous.shape, cells.lower.shape[1]))
         for batch in batches(system, len(cells)):
             steps = enclose_cells(system, cells[batch])
             next(steps)
@@ -88,15 +112,70 @@ class _Faces:
                 least, most = along.range
                 supports = np.where(now.alive, np.vstack([most, -least]), -np.inf)
                 known[batch, step] = np.minimum(known[batch, step], supports.T)
-                axis[batch, step], ambiguous[batch, step] = now.axis, now.ambiguous
+                error_shares[batch, step] = np.nan_to_num(now.error_shares, nan=1.0).T
+                ambiguous[batch, step] = now.ambiguous
                 # At the best corner of a cell, only the other generators can pull a state back.
                 spanned = np.abs(along.terms[:, 1 : 1 + now.tracked]).sum(1)
                 sure = supports - np.tile(2 * (along.radius - spanned), (2, 1))
                 best = np.fmax.reduce(sure[:, now.certain], axis=1, initial=-np.inf)
                 self.attained[step] = np.fmax(self.attained[step], best)
                 if budget.expired:
-                    return _Frontier(cells, known, axis, ambiguous)
-        return _Frontier(cells, known, axis, ambiguous)
+                    return _Frontier(cells, known, error_shares, ambiguous)
+                if (supports == np.inf).all():
+                    break
+        return _Frontier(cells, known, error_shares, ambiguous)
+
+
+class _Tree:
+    """The cells of one stretch of steps. It tightens `faces` in place."""
+
+    def __init__(self, system: ReachProblem, faces: _Faces, budget: Budget) -> None:
+        self._system, self._faces = system, faces
+        self._overhead = round_cost(system, 0)
+        self._each = round_cost(system, 1) - self._overhead
+        self._spent = self._overhead
+        self._closed = np.full(faces.proved.shape, -np.inf)
+        self._open = faces.bound(system, Cells.root(system), faces.proved[None].copy(), budget)
+        self._publish()
+
+    def refine(self, tolerance: float, work: float, budget: Budget) -> bool:
+        """Split cells until `work` is spent in all. Return whether any is left to split."""
+        system, faces = self._system, self._faces
+        while self._spent < work and not budget.expired:
+            cells = self._open[:]
+            np.minimum(cells.supports, faces.proved, out=cells.supports)
+            worst, steps = cells.worst(faces.attained, system.states)
+            loose = worst > tolerance
+            if not loose.any() or cells.supports.size > _STORED_NUMBERS:
+                return False
+            self._closed = np.maximum(self._closed, cells.supports[~loose].max(0, initial=-np.inf))
+            order = np.argsort(-worst)[: loose.sum()]
+            budget.progress(f"{len(order)} cells reach up to {worst.max():.2%} beyond known states")
+            # A round makes at least as many cells as cost what the round itself does.
+            room = max(self._overhead // self._each, 16)
+            room = int(max(room, min(len(order) / 2, (work - self._spent) / self._each)))
+            chosen = order[: room // 2]
+            needed = np.log2(worst[chosen] / tolerance).clip(1, _MOST_HALVINGS)
+            halvings = np.minimum(needed.round(), np.log2(room // len(chosen))).astype(int)
+            at = chosen, steps[chosen]
+            parts, parents = cells.cells[chosen].divided(
+                cells.error_shares[at], cells.ambiguous[at], len(system.flows), halvings
+            )
+            known = cells.supports[chosen[parents]]
+            self._open = cells[order[len(chosen) :]] + faces.bound(system, parts, known, budget)
+            self._spent += self._overhead + self._each * len(parts)
+            self._publish()
+        return True
+
+    def is_linear_from(self, step: int) -> bool:
+        """Whether no unit has an error after `step`, so that starting afresh could only lose."""
+        cells = self._open
+        same = (cells.error_shares[:, step] == cells.error_shares[:, -1]).all()
+        return bool(same and (cells.ambiguous < 0).all() and np.isfinite(cells.supports).all())
+
+    def _publish(self) -> None:
+        furthest = np.maximum(self._closed, self._open.supports.max(0, initial=-np.inf))
+        np.minimum(self._faces.proved, furthest, out=self._faces.proved)
 
 
 def enclose(
@@ -104,63 +183,101 @@ def enclose(
 ) -> list[Polytope]:
     """Return a polytope for each step, with faces within `tolerance` of the set's width if it can.
 
-    Without a tolerance it aims at the default one, and stops after a fixed amount of work. The
-    list ends where the budget or the range of float64 does.
+    Without a tolerance it aims at the default one, and stops once more work gains little. The list
+    ends where the budget or the range of float64 does.
     """
     faces = _Faces.of(runs, budget.within(0.25 * budget.remaining))
-    work = _DEFAULT_WORK if tolerance is None else math.inf
-    tolerance = tolerance or system.default_tolerance
-    supports = _refine(system, faces, tolerance, work, budget.within(0.7 * budget.remaining))
-    excess = (supports - faces.attained) / widths(faces.attained, system.states)
-    astray = np.flatnonzero(~(excess.max(1) <= _ASTRAY))
-    if len(astray):
-        _relay(system, faces, supports, max(1, int(astray[0]) // 2), budget)
-    finite = takewhile(lambda row: np.isfinite(row).all(), supports)
+    head = replace(system, steps=min(system.steps, _longest(system)))
+    aim = tolerance or system.default_tolerance
+    _refine_in_stages(head, faces[: head.steps], aim, budget.within(0.5 * budget.remaining))
+    if head.steps < system.steps or tolerance is not None:
+        whole = _Tree(system, faces, budget.within(0.5 * budget.remaining))
+        if not whole.is_linear_from(head.steps - 1):
+            _in_segments(system, faces, head.steps, _DEFAULT_WORK / 2 / head.steps, budget)
+        if tolerance is not None:
+            whole.refine(tolerance, math.inf, budget)
+    finite = takewhile(lambda row: np.isfinite(row).all(), faces.proved)
     return [slabs(*pair) for pair in zip(faces.directions, finite, strict=False)]
 
 
-def _relay(
-    system: ReachProblem, faces: _Faces, supports: Floats, length: int, budget: Budget
-) -> None:
-    """Tighten `supports` in legs of `length` steps, each starting from the set before it.
+def _longest(system: ReachProblem) -> int:
+    """Return the most steps that one tree may span."""
+    each = round_cost(system, 0) / system.steps
+    return max(int(_DEFAULT_WORK / _FEWEST_ROUNDS / each), _FEWEST_STEPS)
 
-    This forgets how the states of a set came about, but keeps the cells few where disturbances or
-    free modes would multiply them at every step.
-    """
-    for first in range(length, system.steps, length):
-        if budget.expired or not np.isfinite(supports[first - 1]).all():
+
+def _refine_in_stages(system: ReachProblem, faces: _Faces, aim: float, budget: Budget) -> None:
+    def gained(before: Floats) -> bool:
+        shrinkage = (before - faces.proved) / widths(faces.proved, system.states)
+        return not shrinkage.mean(1).max() < _LEAST_GAIN * aim
+
+    tree, segments_help = _Tree(system, faces, budget), True
+    for stage in range(-_DOUBLINGS, 1):
+        work, before = _DEFAULT_WORK * 2.0**stage, faces.proved.copy()
+        unfinished = tree.refine(aim, work, budget)
+        if segments_help and (tight := faces.tight_steps()) < system.steps:
+            from_tree = faces.proved.copy()
+            _in_segments(system, faces, max(tight // 2, 1), work / 2 / system.steps, budget)
+            segments_help = gained(from_tree)
+        if not (unfinished and gained(before)):
             return
-        span = slice(first, first + length)
-        entry = RotatedBox.around(faces.directions[first - 1], supports[first - 1])
-        leg = replace(system, initial=entry.box, steps=len(supports[span]), entry=entry)
-        own = _Faces(faces.directions[span], faces.attained[span].copy())
-        work = _DEFAULT_WORK * leg.steps / system.steps
-        supports[span] = np.minimum(supports[span], _refine(leg, own, _LEG_TOLERANCE, work, budget))
 
 
-def _refine(
-    system: ReachProblem, faces: _Faces, tolerance: float, work: float, budget: Budget
-) -> Floats:
-    """Return the proved (steps, faces) supports."""
-    overhead = round_cost(system, 0)
-    each = round_cost(system, 1) - overhead
-    settled = np.full(faces.attained.shape, -np.inf)
-    frontier = faces.bound(system, Cells.root(system), -settled[None], budget)
-    while work > 0 and frontier.supports.size < _STORED_NUMBERS and not budget.expired:
-        worst, steps = frontier.worst(faces.attained, system.states)
-        loose = worst > tolerance
-        if not loose.any():
+def _in_segments(
+    system: ReachProblem, faces: _Faces, first: int, work: float, budget: Budget
+) -> None:
+    """Tighten the faces from step `first` on, with `work` for each step.
+
+    A segment forgets how the states of a set came about, which a long one pays for least. So the
+    next one is twice as long if this one stayed tight, and otherwise as long as it did.
+    """
+    length, longest = first, min(_longest(system), system.steps)
+    while first < system.steps and not budget.expired:
+        entry, own = faces[first - 1 : first], faces[first : first + length]
+        if not np.isfinite(entry.proved).all():
             break
-        settled = np.maximum(settled, frontier.supports[~loose].max(0, initial=-np.inf))
-        order = np.argsort(-worst)[: loose.sum()]
-        budget.progress(f"{len(order)} cells reach up to {worst.max():.2%} beyond known states")
-        count = int(min(max(_SMALLEST_ROUND, len(order) // 4), work / each / 2 + 1))
-        chosen = order[:count]
-        at = chosen, steps[chosen]
-        parts, parents = frontier.cells[chosen].split(
-            frontier.axis[at], frontier.ambiguous[at], len(system.flows)
-        )
-        known = frontier.supports[chosen[parents]]
-        frontier = frontier[order[count:]] + faces.bound(system, parts, known, budget)
-        work -= overhead + each * len(parts)
-    return np.maximum(settled, frontier.supports.max(0, initial=-np.inf))
+        # These states may be attained from the entry, though not from the initial set.
+        own = replace(own, attained=own.attained.copy())
+        _segment(system, entry.directions[0], entry.proved[0], own, work, budget)
+        tight = max(own.tight_steps(), 1)
+        first, length = first + tight, min(2 * length, longest) if tight == length else tight
+        rest = faces[first - 1 :]
+        if len(rest.proved) > longest and _settle(system, entry, rest, tight, work, budget):
+            return
+
+
+def _segment(
+    system: ReachProblem,
+    directions: Floats,
+    supports: Floats,
+    faces: _Faces,
+    work: float,
+    budget: Budget,
+) -> None:
+    """Tighten `faces` for the steps that follow the set `slabs(directions, supports)`."""
+    entry = RotatedBox.around(directions, supports)
+    segment = replace(system, initial=entry.box, steps=len(faces.proved), entry=entry)
+    _Tree(segment, faces, budget).refine(_SEGMENT_TOLERANCE, work * segment.steps, budget)
+
+
+def _settle(
+    system: ReachProblem, earlier: _Faces, rest: _Faces, length: int, work: float, budget: Budget
+) -> bool:
+    """If the first set of `rest`, widened a little, returns into itself, bound all by its tube."""
+    directions, supports = rest.directions[0], rest.proved[0]
+    margin = _SETTLED * widths(supports, system.states)
+    upright = np.arange(len(supports)) % len(directions) < system.states
+    if not (np.abs(earlier.proved[0] - supports) <= margin)[upright].all():
+        return False
+    tube = _Faces(
+        np.tile(directions, (length, 1, 1)),
+        np.tile(rest.attained[0], (length, 1)),
+        np.full((length, len(supports)), np.inf),
+    )
+    _segment(system, directions, supports + margin, tube, work, budget)
+    if not (tube.proved[-1] <= supports + margin).all():
+        return False
+    for phase, bounds in enumerate(tube.proved, 1):
+        rest.proved[phase::length] = bounds
+    rest.directions[1:], rest.attained[1:] = directions, rest.attained[0]
+    return True

@@ -8,24 +8,27 @@ A generator keeps its meaning from one call to the next, so errors that cancel i
 cancel here too. After an overflow, or where a unit may be undefined, a range is infinite.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from lyapcert.core.arrays import Bools, Floats, Ints, Matrix
+from lyapcert.core.folding import Folded, fold
 from lyapcert.core.graph import Graph, Stage
 from lyapcert.core.intervals import interval_bounds, part
 from lyapcert.core.propagate import Domain, propagate
 from lyapcert.core.rounding import growth, matrix_magnitude
 from lyapcert.core.sets import Box, Polytope
-from lyapcert.core.units import Gated, Secant, Smooth, TwoSlope
+from lyapcert.core.units import Gated, Secant, Smooth, TwoSlope, partners, renumbered
 
 _UNDERFLOW = 2.0**-900
 _FRESH_GENERATORS = 16
 """The most units of one stage whose relaxation errors get generators; the rest go to the slack."""
+_PREPARED: WeakKeyDictionary[Graph, Any] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,15 +159,49 @@ def image(graph: Graph, x: Zonotopes, tracked: int = 0) -> tuple[Zonotopes, Floa
     Also returns (tracked, batch) numbers that say which generator to split: the units' relaxation
     errors, shared among the first `tracked` generators by how much each widens the unit's input.
     """
-    domain = _ZonotopeDomain(x.width, np.zeros((tracked, x.terms.shape[2])))
+    if graph not in _PREPARED:
+        _PREPARED[graph] = _prepared(graph)
+    lean, constants, errors = _PREPARED[graph]
+    domain = _ZonotopeDomain(errors, x.width, np.zeros((tracked, x.terms.shape[2])))
     known = _known_ranges(graph, x)
 
     def note_range(span: slice, z: Zonotopes) -> Zonotopes:
-        domain.known = None if known is None else part(known, span)
+        if known is not None and span.stop <= len(lean.signals):
+            domain.known = part(known, lean.signals[span])
         return z
 
-    _, values = propagate(graph, domain, x, note_range)
-    return values[graph.outputs], domain.error_shares
+    x = x.beside(constants, 0) if len(constants.terms) else x
+    _, values = propagate(lean.graph, domain, x, note_range)
+    return values[lean.graph.outputs], domain.error_shares
+
+
+def _prepared(graph: Graph) -> tuple[Folded, Zonotopes, dict[Stage, tuple[Matrix, Floats]]]:
+    """Leave as few stages as possible, since a loop passes through them at every step.
+
+    Returns:
+        The folded graph, in which signals that depend on no input have become further inputs; the
+        enclosure of those; and the errors of each stage's weight and bias.
+    """
+    varies, read = np.arange(graph.signals) < graph.inputs, np.zeros(graph.signals, bool)
+    read[graph.outputs], stages = True, []
+    for stage, span in zip(graph.stages, graph.spans, strict=True):
+        if varies[needs := np.append(stage.reads, partners(stage.unit))].any():
+            varies[span] = read[needs] = True
+            stages.append(stage)
+    fixed = np.flatnonzero(read & ~varies)
+    order = np.insert(np.flatnonzero(varies), graph.inputs, fixed)
+    numbers = np.zeros(graph.signals, np.int64)
+    numbers[order] = np.arange(len(order))
+    moved = (replace(s, reads=numbers[s.reads], unit=renumbered(s.unit, numbers)) for s in stages)
+    lean = fold(Graph(graph.inputs + len(fixed), tuple(moved), numbers[graph.outputs]))
+    origin = np.zeros(graph.inputs)
+    ends = Zonotopes.of_box(part(interval_bounds(graph, Box(origin, origin)).values, fixed))
+    errors = zip(lean.weight_errors, lean.bias_errors, strict=True)
+    return (
+        replace(lean, signals=order[lean.signals]),
+        Zonotopes(ends.terms[:, :1], ends.radius * (1 + growth(0))),
+        dict(zip(lean.graph.stages, errors, strict=True)),
+    )
 
 
 def _known_ranges(graph: Graph, x: Zonotopes) -> Box | None:
@@ -212,10 +249,12 @@ class _ZonotopeDomain(Domain[Any]):
     """Each unit becomes a line, and the distance from that line becomes a new generator.
 
     Attributes:
+        stage_errors: How far each stage's weight and bias may be from the true ones.
         width: One more than the generators in use so far.
         known: Bounds on the z of the present stage that hold already.
     """
 
+    stage_errors: dict[Stage, tuple[Matrix, Floats]]
     width: int
     error_shares: Floats
     known: Box | None = None
@@ -224,7 +263,10 @@ class _ZonotopeDomain(Domain[Any]):
         return _Signals(signals)
 
     def affine(self, stage: Stage, operand: Zonotopes) -> Zonotopes:
-        return operand.mapped(stage.weight, stage.bias)
+        z = operand.mapped(stage.weight, stage.bias)
+        weight_error, bias_error = self.stage_errors[stage]
+        z.slack[:] += 2 * (weight_error @ operand.magnitude + bias_error[:, None])
+        return z
 
     def two_slope(self, unit: TwoSlope | Secant, z: Zonotopes) -> Zonotopes:
         """The line is halfway between the chord and its parallel through the origin."""
