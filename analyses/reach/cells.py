@@ -192,8 +192,7 @@ def _advance(system: ReachProblem, cells: Cells, last: Enclosures, step: int) ->
     ambiguous = np.where((last.ambiguous < 0) & (possible.sum(0) > 1), step, last.ambiguous)
     certain = last.certain & sure.any(0)
     x = x.reduced(tracked, max(_spare(system), _FREE_GENERATORS // len(cells)))
-    return Enclosures(x, tracked, possible, certain, error_shares, ambiguous
-    )
+    return Enclosures(x, tracked, possible, certain, error_shares, ambiguous)
 
 
 def _meets(x: Zonotopes, polytope: Polytope, tracked: int) -> tuple[Bools, Bools, Floats]:

@@ -32,11 +32,13 @@ _FEWEST_STEPS = 16
 _FEWEST_ROUNDS = 12
 """One tree spans no more steps than the default work can pass through this often."""
 _STORED_NUMBERS = 20_000_000
-_MOST_HALVINGS = 5
+_MOST_HALVINGS = 7
 """Of one cell in one round."""
 _LOOSE = 0.5
 """The overshoot, as a share of the set's width, at which a new segment begins."""
 _SEGMENT_TOLERANCE = 0.01
+_SEGMENT_ROUNDS = 6
+"""A segment gets at least the work of this many passes: with less, its sets tend to diverge."""
 _SETTLED = 0.02
 """The share of its width by which a set may change over a segment, and be tried as invariant."""
 
@@ -257,7 +259,8 @@ def _segment(
     """Tighten `faces` for the steps that follow the set `slabs(directions, supports)`."""
     entry = RotatedBox.around(directions, supports)
     segment = replace(system, initial=entry.box, steps=len(faces.proved), entry=entry)
-    _Tree(segment, faces, budget).refine(_SEGMENT_TOLERANCE, work * segment.steps, budget)
+    work = max(work * segment.steps, _SEGMENT_ROUNDS * round_cost(segment, 0))
+    _Tree(segment, faces, budget).refine(_SEGMENT_TOLERANCE, work, budget)
 
 
 def _settle(

@@ -8,8 +8,9 @@ A generator keeps its meaning from one call to the next, so errors that cancel i
 cancel here too. After an overflow, or where a unit may be undefined, a range is infinite.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -162,16 +163,10 @@ def image(graph: Graph, x: Zonotopes, tracked: int = 0) -> tuple[Zonotopes, Floa
     if graph not in _PREPARED:
         _PREPARED[graph] = _prepared(graph)
     lean, constants, errors = _PREPARED[graph]
-    domain = _ZonotopeDomain(errors, x.width, np.zeros((tracked, x.terms.shape[2])))
-    known = _known_ranges(graph, x)
-
-    def note_range(span: slice, z: Zonotopes) -> Zonotopes:
-        if known is not None and span.stop <= len(lean.signals):
-            domain.known = part(known, lean.signals[span])
-        return z
-
-    x = x.beside(constants, 0) if len(constants.terms) else x
-    _, values = propagate(lean.graph, domain, x, note_range)
+    intervals = cache(lambda: part(_interval_ranges(graph, x), lean.signals))
+    domain = _ZonotopeDomain(errors, intervals, x.width, np.zeros((tracked, x.terms.shape[2])))
+    inputs = x.beside(constants, 0) if len(constants.terms) else x
+    _, values = propagate(lean.graph, domain, inputs, domain.enter)
     return values[lean.graph.outputs], domain.error_shares
 
 
@@ -204,14 +199,8 @@ def _prepared(graph: Graph) -> tuple[Folded, Zonotopes, dict[Stage, tuple[Matrix
     )
 
 
-def _known_ranges(graph: Graph, x: Zonotopes) -> Box | None:
-    """Return intervals for each z, if a unit has a square root, a logarithm or a division.
-
-    They show what a zonotope cannot, such as that a sum of squares is never negative.
-    """
-    units = (stage.unit for stage in graph.stages if isinstance(stage.unit, Smooth))
-    if all(unit.function.defined(np.array(-np.inf), np.array(np.inf)) for unit in units):
-        return None
+def _interval_ranges(graph: Graph, x: Zonotopes) -> Box:
+    """Return an interval for each z, which holds for the whole batch."""
     lower, upper = x.range
     # A member without a finite range stays so, whatever these intervals say.
     lower, upper = np.where(np.isfinite(lower), lower, 0), np.where(np.isfinite(upper), upper, 0)
@@ -251,13 +240,20 @@ class _ZonotopeDomain(Domain[Any]):
     Attributes:
         stage_errors: How far each stage's weight and bias may be from the true ones.
         width: One more than the generators in use so far.
-        known: Bounds on the z of the present stage that hold already.
+        intervals: Returns bounds on each z, which can show what a zonotope cannot, such as that a
+            sum of squares is never negative.
+        span: The signals of the present stage.
     """
 
     stage_errors: dict[Stage, tuple[Matrix, Floats]]
+    intervals: Callable[[], Box]
     width: int
     error_shares: Floats
-    known: Box | None = None
+    span: slice = slice(0)
+
+    def enter(self, span: slice, z: Zonotopes) -> Zonotopes:
+        self.span = span
+        return z
 
     def allocate(self, signals: int, x: Zonotopes) -> _Signals:
         return _Signals(signals)
@@ -282,9 +278,10 @@ class _ZonotopeDomain(Domain[Any]):
     def smooth(self, unit: Smooth, z: Zonotopes) -> Zonotopes:
         lower, upper = z.range
         finite = np.isfinite(lower)
-        if self.known is not None:
-            lower = np.maximum(lower, self.known.lower[:, None])
-            upper = np.minimum(upper, self.known.upper[:, None])
+        if not unit.function.defined(lower, upper)[finite].all():
+            known = part(self.intervals(), self.span)
+            lower = np.maximum(lower, known.lower[:, None])
+            upper = np.minimum(upper, known.upper[:, None])
         slope, below, above = unit.function.relax(lower, upper)
         # A bounded function must not hide that its input may be undefined.
         error = np.where(finite, 0.5 * above - 0.5 * below, np.inf)
