@@ -62,7 +62,8 @@ def _plain(value: Any) -> Any:
         shown = (f.name for f in fields(value) if f.metadata.get("json", True))
         return {n: _plain(getattr(value, n)) for n in shown if getattr(value, n) is not None}
     if isinstance(value, np.ndarray | np.generic):
-        return _plain(value.tolist())
+        is_plain = value.dtype.kind == "f" and np.isfinite(value).all()
+        return value.tolist() if is_plain else _plain(value.tolist())
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -22,6 +22,8 @@ from lyapcert.engines.pwl.exact import OutOfReach, uncovered_state
 type Method = Literal["search", "sdp", "lipschitz"]
 
 _COVERAGE_SECONDS = 2.0
+_PRINTING_SECONDS = 4e-4
+"""About how long it takes to assemble one set and write it as JSON."""
 
 
 @np.errstate(all="ignore")
@@ -32,6 +34,8 @@ def reach(
     if method not in (methods := get_args(Method.__value__)):
         raise InputError(f"method must be one of {', '.join(methods)}, not {method!r}.")
     system = ReachProblem.of(problem)
+    reserve = min(0.3 * budget.remaining, system.steps * _PRINTING_SECONDS)
+    budget = budget.within(budget.remaining - reserve)
     runs = explore(system, budget.within(0.25 * budget.remaining))
     unsafe_sets = unsafe_sets_of(problem)
     if not _covered(system, budget):
@@ -39,7 +43,7 @@ def reach(
     # The verdict matters more than the last digit of a face, so the sets leave it some time.
     share = budget.within(0.5 * budget.remaining) if unsafe_sets else budget
     sets = _enclose(system, runs, share, method, tolerance)
-    cause = share.reason if share.expired else _obstacle_to_bounds(system, sets)
+    cause = share.reason if share.expired else _why_sets_end(system, sets)
     findings = {}
     for index, unsafe in enumerate(unsafe_sets):
         # One that stays undecided must not take the time of the others.
@@ -48,7 +52,7 @@ def reach(
     return report(problem, method, sets, runs.states, findings, cause)
 
 
-def _obstacle_to_bounds(system: ReachProblem, sets: list[Polytope]) -> str:
+def _why_sets_end(system: ReachProblem, sets: list[Polytope]) -> str:
     """Say why the step after `sets` may have no finite enclosure."""
     box = (extent_of(sets[-1]) if sets else system.initial).times(system.uncertainty)
     for field in (flow.field for flow in system.flows if len(sets) < system.steps):

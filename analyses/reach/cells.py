@@ -119,8 +119,7 @@ class Enclosures:
     @property
     def axis(self) -> Ints:
         """The coordinate to halve, or -1 where that would not help."""
-        error_shares = np.nan_to_num(self.error_shares, nan=1.0)
-        return np.where(error_shares.max(0) > 0, error_shares.argmax(0), -1)
+        return np.where(self.error_shares.any(0), self.error_shares.argmax(0), -1)
 
 
 def batches(system: ReachProblem, count: int) -> Iterator[slice]:
@@ -178,12 +177,14 @@ def _advance(system: ReachProblem, cells: Cells, last: Enclosures, step: int) ->
         if len(domain.q):
             meets, inside, straddle = _meets(x, domain, last.tracked)
             acts, sure[flow.mode] = acts & meets, acts & inside
-            error_shares[: last.tracked] += np.where(acts, straddle, 0.0)
+            error_shares[: last.tracked] += np.where(acts & np.isfinite(straddle), straddle, 0.0)
         possible[flow.mode] = acts
         if acts.any():
             own = arguments if acts.all() else arguments.select(acts)
             successors, errors = image(flow.field, own, tracked)
-            error_shares[:tracked, acts] += errors
+            # Where a bound is infinite, what spreads the states the most is taken for the cause.
+            spreads = np.nan_to_num(np.abs(own.terms[:, 1 : 1 + tracked]).sum(0), posinf=0.0)
+            error_shares[:tracked, acts] += np.where(np.isfinite(errors).all(0), errors, spreads)
             parts.append((acts, successors))
     if len(parts) == 1 and parts[0][0].all():
         x = parts[0][1]

@@ -10,7 +10,6 @@ segment ends inside the set that it started from, its sets hold for all later st
 
 import math
 from dataclasses import dataclass, replace
-from itertools import takewhile
 
 import numpy as np
 
@@ -39,8 +38,11 @@ _LOOSE = 0.5
 _SEGMENT_TOLERANCE = 0.01
 _SEGMENT_ROUNDS = 6
 """A segment gets at least the work of this many passes: with less, its sets tend to diverge."""
+_GROWN = 1.1
+_LOOK_AHEAD = 4096
+_WIDENINGS = 3
 _SETTLED = 0.02
-"""The share of its width by which a set may change over a segment, and be tried as invariant."""
+"""The share of its width by which a set may still change, and is widened to be invariant."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,10 +99,35 @@ class _Faces:
         """Return a view, through which these faces can be tightened."""
         return _Faces(self.directions[steps], self.attained[steps], self.proved[steps])
 
+    @property
+    def upright(self) -> Bools:
+        """Which faces lie across a coordinate."""
+        _, count, states = self.directions.shape
+        return np.arange(2 * count) % count < states
+
+    @property
+    def sides(self) -> Floats:
+        """The (steps, n) sides of each set's box."""
+        return np.add(*np.hsplit(self.proved[:, self.upright], 2))
+
+    def gained(self, before: Floats, share: float) -> bool:
+        """Whether the faces of some step have moved in by this `share` of its width, on average."""
+        moved = (before - self.proved) / widths(self.proved, self.directions.shape[2])
+        return not moved.mean(1).max() < share
+
+    @property
+    def overshoot(self) -> Floats:
+        return _overshoot(self.proved, self.attained, self.directions.shape[2])
+
+    @property
+    def steady(self) -> bool:
+        """Whether the first half of these steps spans about the same box as the second half."""
+        early, late = (half.max(0) for half in np.array_split(self.proved[:, self.upright], 2))
+        return bool((np.abs(early - late) <= _SETTLED * np.tile(self.sides[-1], 2)).all())
+
     def tight_steps(self) -> int:
         """Return the number of steps before the first loose one."""
-        loose = _overshoot(self.proved, self.attained, self.directions.shape[2]) > _LOOSE
-        return int(np.append(loose, True).argmax())
+        return int(np.append(self.overshoot > _LOOSE, True).argmax())
 
     def bound(self, system: ReachProblem, cells: Cells, known: Floats, budget: Budget) -> _Frontier:
         """Tighten the `known` supports of `cells`, as far as the budget allows."""
@@ -114,7 +141,7 @@ class _Faces:
                 least, most = along.range
                 supports = np.where(now.alive, np.vstack([most, -least]), -np.inf)
                 known[batch, step] = np.minimum(known[batch, step], supports.T)
-                error_shares[batch, step] = np.nan_to_num(now.error_shares, nan=1.0).T
+                error_shares[batch, step] = now.error_shares.T
                 ambiguous[batch, step] = now.ambiguous
                 # At the best corner of a cell, only the other generators can pull a state back.
                 spanned = np.abs(along.terms[:, 1 : 1 + now.tracked]).sum(1)
@@ -169,12 +196,6 @@ class _Tree:
             self._publish()
         return True
 
-    def is_linear_from(self, step: int) -> bool:
-        """Whether no unit has an error after `step`, so that starting afresh could only lose."""
-        cells = self._open
-        same = (cells.error_shares[:, step] == cells.error_shares[:, -1]).all()
-        return bool(same and (cells.ambiguous < 0).all() and np.isfinite(cells.supports).all())
-
     def _publish(self) -> None:
         furthest = np.maximum(self._closed, self._open.supports.max(0, initial=-np.inf))
         np.minimum(self._faces.proved, furthest, out=self._faces.proved)
@@ -192,14 +213,13 @@ def enclose(
     head = replace(system, steps=min(system.steps, _longest(system)))
     aim = tolerance or system.default_tolerance
     _refine_in_stages(head, faces[: head.steps], aim, budget.within(0.5 * budget.remaining))
-    if head.steps < system.steps or tolerance is not None:
-        whole = _Tree(system, faces, budget.within(0.5 * budget.remaining))
-        if not whole.is_linear_from(head.steps - 1):
-            _in_segments(system, faces, head.steps, _DEFAULT_WORK / 2 / head.steps, budget)
-        if tolerance is not None:
-            whole.refine(tolerance, math.inf, budget)
-    finite = takewhile(lambda row: np.isfinite(row).all(), faces.proved)
-    return [slabs(*pair) for pair in zip(faces.directions, finite, strict=False)]
+    if head.steps < system.steps:
+        _Tree(system, faces, budget)  # Where the loop is nearly linear, one cell is enough.
+        _in_segments(system, faces, head.steps, _DEFAULT_WORK / 2 / head.steps, budget)
+    if tolerance is not None:
+        _Tree(system, faces, budget).refine(tolerance, math.inf, budget)
+    count = np.append(np.isfinite(faces.proved).all(1), False).argmin()
+    return list(map(slabs, faces.directions[:count], faces.proved[:count], strict=True))
 
 
 def _longest(system: ReachProblem) -> int:
@@ -209,10 +229,6 @@ def _longest(system: ReachProblem) -> int:
 
 
 def _refine_in_stages(system: ReachProblem, faces: _Faces, aim: float, budget: Budget) -> None:
-    def gained(before: Floats) -> bool:
-        shrinkage = (before - faces.proved) / widths(faces.proved, system.states)
-        return not shrinkage.mean(1).max() < _LEAST_GAIN * aim
-
     tree, segments_help = _Tree(system, faces, budget), True
     for stage in range(-_DOUBLINGS, 1):
         work, before = _DEFAULT_WORK * 2.0**stage, faces.proved.copy()
@@ -220,8 +236,8 @@ def _refine_in_stages(system: ReachProblem, faces: _Faces, aim: float, budget: B
         if segments_help and (tight := faces.tight_steps()) < system.steps:
             from_tree = faces.proved.copy()
             _in_segments(system, faces, max(tight // 2, 1), work / 2 / system.steps, budget)
-            segments_help = gained(from_tree)
-        if not (unfinished and gained(before)):
+            segments_help = faces.gained(from_tree, _LEAST_GAIN * aim)
+        if not (unfinished and faces.gained(before, _LEAST_GAIN * aim)):
             return
 
 
@@ -234,18 +250,29 @@ def _in_segments(
     next one is twice as long if this one stayed tight, and otherwise as long as it did.
     """
     length, longest = first, min(_longest(system), system.steps)
+    tried = 0
     while first < system.steps and not budget.expired:
         entry, own = faces[first - 1 : first], faces[first : first + length]
         if not np.isfinite(entry.proved).all():
             break
         # These states may be attained from the entry, though not from the initial set.
-        own = replace(own, attained=own.attained.copy())
+        own, before = replace(own, attained=own.attained.copy()), own.proved.copy()
         _segment(system, entry.directions[0], entry.proved[0], own, work, budget)
         tight = max(own.tight_steps(), 1)
-        first, length = first + tight, min(2 * length, longest) if tight == length else tight
-        rest = faces[first - 1 :]
-        if len(rest.proved) > longest and _settle(system, entry, rest, tight, work, budget):
-            return
+        first += tight
+        rest = faces[first - 1 : first - 1 + _LOOK_AHEAD]
+        if not own.gained(before, _SEGMENT_TOLERANCE / 10):
+            # What was known is as good as a fresh start, until the sets grow or fall behind.
+            sides, overshoot = rest.sides, rest.overshoot
+            worse = (sides > _GROWN * sides[0]).any(1) | (overshoot > _GROWN * overshoot[0] + 1)
+            first += max(int(np.append(worse, True).argmax()) - 1, 0)
+        elif tried + longest <= first < system.steps - longest:
+            tried = first
+            if faces[first - longest : first].steady and _settle(
+                system, faces[first - 1 :], tight, work, budget
+            ):
+                return
+        length = min(2 * length, longest) if tight == length else tight
 
 
 def _segment(
@@ -263,24 +290,25 @@ def _segment(
     _Tree(segment, faces, budget).refine(_SEGMENT_TOLERANCE, work, budget)
 
 
-def _settle(
-    system: ReachProblem, earlier: _Faces, rest: _Faces, length: int, work: float, budget: Budget
-) -> bool:
+def _settle(system: ReachProblem, rest: _Faces, length: int, work: float, budget: Budget) -> bool:
     """If the first set of `rest`, widened a little, returns into itself, bound all by its tube."""
-    directions, supports = rest.directions[0], rest.proved[0]
+    directions, supports, upright = rest.directions[0], rest.proved[0], rest.upright
     margin = _SETTLED * widths(supports, system.states)
-    upright = np.arange(len(supports)) % len(directions) < system.states
-    if not (np.abs(earlier.proved[0] - supports) <= margin)[upright].all():
-        return False
-    tube = _Faces(
-        np.tile(directions, (length, 1, 1)),
-        np.tile(rest.attained[0], (length, 1)),
-        np.full((length, len(supports)), np.inf),
-    )
-    _segment(system, directions, supports + margin, tube, work, budget)
-    if not (tube.proved[-1] <= supports + margin).all():
-        return False
-    for phase, bounds in enumerate(tube.proved, 1):
-        rest.proved[phase::length] = bounds
-    rest.directions[1:], rest.attained[1:] = directions, rest.attained[0]
-    return True
+    for _ in range(_WIDENINGS):
+        supports = supports + margin
+        tube = _Faces(
+            np.tile(directions, (length, 1, 1)),
+            np.tile(rest.attained[0], (length, 1)),
+            np.full((length, len(supports)), np.inf),
+        )
+        _segment(system, directions, supports, tube, work, budget)
+        if (tube.proved[-1] <= supports).all():
+            later = rest[1:]
+            later.proved[:, ~upright] = np.inf
+            np.minimum(later.proved, np.resize(tube.proved, later.proved.shape), out=later.proved)
+            later.directions[:], later.attained[:] = directions, rest.attained[0]
+            return True
+        supports = np.maximum(supports, tube.proved[-1])
+        if not np.isfinite(supports).all():
+            break
+    return False

@@ -110,7 +110,7 @@ def _sentence(
     if finding.violation is not None:
         return _failure(problem, finding.violation)
     if finding.verdict == Verdict.PROVED:
-        return f"It is proved that {_CLAIMS[condition]}."
+        return f"{_CLAIMS[condition].capitalize()}."
     index = next(unsafe.index for unsafe in findings if findings[unsafe] is finding)
     claim = _CLAIMS[condition].replace("every obstacle", f"avoid[{index}]")
     return f"It is open whether {claim}, as {finding.reason}."

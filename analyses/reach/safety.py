@@ -17,10 +17,10 @@ from lyapcert.analyses.reach.cells import (
     enclose_cells,
     round_cost,
 )
-from lyapcert.analyses.reach.system import ReachProblem, spread
+from lyapcert.analyses.reach.system import ReachProblem, run, spread
 from lyapcert.analyses.reach.templates import extent_of
 from lyapcert.analyses.reach.witnesses import UnsafeTrajectory, ascend, confirm, query_along, unfold
-from lyapcert.analyses.system.simulation import Trajectories, simulate
+from lyapcert.analyses.system.simulation import Trajectories
 from lyapcert.core.arrays import Bools, Floats, Ints
 from lyapcert.core.budget import Budget
 from lyapcert.core.result import Verdict
@@ -117,7 +117,7 @@ def examine(system: ReachProblem, unsafe: UnsafeSet, runs: Trajectories, budget:
     if not len(unsafe.steps):
         return Finding(Verdict.PROVED)
     system = replace(system, steps=max(int(unsafe.steps[-1]), 1))
-    violation = confirm(system, unsafe, runs)
+    violation = confirm(system, unsafe, runs, budget)
     if violation is None and unsafe.condition != "gap" and len(unsafe.sets[0].q):
         violation = ascend(system, unsafe, runs, budget)
     if violation is not None:
@@ -130,7 +130,7 @@ def examine(system: ReachProblem, unsafe: UnsafeSet, runs: Trajectories, budget:
             return Finding(Verdict.UNKNOWN, reason=budget.reason)
         if not len(survey.cells):
             return Finding(Verdict.PROVED)
-        if violation := confirm(system, unsafe, _probe(system, survey, rng)):
+        if violation := confirm(system, unsafe, _probe(system, survey, rng, budget), budget):
             return Finding(Verdict.REFUTED, violation)
         work -= round_cost(system, len(cells))
         budget.progress(f"{len(survey.cells)} cells are undecided for `{unsafe.condition}`")
@@ -191,7 +191,9 @@ def _axis(now: Enclosures, slope: Floats) -> Ints:
     return np.where(now.axis >= 0, now.axis, spreads.argmax(0))
 
 
-def _probe(system: ReachProblem, survey: _Survey, rng: np.random.Generator) -> Trajectories:
+def _probe(
+    system: ReachProblem, survey: _Survey, rng: np.random.Generator, budget: Budget
+) -> Trajectories:
     """Simulate each cell from its centre and from its most threatening corner."""
     cells = survey.cells + survey.cells
     share = 0.5 + 0.5 * np.vstack([survey.corner, np.zeros_like(survey.corner)])
@@ -201,7 +203,7 @@ def _probe(system: ReachProblem, survey: _Survey, rng: np.random.Generator) -> T
     if chosen.size:
         chosen = chosen.reshape(len(cells), -1, w.shape[2]).swapaxes(0, 1)
         w[: len(chosen)] = chosen
-    return simulate(system.flows, starts, system.steps, w=w, wishes=cells.modes.T, seed=rng)
+    return run(system, starts, w, budget, cells.modes.T)
 
 
 def _search(system: ReachProblem, unsafe: UnsafeSet, survey: _Survey, budget: Budget) -> Finding:

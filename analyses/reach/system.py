@@ -6,7 +6,7 @@ import numpy as np
 
 from lyapcert.analyses.reach.templates import RotatedBox
 from lyapcert.analyses.system.simulation import Trajectories, simulate
-from lyapcert.core.arrays import Floats
+from lyapcert.core.arrays import Floats, Ints
 from lyapcert.core.balls import evaluate_in_balls
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
@@ -108,18 +108,25 @@ def random_inputs(system: ReachProblem, rng: np.random.Generator) -> tuple[Float
 
 
 def explore(system: ReachProblem, budget: Budget) -> Trajectories:
-    """Simulate random runs. They are NaN from where the budget ends.
+    """Simulate random runs."""
+    return run(system, *random_inputs(system, np.random.default_rng(0)), budget)
+
+
+def run(
+    system: ReachProblem, starts: Floats, w: Floats, budget: Budget, wishes: Ints | None = None
+) -> Trajectories:
+    """`simulate` for as many steps as `w` has. The runs are NaN from where the budget ends.
 
     Raise `Undefined` if one of them meets a state at which the system has no value.
     """
     rng = np.random.default_rng(0)
-    starts, w = random_inputs(system, rng)
-    states = np.full((system.steps + 1, *starts.shape), np.nan)
+    states = np.full((len(w) + 1, *starts.shape), np.nan)
     modes = np.full(w.shape[:2], -1)
     states[0] = starts
-    for first in range(0, system.steps, _STEPS_BETWEEN_POLLS):
+    for first in range(0, len(w), _STEPS_BETWEEN_POLLS):
         span = slice(first, first + _STEPS_BETWEEN_POLLS)
-        part = simulate(system.flows, states[first], len(w[span]), w=w[span], seed=rng)
+        own = None if wishes is None else wishes[span]
+        part = simulate(system.flows, states[first], len(w[span]), w=w[span], wishes=own, seed=rng)
         states[1:][span], modes[span] = part.states[1:], part.modes
         _refuse_undefined(system, part)
         if budget.expired:
@@ -129,8 +136,8 @@ def explore(system: ReachProblem, budget: Budget) -> Trajectories:
 
 def _refuse_undefined(system: ReachProblem, runs: Trajectories) -> None:
     ended = (runs.modes < 0) & np.isfinite(runs.states[:-1]).all(-1)
-    for step, run in np.argwhere(ended)[:1]:
-        x = runs.states[step, run]
+    for step, row in np.argwhere(ended)[:1]:
+        x = runs.states[step, row]
         for flow, domain in zip(system.flows, system.domains, strict=True):
             if flow.field.smooth and domain.contains(x):
-                evaluate_in_balls(flow.at(runs.w[step, run]).field, x)
+                evaluate_in_balls(flow.at(runs.w[step, row]).field, x)

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lyapcert.analyses.reach.system import ReachProblem
-from lyapcert.analyses.system.simulation import Trajectories, simulate
+from lyapcert.analyses.reach.system import ReachProblem, run
+from lyapcert.analyses.system.simulation import Trajectories
 from lyapcert.core.arrays import Floats, Ints, Rationals
 from lyapcert.core.budget import Budget
 from lyapcert.core.derivatives import Linearisation
@@ -24,6 +24,7 @@ from lyapcert.engines.pwl.exact import replay
 _REPLAYS = 3
 _LONGEST_EXACT = 64
 """Fractions lengthen at every step, so a longer run is first tried with bounded rounding."""
+_LONGEST_REPLAY = 1000
 _CLIMBERS = 16
 _STEP_SIZES = (1.0, 1.0, 1.0, 0.5, 0.3, 0.1, 0.03, 0.01)
 """In each round of the ascent, the share of the way to the corner that the gradient points at."""
@@ -116,26 +117,31 @@ def _depths(unsafe: UnsafeSet, states: Floats) -> Floats:
     return np.nan_to_num(unsafe.depth(states[unsafe.steps]), nan=-np.inf)
 
 
-def confirm(system: ReachProblem, unsafe: UnsafeSet, runs: Trajectories) -> UnsafeTrajectory | None:
+def confirm(
+    system: ReachProblem, unsafe: UnsafeSet, runs: Trajectories, budget: Budget
+) -> UnsafeTrajectory | None:
     """Return one of `runs` that enters `unsafe` in real arithmetic too."""
-    for step, run in suspects(unsafe, runs.states):
-        modes = runs.modes[:step, run].tolist()
-        inputs = np.append(runs.states[0, run], runs.w[:step, run])
+    for step, row in suspects(unsafe, runs.states):
+        modes = runs.modes[:step, row].tolist()
+        inputs = np.append(runs.states[0, row], runs.w[:step, row])
         smooth = any(system.flows[mode].field.smooth for mode in modes)
-        if (smooth or step > _LONGEST_EXACT) and _is_enclosed_in(unsafe, system, modes, inputs):
+        enclose = smooth or step > _LONGEST_EXACT
+        if enclose and _is_enclosed_in(unsafe, system, modes, inputs, budget):
             return unfold(system, unsafe, modes, rationals(inputs), exact=False)
-        if not smooth and replay(query_along(system, unsafe, modes, system.inputs(step)), inputs):
+        if smooth or step > _LONGEST_REPLAY or (enclose and budget.expired):
+            continue
+        if replay(query_along(system, unsafe, modes, system.inputs(step)), inputs):
             return unfold(system, unsafe, modes, rationals(inputs))
     return None
 
 
 def _is_enclosed_in(
-    unsafe: UnsafeSet, system: ReachProblem, modes: Sequence[int], inputs: Floats
+    unsafe: UnsafeSet, system: ReachProblem, modes: Sequence[int], inputs: Floats, budget: Budget
 ) -> bool:
     """Whether enclosures show that the trajectory can take `modes`, and then lies in `unsafe`."""
     x = Zonotopes.of_points(inputs[: system.states, None])
     for mode, w in zip(modes, system.w_in(inputs, len(modes)), strict=True):
-        if not x.placed(system.domains[mode])[1].all():
+        if budget.expired or not x.placed(system.domains[mode])[1].all():
             return False
         x, _ = image(system.flows[mode].field, x.beside(Zonotopes.of_points(w[:, None]), 0))
         x = x.reduced(0, 2 * system.states)
@@ -156,14 +162,14 @@ def ascend(
     last = int(unsafe.steps[-1])
     states, modes, w = runs.states[:, chosen], runs.modes[:last, chosen], runs.w[:last, chosen]
     for share in _STEP_SIZES:
-        if budget.expired:
-            break
         faces = (states[ends, climbers] @ target.P.T - target.q).argmax(1)
         if not unsafe.inside:
             faces = np.where(climbers % 2, faces, climbers // 2 % len(target.q))
         aims = target.P[faces] * (-1 if unsafe.inside else 1)
         on_x, on_w = np.zeros((_CLIMBERS, size)), np.zeros_like(w)
         for step in range(last, 0, -1):
+            if budget.expired:
+                return None
             on_x[ends == step] = aims[ends == step]
             arguments = np.hstack([states[step - 1], w[step - 1]])
             for mode in np.setdiff1d(modes[step - 1], -1):
@@ -172,8 +178,8 @@ def ascend(
                 on_x[own], on_w[step - 1, own] = np.hsplit(gradient[:, : field.inputs], [size])
         starts = _towards(system.initial, states[0], on_x, share)
         w = _towards(system.uncertainty, w, on_w, share)
-        runs = simulate(system.flows, starts, last, w=w, wishes=modes)
-        if found := confirm(system, unsafe, runs):
+        runs = run(system, starts, w, budget, modes)
+        if found := confirm(system, unsafe, runs, budget):
             return found
         states, modes = runs.states, runs.modes
     return None

@@ -167,7 +167,10 @@ def image(graph: Graph, x: Zonotopes, tracked: int = 0) -> tuple[Zonotopes, Floa
     domain = _ZonotopeDomain(errors, intervals, x.width, np.zeros((tracked, x.terms.shape[2])))
     inputs = x.beside(constants, 0) if len(constants.terms) else x
     _, values = propagate(lean.graph, domain, inputs, domain.enter)
-    return values[lean.graph.outputs], domain.error_shares
+    outputs = values[lean.graph.outputs]
+    # Neither a bounded function nor a weight of zero may hide that a unit can be undefined.
+    slack = np.where(domain.undefined, np.inf, outputs.slack)
+    return Zonotopes(outputs.terms, slack), domain.error_shares
 
 
 def _prepared(graph: Graph) -> tuple[Folded, Zonotopes, dict[Stage, tuple[Matrix, Floats]]]:
@@ -243,6 +246,7 @@ class _ZonotopeDomain(Domain[Any]):
         intervals: Returns bounds on each z, which can show what a zonotope cannot, such as that a
             sum of squares is never negative.
         span: The signals of the present stage.
+        undefined: Which members have met a smooth unit that has no finite bounds.
     """
 
     stage_errors: dict[Stage, tuple[Matrix, Floats]]
@@ -250,6 +254,7 @@ class _ZonotopeDomain(Domain[Any]):
     width: int
     error_shares: Floats
     span: slice = slice(0)
+    undefined: Any = False
 
     def enter(self, span: slice, z: Zonotopes) -> Zonotopes:
         self.span = span
@@ -283,8 +288,8 @@ class _ZonotopeDomain(Domain[Any]):
             lower = np.maximum(lower, known.lower[:, None])
             upper = np.minimum(upper, known.upper[:, None])
         slope, below, above = unit.function.relax(lower, upper)
-        # A bounded function must not hide that its input may be undefined.
         error = np.where(finite, 0.5 * above - 0.5 * below, np.inf)
+        self.undefined |= ~np.isfinite(error).all(0)
         size = np.abs(slope) * z.magnitude + np.abs(below) + np.abs(above)
         return self._line(z, slope, 0.5 * below + 0.5 * above, error, size)
 

@@ -67,7 +67,7 @@ def _draw_plane(axes: Axes, problem: Problem, result: Reachability, window: Box)
     if len(result.sets) > _MOST_SETS:  # A long run moves most in its first steps.
         shown = np.unique(np.geomspace(1, len(result.sets), _MOST_SETS // 2).round().astype(int))
     for step in shown if result.sets else ():
-        fill(result.sets[step - 1], BLUE, "proved sets", 0.1)
+        fill(result.sets[step - 1], BLUE, "proved sets", min(0.2, 1.5 / len(shown)))
     for obstacle in problem.avoid:
         fill(obstacle, RED, "avoid")
     if problem.goal is not None:

@@ -5,10 +5,14 @@ import pytest
 from scipy.spatial import ConvexHull, HalfspaceIntersection
 
 import lyapcert
+from lyapcert.analyses.reach import refinement
 from lyapcert.analyses.reach.analysis import reach
+from lyapcert.analyses.reach.safety import narrowed
+from lyapcert.analyses.reach.system import ReachProblem
 from lyapcert.core.budget import Budget
 from lyapcert.core.builder import Builder
 from lyapcert.core.network import Network
+from lyapcert.encoders.trajectories import UnsafeSet
 from tests.support.tangles import perceptron, probes, tangle
 
 UNIT = {"lower": 0, "upper": 1}
@@ -95,18 +99,18 @@ def test_errors_do_not_pile_up_in_a_long_rotation():
     assert last.upper - last.lower == pytest.approx(powers[-1] + 0.02 * sum(powers[:-1]), rel=0.1)
 
 
-def test_legs_keep_a_disturbed_loop_bounded_without_losing_a_trajectory(monkeypatch):
+def test_segments_keep_a_disturbed_loop_bounded_until_a_set_is_invariant(monkeypatch):
     # x' = 0.2 - 0.5 |x| + w, written so that the errors of its units grow from step to step.
     builder = Builder(1)
     units = builder.affine(builder.input, np.ones((2, 1)), left=-1.0)
     fold = Network(builder.finish(builder.affine(units, np.array([[1.5, -2.0]]), 0.2)))
-    system = problem(dynamics=fold, steps=12, disturbance={"lower": -0.3, "upper": 0.3})
+    system = problem(dynamics=fold, steps=300, disturbance={"lower": -0.3, "upper": 0.3})
+    segments, segment = [], refinement._segment
+    monkeypatch.setattr(refinement, "_segment", lambda *given: segments.append(segment(*given)))
     result = reach(system, Budget())
-    for polytope, x in zip(result.sets, clouds(system), strict=True):
+    for polytope, x in zip(result.sets, clouds(system, 300), strict=True):
         assert polytope.contains(x).all()
-    assert result.boxes[-1].upper[0] < 0.6
-    monkeypatch.setattr("lyapcert.analyses.reach.refinement._ASTRAY", np.inf)
-    assert reach(system, Budget()).boxes[-1].upper[0] > 5
+    assert 0.5 <= result.boxes[-1].upper[0] < 0.6 and len(segments) < 40
 
 
 @pytest.mark.parametrize("method", ["search", "sdp", "lipschitz"])
@@ -187,3 +191,93 @@ def test_an_overflow_keeps_the_earlier_sets():
 def test_an_expired_budget_is_unknown(method):
     result = reach(problem({"A": [[0.5]]}, goal=UNIT), Budget(deadline=0.0), method)
     assert result.verdict == "unknown" and "the time ran out" in result.summary
+
+
+def pendulum(**keys):
+    """A damped pendulum under a saturated gain, whose mass is known to a fifth."""
+    formulas = {"a": "a + 0.1*v", "v": "v + 0.1*(sin(a) + (u - 0.5*v)/m)"}
+    keys = {
+        "initial": ([0.4, -0.2], [0.8, 0.2]),
+        "steps": 12,
+        "parameters": {"m": (0.9, 1.1)},
+    } | keys
+    controller = {"gain": [4, 3], "lower": -2, "upper": 2}
+    return problem(dynamics=formulas, inputs="u", controller=controller, **keys)
+
+
+def swing(x, m, push=0.0):
+    a, v = x.T
+    u = np.clip(-4 * a - 3 * v, -2, 2)
+    return np.stack([a + 0.1 * v, v + 0.1 * (np.sin(a) + (u - 0.5 * v) / m) + push], -1)
+
+
+def assert_swings_inside(result, system, gust=0.0):
+    rng = np.random.default_rng(3)
+    x = probes(rng, system.initial, 400)
+    masses, pushes = rng.choice([0.9, 1.1], len(x)), rng.choice([-gust, gust], len(x))
+    for polytope in result.sets:
+        for values, ends in ((masses, [0.9, 1.1]), (pushes, [-gust, gust])):
+            values[:40] = rng.choice(ends, 40)
+            rng.shuffle(values[20:80])
+        x = swing(x, masses, pushes)
+        assert polytope.contains(x).all()
+    return x
+
+
+def test_a_smooth_loop_is_enclosed_for_a_mass_that_changes_at_every_step():
+    result = reach(system := pendulum(), Budget())
+    x = assert_swings_inside(result, system)
+    assert (2 * result.boxes[-1].radius < 1.5 * np.ptp(x, axis=0)).all()
+    assert result.verdict == "proved" and "nothing about safety" in result.summary
+
+
+def test_the_sets_of_a_contracting_loop_settle():
+    system = pendulum(steps=100, disturbance=([0, -0.02], [0, 0.02]), goal=(-0.15, 0.15))
+    result = reach(system, Budget())
+    assert_swings_inside(result, system, 0.02)
+    assert result.verdict == "proved"
+
+
+def test_a_counterexample_gives_the_parameter_and_leaves_the_other_claim_proved():
+    result = reach(pendulum(avoid=[{"lower": [1, -9]}], goal=(-0.3, 0.3)), Budget())
+    assert (result.verdict, result.avoid, result.goal) == ("refuted", "proved", "refuted")
+    found = result.counterexample
+    assert swing(found.states[:-1], found.parameters["m"]) == pytest.approx(found.states[1:])
+    assert np.abs(found.states[-1]).max() > 0.3 and not found.exact
+
+
+@pytest.mark.parametrize(("share", "verdict"), [(0.99, "refuted"), (1.01, "proved")])
+def test_the_worst_disturbance_of_a_long_run_decides_the_goal(share, verdict):
+    turn = 0.97 * np.array([[0.6, -0.8], [0.8, 0.6]])
+    worst = sum(abs(np.linalg.matrix_power(turn, k)[0, 1]) for k in range(150))
+    goal = {"P": [[1, 0]], "q": [share * worst]}
+    keys = {"initial": (0, 0), "steps": 150, "disturbance": ([0, -1], [0, 1]), "goal": goal}
+    assert reach(problem({"A": turn}, **keys), Budget()).goal == verdict
+
+
+@pytest.mark.parametrize(("gap", "left"), [(1e-6, []), (0.0, [1]), (-1e-6, [1])])
+def test_a_slanted_set_clears_an_obstacle_only_if_they_are_apart(gap, left):
+    system = ReachProblem.of(problem({"A": np.eye(2)}, steps=1))
+    triangle = lyapcert.Polytope(
+        np.vstack([system.initial.polytope.P, [1, 1]]), np.r_[1, 1, 0, 0, 1.0]
+    )
+    corner = lyapcert.Box(np.full(2, 0.5 + gap), np.full(2, 2.0)).polytope
+    unsafe = UnsafeSet("avoid", (corner,), np.array([1]))
+    assert narrowed(unsafe, system, [triangle], Budget()).steps.tolist() == left
+
+
+def test_a_reachable_state_without_a_value_is_never_passed_over():
+    with pytest.raises(lyapcert.InputError, match=r"sqrt in dynamics\.x is undefined"):
+        reach(problem(dynamics={"x": "sqrt(x) - 0.5"}), Budget())
+    result = reach(problem(dynamics={"x": "tanh(1/(3*x - 1))"}), Budget())
+    assert result.verdict == "unknown" and "division in dynamics.x may be" in result.summary
+
+
+def test_the_one_step_methods_refuse_what_they_cannot_obey():
+    with pytest.raises(lyapcert.InputError, match=r"parameters\.m: only the method `search`"):
+        reach(pendulum(), Budget(), "lipschitz")
+    with pytest.raises(lyapcert.InputError, match="piecewise linear"):
+        reach(pendulum(parameters={"m": 1}), Budget(), "sdp")
+    result = reach(pendulum(parameters={"m": 1}, steps=2), Budget(), "lipschitz")
+    x = probes(np.random.default_rng(0), pendulum().initial, 500)
+    assert result.sets[1].contains(swing(swing(x, 1), 1)).all()
