@@ -212,7 +212,8 @@ def enclose(
     faces = _Faces.of(runs, budget.within(0.25 * budget.remaining))
     head = replace(system, steps=min(system.steps, _longest(system)))
     aim = tolerance or system.default_tolerance
-    _refine_in_stages(head, faces[: head.steps], aim, budget.within(0.5 * budget.remaining))
+    share = 1.0 if head.steps == system.steps else 0.5
+    _refine_in_stages(head, faces[: head.steps], aim, budget.within(share * budget.remaining))
     if head.steps < system.steps:
         _Tree(system, faces, budget)  # Where the loop is nearly linear, one cell is enough.
         _in_segments(system, faces, head.steps, _DEFAULT_WORK / 2 / head.steps, budget)
