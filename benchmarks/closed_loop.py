@@ -26,16 +26,16 @@ SAMPLES = 200_000
 
 
 def sampled_level(loop: Loop) -> float:
-    """Return the lowest V at a random state that lies on a wall or fails a condition."""
+    """Return the lowest V at a random state that leaves the region or fails a condition."""
     problem, rng = loop.problem, np.random.default_rng(0)
     x, (lower, upper) = problem.equilibrium, vars(problem.region).values()
     offsets = rng.uniform(lower - x, upper - x, (SAMPLES, len(x)))
-    walls = x + offsets / np.abs(offsets / (upper - x)).max(1, keepdims=True)
-    states = x + offsets * rng.uniform(0, 1, (SAMPLES, 1))
+    walls = (x + offsets / np.abs(offsets / (upper - x)).max(1, keepdims=True)).clip(lower, upper)
+    states = np.vstack([walls, x + offsets * rng.uniform(0, 1, (SAMPLES, 1))])
     values, dt = loop.value(states), 1.0 if problem.discrete else 1e-6
-    change = (loop.value(loop.step(states, dt)) - values) / dt
+    change = (loop.value(following := loop.step(states, dt)) - values) / dt
     fails = (change > -problem.eps2 * values) | (values < problem.eps1 * np.abs(states - x).sum(1))
-    return float(min(loop.value(walls).min(), values[fails].min(initial=np.inf)))
+    return float(values[fails | ~problem.region.contains(following)].min(initial=values.max()))
 
 
 def largest_proved_region(domain: str, states: int, bends: int) -> Loop:
@@ -66,7 +66,7 @@ def regions() -> None:
         loop = random_loop(0, states, domain, bends=bends)
         ours, seconds = timed(lyapcert.attraction, loop.problem, loop.model, threads=1)
         sampled, theirs = timed(sampled_level, loop)
-        levels = f"{ours.level:.4f} | {ours.upper:.4f} | {sampled:.4f}"
+        levels = f"{ours.level:.4f} | {ours.upper or np.inf:.4f} | {sampled:.4f}"
         costs = f"{ours.nodes:,} | {seconds:.2f} | {theirs:.2f}"
         print(f"| {domain} | {states} | {2 * bends} | {levels} | {costs} |", flush=True)
 

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from lyapcert.analyses.local.neighbourhood import Near
+from lyapcert.analyses.local.neighbourhood import Near, Neighbourhood
 from lyapcert.analyses.local.point import Point
 from lyapcert.analyses.system.equilibria import diagnosis
 from lyapcert.analyses.system.snapping import SnappedFlow, lowered, snap_flow, snap_kinks
@@ -24,7 +24,7 @@ from lyapcert.core.rational import round_up
 from lyapcert.core.rounding import growth, longest_row, magnitude, stage_magnitudes
 from lyapcert.core.sets import NO_AXES, Box
 from lyapcert.core.units import Product, Smooth
-from lyapcert.encoders.conditions.lyapunov import vanishing_at
+from lyapcert.encoders.conditions.lyapunov import Name, vanishing_at
 from lyapcert.encoders.dynamics import Flow, closed_loop, disturbed_states
 
 _DRAWS = 2
@@ -68,6 +68,11 @@ class Centred:
     def near(self) -> Near:
         """The prover of conditions next to x*, where they are not positively homogeneous."""
         return Near(self.problem, self.lyapunov, self.flows, self.network.roundoff)
+
+    @cached_property
+    def neighbourhoods(self) -> dict[tuple[Name, int | None, float | None], Neighbourhood]:
+        """What `near` has proved so far, by the name, the mode and the eps of the condition."""
+        return {}
 
     @property
     def degree(self) -> int:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from lyapcert.analyses.local.neighbourhood import Neighbourhood
 from lyapcert.analyses.system.centring import Centred
 from lyapcert.analyses.verification.counterexamples import Attack, Failure
 from lyapcert.analyses.verification.obligations import (
@@ -184,9 +185,7 @@ class Trials:
         near = dict(self.inner.neighbourhoods if self.inner else {})
         for condition in conditions:
             if self.inner is None and needs_neighbourhood(loop, condition):
-                box = explored(loop, self.box)
-                found = loop.near.prove(condition, box, self.budget, self.level)
-                self.nodes += found.nodes
+                found = self._neighbourhood(condition)
                 if found.witness is not None:
                     return refuted(Failure(loop, condition, found.witness), nearby=True)
                 if found.verdict != Verdict.PROVED:
@@ -209,6 +208,16 @@ class Trials:
         if obligation.origin is not None:
             return refuted(self._drawn_in(failure), nearby=True)
         return refuted(self.attack.worsened(failure) if self._costly else failure)
+
+    def _neighbourhood(self, condition: Condition) -> Neighbourhood:
+        loop, key = self.loop, (condition.name, condition.mode, condition.eps)
+        if key in loop.neighbourhoods:
+            return loop.neighbourhoods[key]
+        found = loop.near.prove(condition, explored(loop, self.box), self.budget, self.level)
+        self.nodes += found.nodes
+        if found.verdict == Verdict.PROVED:
+            loop.neighbourhoods[key] = found
+        return found
 
     def _drawn_in(self, failure: Failure) -> Failure:
         """Move a failure of a cone towards x*, until V is under the level."""
