@@ -38,6 +38,7 @@ from lyapcert.core.sets import Box
 from lyapcert.engines import search
 from lyapcert.engines.pwl.exact import OutOfReach
 
+TOO_THIN = "V meets its conditions, but with a margin too thin for a quick proof"
 _GROWTH = 10.0
 _MOST_BOXES = 7
 _ADVICE = "Allow more time or threads, or try a smaller region, eps1 or eps2."
@@ -100,8 +101,12 @@ def attraction(
     *,
     start: float | None = None,
     engine: Engine = search.decide,
+    patience: float = math.inf,
 ) -> Attraction:
-    """Prove the `Claim` at the highest level, to 1%. The level `start` is tried first."""
+    """Prove the `Claim` at the highest level, to 1%. The level `start` is tried first.
+
+    If the smooth proof next to x* takes more than `patience` nodes, the answer is `TOO_THIN`.
+    """
     if problem.region is None and not problem.avoid:
         try:
             return _everywhere(problem, network, budget, engine)
@@ -115,6 +120,8 @@ def attraction(
     nearby = Trials(loop, box, budget)
     if (trial := _failing_nearby(nearby)) is not None:
         return _not_proved(not_proved(loop, trial, box, math.inf, budget, nodes=nearby.nodes))
+    if loop.stored and nearby.nodes > patience:
+        return replace(_unknown(TOO_THIN), nodes=nearby.nodes)
     result = highest_level(loop, box, budget, engine, start and recentred_level(loop, start))
     return replace(result, nodes=result.nodes + nearby.nodes)
 

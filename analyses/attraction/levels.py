@@ -21,6 +21,7 @@ from lyapcert.analyses.verification.obligations import (
     exit_conditions,
     landing,
 )
+from lyapcert.analyses.verification.sampling import Outline
 from lyapcert.analyses.verification.trials import Engine, Trial, Trials
 from lyapcert.core.balls import Undefined
 from lyapcert.core.budget import Budget
@@ -29,8 +30,10 @@ from lyapcert.core.rounding import shortened
 from lyapcert.core.sets import Box
 
 TOLERANCE = 0.01
-_FIRST_STEP = 0.008
-"""How far under a level that fails the next is tried. The step triples with each miss."""
+_LOST_VOLUME, _FINEST, _VOLUME_SAMPLES = 0.03, 2e-4, 4096
+"""Where V is flat, the tolerance shrinks until it costs that share of the set's volume."""
+_FIRST_STEP = 0.8
+"""How many tolerances under a level that fails the next is tried. It triples with each miss."""
 _LOWEST = 1e-15
 """The share of the first level tried at which the search gives up."""
 _EXIT_SECONDS = 20.0
@@ -91,7 +94,8 @@ class Levels:
             self._ceiling = min(math.sqrt(low * high), (start or guess) * (1 - TOLERANCE))
         elif not self.loop.stored and guess == self._safe:
             self._attempt_throughout(guess)
-        level, step, undecided, limit = start or guess, _FIRST_STEP, 0, math.inf
+        level, step, undecided, limit = start or guess, _FIRST_STEP * TOLERANCE, 0, math.inf
+        tolerance = TOLERANCE
         while level > max(_LOWEST * guess, self._ceiling):
             before = min(self.upper, limit)
             try:
@@ -106,7 +110,10 @@ class Levels:
                 if trial.claim is None and trial.failure is None:
                     limit, step, undecided = level, 0.5, undecided + 1
             upper = min(self.upper, limit)
-            if upper <= self.lower * (1 + TOLERANCE) or undecided == _MOST_UNDECIDED:
+            if upper < before == math.inf or upper < 0.9 * before:
+                tolerance = self._tolerance(upper)
+                step = _FIRST_STEP * tolerance if step <= TOLERANCE else step
+            if upper <= self.lower * (1 + tolerance) or undecided == _MOST_UNDECIDED:
                 return
             if upper < math.inf:
                 # A failure just under the last one shows that the random search is of no help.
@@ -118,6 +125,17 @@ class Levels:
                 level = min(shortened(self.lower * (1 + step), 5, up=False), self._top)
                 step *= 3
 
+    def _tolerance(self, level: float) -> float:
+        """Return the share of `level` that may be given up."""
+        if not level > 0:
+            return TOLERANCE
+        lyapunov, x = self.loop.lyapunov, self.loop.problem.equilibrium
+        extent = Outline.of(lyapunov, x, self.box, level).extent
+        with np.errstate(all="ignore"):
+            values = lyapunov(extent.sample(np.random.default_rng(0), _VOLUME_SAMPLES))
+        kept = np.quantile(np.append(values[values <= level], 0.0), 1 - _LOST_VOLUME)
+        return float(np.clip(1 - kept / level, _FINEST, TOLERANCE))
+
     def _first_guess(self) -> float:
         """Return the highest level from which no state leaves, which is at least `verify`'s."""
         loop, budget = self.loop, self._share(_EXIT_SECONDS, 0.25)
@@ -126,7 +144,7 @@ class Levels:
         with suppress(Undefined):
             self._safe = invariant_level(loop, self.box, self._exits, budget)
             if self._safe < self._top:
-                closer = exit_level(loop, self._exits, budget, _FIRST_STEP / 8)
+                closer = exit_level(loop, self._exits, budget, TOLERANCE / 10)
                 self._safe = max(self._safe, shortened(min(closer, self._top), 5, up=False))
         return self._safe if self._safe > 0 else self._top
 

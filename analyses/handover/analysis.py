@@ -15,6 +15,7 @@ from dataclasses import replace
 import numpy as np
 
 from lyapcert.analyses.attraction.analysis import (
+    TOO_THIN,
     Attraction,
     Inner,
     attraction,
@@ -40,6 +41,9 @@ _NEXT_TO = 0.1
 """A failure within this share of the box, on each axis, counts as next to x*."""
 _LEAST_BAND = 2.0
 """V must seem to fall over this ratio of levels to be worth a proof."""
+_PATIENCE = 50_000
+"""Every tenfold shell about x* costs more nodes than the proof at x* itself. From so many on, W
+takes over even from a V that is valid."""
 _RAYS_PER_STATE, _STOPS = 32, 8
 _ADVICE = "Allow more time or threads."
 
@@ -48,7 +52,8 @@ def attraction_with_handover(
     problem: Problem, network: Network, budget: Budget, engine: Engine
 ) -> Attraction:
     """Return `attraction`, or a better answer if V fails next to x* and W can take over there."""
-    alone, box = attraction(problem, network, budget, engine=engine), first_box(problem)
+    alone = attraction(problem, network, budget, engine=engine, patience=_PATIENCE)
+    box = first_box(problem)
     if budget.expired or not _fails_next_to(alone, problem, box):
         return alone
     if (centred := centre(problem, network)).disturbed:
@@ -64,6 +69,8 @@ def attraction_with_handover(
             return replace(joined, nodes=alone.nodes + search.nodes + outer.nodes)
     if alone.verdict == Verdict.PROVED:
         return alone
+    if alone.reason == TOO_THIN:
+        return attraction(problem, network, budget, engine=engine)
     if budget.expired and growth is None:
         reason = budget.reason
         summary = f"V fails next to x*, and {reason} before a level was proved without that part."
@@ -102,12 +109,12 @@ def _joined(alone: Attraction, outer: Attraction, inner: Inner) -> Attraction | 
     end = "converges to x*"
     if claim.radius:
         end = f"ends within {shortened(claim.radius, 3, up=True)} of x*, in the 1-norm"
-    fault = str(defect) if defect else f"{(alone.reason or '').capitalize()}."
+    fault = str(defect) if defect else f"{alone.reason}."
     lines = [
-        f"Every state with V(x) <= {outer.level} {end}, though V alone does not show it.",
-        f"Next to x*, V is not a Lyapunov function. {fault}" if defect else f"Next to x*: {fault}",
-        f"Farther out it is: {outer.summary}",
-        f"From the inner level on, {inner.description} W takes over: those states have "
+        f"Every state with V(x) <= {outer.level} {end}, by V and a second function.",
+        f"Next to x*, V is not a Lyapunov function. {fault}" if defect else f"Next to x*, {fault}",
+        f"Farther out, {outer.summary}",
+        f"Under the inner level {inner.description}, W, takes over: those states have "
         f"W(x) <= {claim.level}, and there dW(x) <= -{claim.eps2} W(x).",
     ]
     return replace(

@@ -13,7 +13,6 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -37,6 +36,7 @@ from lyapcert.core.rational import rationals, round_down, round_up
 from lyapcert.core.result import Verdict
 from lyapcert.core.sets import NO_AXES, Box, Directions
 from lyapcert.core.units import Smooth
+from lyapcert.encoders.conditions.lyapunov import Condition
 from lyapcert.encoders.dynamics import Flow
 from lyapcert.engines import search
 
@@ -50,7 +50,7 @@ _SMALL = 2.0**-20
 """Below this scale, a box that keeps clear of the kinks gives way to one that takes them in."""
 _NOISE = 1e-11
 """A leading term this small, next to its own terms, counts as zero."""
-_MOST_CELLS = 4096
+_MOST_CELLS, _CORNERS = 4096, 16
 _TOO_COARSE = "rounding makes the stored numbers miss x* by more than the margin there allows"
 _JUMP = (
     "in continuous time a kink of V at x* must pass exactly through it, and follow no smooth unit"
@@ -121,29 +121,30 @@ class Near:
         return 1 if self.curvature.kinked and not self.curvature.flat else 2
 
     def prove(
-        self, condition: Any, box: Box, budget: Budget, level: float = math.inf
+        self, condition: Condition, box: Box, budget: Budget, level: float = math.inf
     ) -> Neighbourhood:
         """Decide `condition` next to x*. A witness lies in `box`, and has V <= `level`."""
         attempts = _Attempts(self, condition, budget)
-        cells, fits = [condition.uncertainty], []
+        whole = condition.uncertainty
+        cells, fits, unit = [whole], [], np.where(whole.radius > 0, whole.radius, 1.0)
         while cells:
             cell = cells.pop()
-            if isinstance(found := attempts.on(cell), _Fit):
+            found, w = attempts.on(cell), cell.centre
+            if isinstance(found, _Fit):
                 fits.append(found)
                 continue
-            widths = cell.radius / np.where(
-                condition.uncertainty.radius, condition.uncertainty.radius, 1
-            )
-            if widths.any():
-                found = attempts.on(Box(cell.centre, cell.centre))
+            # The cell is worth splitting only if single values of w pass.
+            for w in _probes(cell, corners=cell is whole) if cell.radius.any() else ():
+                if isinstance(found := attempts.on(Box(w, w)), _Failure):
+                    break
             if isinstance(found, _Fit) and (budget.expired or len(fits) > _MOST_CELLS):
                 found = _Failure("next to x* the margin is too thin for the ranges of parameters")
             if isinstance(found, _Failure):
-                witness = self._witness(condition.graph, found, cell.centre, box, level)
+                witness = self._witness(condition.graph, found, w, box, level)
                 verdict = Verdict.REFUTED if witness else Verdict.UNKNOWN
                 reason = "" if witness else budget.reason if budget.expired else found.reason
                 return Neighbourhood(verdict, witness=witness, reason=reason, nodes=attempts.nodes)
-            cells += _halves(cell, int(widths.argmax()))
+            cells += _halves(cell, int((cell.radius / unit).argmax()))
         fit = _Fit(min(fit.scale for fit in fits), max(fit.core for fit in fits))
         return replace(self._proved(fit, self.flows.get(condition.mode)), nodes=attempts.nodes)
 
@@ -211,7 +212,7 @@ class Near:
 class _Attempts:
     """Proofs of one condition, each for the w of one cell."""
 
-    def __init__(self, near: Near, condition: Any, budget: Budget) -> None:
+    def __init__(self, near: Near, condition: Condition, budget: Budget) -> None:
         self.near, self.budget, self.nodes = near, budget, 0
         self.flow = flow = near.flows.get(condition.mode)
         self.guard = None
@@ -344,6 +345,13 @@ def _clearance(guard: Expansion) -> float:
     ranges, rows = guard.derivatives(NO_AXES), guard.graph.outputs
     lower, _ = ranges.range(ranges.values[rows[~guard.vanish(rows)]]).ends
     return SCALES[(lower > 0).any(0)].max(initial=0.0)
+
+
+def _probes(cell: Box, corners: bool) -> list[Floats]:
+    """Return the centre of `cell` and, if asked, its corners or a seeded choice of them."""
+    rng, size = np.random.default_rng(0), len(cell.lower)
+    sides = np.unique(rng.random((4 * _CORNERS * corners, size)) < 0.5, axis=0)
+    return [cell.centre, *np.where(rng.permutation(sides)[:_CORNERS], cell.lower, cell.upper)]
 
 
 def _halves(cell: Box, axis: int) -> list[Box]:
