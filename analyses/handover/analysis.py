@@ -65,7 +65,7 @@ def attraction_with_handover(
     if promising and growth is None and (inner := search.run()) is not None:
         handed = replace(loop, handover=search.inner_level)
         outer = highest_level(handed, search.box, budget, engine)
-        if (outer.level or 0) > (alone.level or 0) and (joined := _joined(alone, outer, inner)):
+        if (outer.level or 0) > _LEAST_BAND * failing and (joined := _joined(alone, outer, inner)):
             return replace(joined, nodes=alone.nodes + search.nodes + outer.nodes)
     if alone.verdict == Verdict.PROVED:
         return alone

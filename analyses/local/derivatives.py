@@ -184,7 +184,7 @@ class Derivatives(Domain[Interval]):
         y = self._chain(z, Interval.between(*unit.function.slopes(*span.ends)))
         y[..., 0] = Interval.between(*unit.function.enclose(*z[..., 0].ends))
         if self._second_order:
-            y[..., self._hessian] += self._outer(z * _curvature(unit.function, span)[..., None], z)
+            y[..., self._hessian] += self._outer(z * curvature(unit.function, span)[..., None], z)
         return y
 
     def product(self, z: Interval, factor: Interval) -> Interval:
@@ -237,7 +237,7 @@ def hessians(graph: Graph, centre: Interval, reach: Floats) -> Interval:
     return found
 
 
-def _curvature(function: Function, z: Interval) -> Interval:
+def curvature(function: Function, z: Interval) -> Interval:
     """Enclose the second derivative, as the slope of the first."""
     flat = z.reshape(-1, 1)
     slope = Derivatives(_first_derivative(function), Interval.exact(flat.mid.T), flat.rad)

@@ -4,7 +4,7 @@ With d = x - x* and r = max |d_i| / shape_i, every signal is
 
     its value at x*  +  h(d)  +  e,      |e| <= slope_error * r + offset.
 
-h is the directional derivative: a piecewise linear graph in which only the kinks through x* still
+h is the directional derivative: it is piecewise linear in d, and only the kinks through x* still
 bend. `slope_error` shrinks with the box, and `offset` is zero unless rounding makes a kink miss x*.
 """
 
@@ -13,10 +13,11 @@ from functools import cached_property
 
 import numpy as np
 
-from lyapcert.analyses.local.derivatives import Derivatives, Interval, weight_sizes
+from lyapcert.analyses.local.derivatives import Derivatives, Interval, curvature, weight_sizes
 from lyapcert.analyses.local.point import Point, varying
 from lyapcert.core.arrays import ROUNDOFF, Bools, Floats, Ints
 from lyapcert.core.builder import Builder
+from lyapcert.core.expressions import Expression, functions
 from lyapcert.core.graph import Graph, Stage
 from lyapcert.core.problem import Problem
 from lyapcert.core.rounding import magnitude
@@ -77,7 +78,7 @@ class FirstOrder:
     """The expansion of a graph's outputs. The arrays are (outputs, scales).
 
     Attributes:
-        derivative: h, as a function of d / shape.
+        derivative: h, as a function of (d / shape, w).
         rate: Each output is within `rate * r + offset` of its value at x*.
     """
 
@@ -99,10 +100,10 @@ class Expansion:
 
     @cached_property
     def varying(self) -> Bools:
-        return varying(self.graph, len(self.frame.x))
+        return varying(self.graph, slice(len(self.frame.x)))
 
     @cached_property
-    def _whole(self) -> Derivatives:
+    def ranges(self) -> Derivatives:
         return self.frame.derivatives(self.graph, self.uncertainty)
 
     @cached_property
@@ -116,8 +117,8 @@ class Expansion:
 
     def vanish(self, signals: Ints) -> Bools:
         """Test whether the inputs z of `signals` are zero at x*, up to rounding."""
-        whole, z = self._whole, self._whole.before[signals]
-        rates = whole.change(z)[:, -1] / SCALES[-1]
+        z = self.ranges.before[signals]
+        rates = self.ranges.change(z)[:, -1] / SCALES[-1]
         found = z[:, -1, 0].widened(CLOSE * rates).holds_zero
         if not found.any():
             return found
@@ -129,29 +130,36 @@ class Expansion:
         found[found] = close | (missed == 0)
         return found
 
-    def derivatives(self, cell: Box) -> Derivatives:
-        """Enclose the signals on every box, for w in a part of `uncertainty`."""
-        return self._whole if cell is self.uncertainty else self.frame.derivatives(self.graph, cell)
-
+    @cached_property
     @np.errstate(all="ignore")
-    def first_order(self, cell: Box) -> FirstOrder:
-        """Expand the outputs, for w in a part of `uncertainty`."""
-        return _Pass(self, self.derivatives(cell)).run()
+    def first_order(self) -> FirstOrder:
+        return _Pass(self).run()
 
 
 class _Pass:
     """Builds h stage by stage, and beside it the two bounds on each signal's remainder.
 
-    Sums of positive numbers round by far less than the slack that callers leave.
+    A slope at x* is rounded to a float. If it depends on w, h computes it from w instead. Sums of
+    positive numbers round by far less than the slack that callers leave.
+
+    Attributes:
+        twins, resting: For each signal, those of h that hold its change and its value at x*.
+        errors, input_errors: (signals, 2, scales), the slope error and offset of values and inputs.
     """
 
-    def __init__(self, expansion: Expansion, ranges: Derivatives) -> None:
-        graph, shape = expansion.graph, expansion.frame.shape
-        self.expansion, self.ranges, self.builder = expansion, ranges, Builder(len(shape))
+    def __init__(self, expansion: Expansion) -> None:
+        graph, frame, states = expansion.graph, expansion.frame, len(expansion.frame.x)
+        self.expansion, self.ranges = expansion, expansion.ranges
+        self.builder = builder = Builder(graph.inputs)
         self.twins = np.empty(graph.signals, np.int64)
-        directions = np.eye(graph.inputs, len(shape)) * shape
-        self.twins[: graph.inputs] = self.builder.affine(self.builder.input, directions)
+        directions = np.eye(graph.inputs, states) * frame.shape
+        self.twins[: graph.inputs] = builder.affine(builder.input[:states], directions)
         self.errors, self.input_errors = np.zeros((2, graph.signals, 2, len(SCALES)))
+        self.uncertain = np.zeros(graph.signals, bool)
+        if graph.inputs > states:
+            self.uncertain = varying(graph, slice(states, graph.inputs), values=True)
+            point = np.append(builder.constant(frame.x), builder.input[states:])
+            self.resting = builder.inline(graph, point)
 
     def run(self) -> FirstOrder:
         graph, ranges = self.expansion.graph, self.ranges
@@ -163,14 +171,31 @@ class _Pass:
                 case TwoSlope() | Gated():
                     self._two_slope(stage, unit, span, slopes)
                 case Smooth():
-                    slope = np.nan_to_num(unit.function.slope(ranges.before.mid[span, -1, 0]))
-                    self._line(span, slopes, slope)
-                    self.twins[span] = self._twin(stage, TwoSlope(slope, slope))
+                    self._smooth(stage, unit, span, slopes)
                 case Product():
                     self._product(stage, unit, span, slopes)
         errors, rates = self.errors[graph.outputs], self._rate(ranges.values[graph.outputs])
         derivative = self.builder.finish(self.twins[graph.outputs])
         return FirstOrder(derivative, errors[:, 0], errors[:, 1], rates)
+
+    def _smooth(self, stage: Stage, unit: Smooth, span: slice, slopes: Interval) -> None:
+        z = self.ranges.before[span]
+        if not self.uncertain[span].any():
+            slope = np.nan_to_num(unit.function.slope(z.mid[:, -1, 0]))
+            self._line(span, *_rounded_to(slope, slopes))
+            self.twins[span] = self._twin(stage, TwoSlope(slope, slope))
+        elif self.expansion.varying[span].any():
+            steps = self.ranges.change(z) + self.input_errors[span, 1]
+            self._line(
+                span, slopes.size, curvature(unit.function, self.ranges.range(z)).size * steps
+            )
+            value = Expression.of(self.builder, self.resting[span])
+            derivative = unit.function.derivative(
+                functions(unit.label), self._at_rest(stage), value
+            )
+            self.twins[span] = self._twin(stage, Product(derivative.signals))
+        else:
+            self.twins[span] = self.builder.constant(np.zeros(stage.size))
 
     def _two_slope(
         self, stage: Stage, unit: TwoSlope | Gated, span: slice, slopes: Interval
@@ -186,7 +211,7 @@ class _Pass:
             # The gate of h must flip exactly where the true one does.
             stays &= ~self.input_errors[gates, :, -1].any(1) & self._hits(gates, stays)
         slope = np.where(self.ranges.before.mid[gates, -1, 0] < 0, unit.left, unit.right)
-        self._line(span, slopes, slope)
+        self._line(span, *_rounded_to(slope, slopes))
         kept = self.input_errors[span] * magnitude(unit.steepest)[:, None, None]
         self.errors[span] = np.where(stays[:, None, None], kept, self.errors[span])
         jumps = np.broadcast_to(stays[:, None], slopes.rad.shape)
@@ -213,19 +238,32 @@ class _Pass:
         return hits
 
     def _product(self, stage: Stage, unit: Product, span: slice, slopes: Interval) -> None:
-        """The change of z w is (the change of z) w + z* (the change of w)."""
+        """The change of z f is (the change of z) f + z* (the change of f)."""
         ranges, factors = self.ranges, unit.factors
-        z, w = ranges.before[span], ranges.values[factors]
-        first, second = (np.nan_to_num(side.mid[:, -1, 0]) for side in (w, z))
-        self._line(span, slopes, first)
-        self.errors[span] += _times(self.errors[factors], self._rate(w), z[..., 0], second)
+        z, factor = ranges.before[span], ranges.values[factors]
+        if self.uncertain[span].any():
+            self._line(span, slopes.size, ranges.change(factor) + self.errors[factors, 1])
+            self.errors[span] += magnitude(self.errors[factors]) * z[:, None, :, 0].size
+            first = Expression.of(self.builder, self._twin(stage, Product(self.resting[factors])))
+            second = self._at_rest(stage) * Expression.of(self.builder, self.twins[factors])
+            self.twins[span] = (first + second).signals
+            return
+        left, right = (np.nan_to_num(side.mid[:, -1, 0]) for side in (factor, z))
+        self._line(span, *_rounded_to(left, slopes))
+        sizes, gaps = _rounded_to(right, z[..., 0])
+        self.errors[span] += _times(self.errors[factors], self._rate(factor), sizes, gaps)
         change = self._twin(stage, TwoSlope.identity(stage.size))
-        self.twins[span] = self.builder.combine((first, change), (second, self.twins[factors]))
+        self.twins[span] = self.builder.combine((left, change), (right, self.twins[factors]))
 
-    def _line(self, span: slice, slopes: Interval, slope: Floats) -> None:
-        """Bound the remainder of units whose `slopes` on each box are replaced by `slope`."""
+    def _line(self, span: slice, sizes: Floats, gaps: Floats) -> None:
+        """Bound the remainder of the units `span`, given their slopes as in `_times`."""
         rates = self._rate(self.ranges.before[span]) * self.expansion.varying[span, None]
-        self.errors[span] = _times(self.input_errors[span], rates, slopes, slope)
+        self.errors[span] = _times(self.input_errors[span], rates, sizes, gaps)
+
+    def _at_rest(self, stage: Stage) -> Expression:
+        """Add the z of `stage` at x*."""
+        linear = replace(stage, reads=self.resting[stage.reads], unit=TwoSlope.identity(stage.size))
+        return Expression.of(self.builder, self.builder.add(linear))
 
     def _rate(self, signals: Interval) -> Floats:
         return self.ranges.change(signals) / SCALES
@@ -237,14 +275,18 @@ class _Pass:
         return self.builder.add(twin)
 
 
-def _times(errors: Floats, rates: Floats, factors: Interval, factor: Floats) -> Floats:
-    """Return the `errors` of a change, at `rates`, once it is multiplied by one of the `factors`.
+def _times(errors: Floats, rates: Floats, sizes: Floats, gaps: Floats) -> Floats:
+    """Return the `errors` of a change, at `rates`, once it is multiplied by a slope.
 
-    h multiplies it by `factor` instead.
+    The slope that h takes is at most `sizes`, and within `gaps` of the true one.
     """
-    gap = magnitude(np.abs(factors.mid - factor[:, None]) + factors.rad)
-    size, errors = magnitude(factor)[:, None], magnitude(errors)
-    return np.stack([size * errors[:, 0] + gap * rates, (size + gap) * errors[:, 1]], 1)
+    errors, sizes, gaps = magnitude(errors), magnitude(sizes), magnitude(gaps)
+    return np.stack([sizes * errors[:, 0] + gaps * rates, (sizes + gaps) * errors[:, 1]], 1)
+
+
+def _rounded_to(slope: Floats, slopes: Interval) -> tuple[Floats, Floats]:
+    """Return the sizes and the gaps where h takes `slope` for the true `slopes` on each box."""
+    return slope[:, None], np.abs(slopes.mid - slope[:, None]) + slopes.rad
 
 
 def cut_at(graph: Graph, kinks: Bools, zeros: Bools) -> tuple[Graph, Graph]:

@@ -30,7 +30,7 @@ from lyapcert.encoders.transforms.tangent import call_with_tangent
 
 @dataclass(frozen=True, eq=False)
 class LeadingTerm:
-    """Where core <= r <= SCALES[i], the violation is at most r^k (graph(y) + remainder(i, core)).
+    """The violation is at most r^k (graph(y, w) + remainder(i, core)), if core <= r <= SCALES[i].
 
     y = (x - x*) / (r * shape) lies on the boundary of the unit box. If the term is `exact`, nothing
     misses x*, and that holds down to r = 0 with an infinite `core`.
@@ -41,9 +41,9 @@ class LeadingTerm:
     exact: bool
 
 
-def first_order_term(violation: Expansion, cell: Box) -> LeadingTerm:
-    """Return the leading term of output 0 of a graph, for w in `cell`."""
-    model = violation.first_order(cell)
+def first_order_term(violation: Expansion) -> LeadingTerm:
+    """Return the leading term of output 0 of a graph."""
+    model = violation.first_order
     offset = model.offset[0] + violation.point.miss(violation.graph.outputs[:1])
     return LeadingTerm(
         replace(model.derivative, outputs=model.derivative.outputs[:1]),
@@ -70,7 +70,7 @@ class Curvature:
         self.kinked = bool(len(cut))
         self._centre, self._shape = Interval.exact(frame.x), frame.shape
         if self.kinked:
-            ranges = near.derivatives(NO_AXES)
+            ranges = near.ranges
             rates = ranges.change(ranges.values[cut])[:, -1] / SCALES[-1]
             misses = np.append(np.zeros(len(frame.x)), near.point.miss(cut))
             self._centre = Interval(np.append(frame.x, np.zeros(len(cut))), misses)
@@ -180,9 +180,9 @@ class Quadratic:
             np.zeros((len(lure.inputs.mid), size - lure.inputs.mid.shape[1]))
         )
 
-    def term(self, cell: Box) -> LeadingTerm:
+    def term(self) -> LeadingTerm:
         """Return the leading term, which keeps the kinks through x* that `form` cannot."""
-        model, curvature = self.motion.first_order(cell), self.curvature
+        model, curvature = self.motion.first_order, self.curvature
         central, size = np.nan_to_num(curvature.hessians.mid[-1]), curvature.outer.inputs
         offsets = model.offset + np.append(np.zeros(size), self.misses)[:, None]
 
@@ -207,7 +207,7 @@ class Quadratic:
 
     def _form(self, derivative: Graph, hessian: Floats) -> Graph:
         """Return the violation with the first-order terms of v and s, and a constant Hessian."""
-        builder, states = Builder(derivative.inputs), derivative.inputs
+        builder, states = Builder(derivative.inputs), len(self.curvature.frame.x)
         v, s = np.split(builder.call(derivative, builder.input), 2)
 
         def form(first: np.ndarray, second: np.ndarray) -> Expression:

@@ -50,7 +50,6 @@ _SMALL = 2.0**-20
 """Below this scale, a box that keeps clear of the kinks gives way to one that takes them in."""
 _NOISE = 1e-11
 """A leading term this small, next to its own terms, counts as zero."""
-_MOST_CELLS, _CORNERS = 4096, 16
 _TOO_COARSE = "rounding makes the stored numbers miss x* by more than the margin there allows"
 _JUMP = (
     "in continuous time a kink of V at x* must pass exactly through it, and follow no smooth unit"
@@ -91,10 +90,10 @@ class _Fit:
 
 @dataclass(frozen=True, eq=False)
 class _Failure:
-    """No box was proved. The leading term peaks along `direction`, and may be `positive` there."""
+    """No box was proved. The leading term peaks at (y, w) = `peak`, and may be `positive`."""
 
     reason: str
-    direction: Floats | None = None
+    peak: Floats | None = None
     positive: bool = False
 
 
@@ -124,29 +123,13 @@ class Near:
         self, condition: Condition, box: Box, budget: Budget, level: float = math.inf
     ) -> Neighbourhood:
         """Decide `condition` next to x*. A witness lies in `box`, and has V <= `level`."""
-        attempts = _Attempts(self, condition, budget)
-        whole = condition.uncertainty
-        cells, fits, unit = [whole], [], np.where(whole.radius > 0, whole.radius, 1.0)
-        while cells:
-            cell = cells.pop()
-            found, w = attempts.on(cell), cell.centre
-            if isinstance(found, _Fit):
-                fits.append(found)
-                continue
-            # The cell is worth splitting only if single values of w pass.
-            for w in _probes(cell, corners=cell is whole) if cell.radius.any() else ():
-                if isinstance(found := attempts.on(Box(w, w)), _Failure):
-                    break
-            if isinstance(found, _Fit) and (budget.expired or len(fits) > _MOST_CELLS):
-                found = _Failure("next to x* the margin is too thin for the ranges of parameters")
-            if isinstance(found, _Failure):
-                witness = self._witness(condition.graph, found, w, box, level)
-                verdict = Verdict.REFUTED if witness else Verdict.UNKNOWN
-                reason = "" if witness else budget.reason if budget.expired else found.reason
-                return Neighbourhood(verdict, witness=witness, reason=reason, nodes=attempts.nodes)
-            cells += _halves(cell, int((cell.radius / unit).argmax()))
-        fit = _Fit(min(fit.scale for fit in fits), max(fit.core for fit in fits))
-        return replace(self._proved(fit, self.flows.get(condition.mode)), nodes=attempts.nodes)
+        attempt = _Attempt(self, condition, budget)
+        if isinstance(found := attempt.run(), _Fit):
+            return replace(self._proved(found, attempt.flow), nodes=attempt.nodes)
+        if witness := self._witness(condition.graph, found, box, level):
+            return Neighbourhood(Verdict.REFUTED, witness=witness, nodes=attempt.nodes)
+        reason = budget.reason if budget.expired else found.reason
+        return Neighbourhood(Verdict.UNKNOWN, reason=reason, nodes=attempt.nodes)
 
     def motion(self, mode: int | None) -> tuple[Expansion, Floats]:
         """Return the expansion of `Curvature.motion`, and bounds on its s at x*."""
@@ -182,13 +165,12 @@ class Near:
             return Neighbourhood(Verdict.UNKNOWN, reason=_TOO_COARSE)
         return replace(proved, core=core, floor=floor, radius=float(inner.sum()))
 
-    def _witness(
-        self, graph: Graph, failure: _Failure, w: Floats, box: Box, level: float
-    ) -> Witness | None:
+    def _witness(self, graph: Graph, failure: _Failure, box: Box, level: float) -> Witness | None:
         """Follow the failure's direction out from x*, while it fails, to its largest violation."""
-        if failure.direction is None:
+        if failure.peak is None:
             return None
-        offsets = np.outer(SCALES, failure.direction * self.frame.shape)
+        direction, w = np.split(failure.peak, [len(self.frame.x)])
+        offsets = np.outer(SCALES, direction * self.frame.shape)
         points = np.hstack([self.frame.x + offsets, np.tile(w, (len(SCALES), 1))])
         states = points[:, : len(self.frame.x)]
         # A leading term of zero leaves the sign to higher ones, which only exact values show.
@@ -209,8 +191,8 @@ class Near:
         return next(filter(None, (_replay(graph, point) for point in tried)), None)
 
 
-class _Attempts:
-    """Proofs of one condition, each for the w of one cell."""
+class _Attempt:
+    """The proof of one condition."""
 
     def __init__(self, near: Near, condition: Condition, budget: Budget) -> None:
         self.near, self.budget, self.nodes = near, budget, 0
@@ -226,24 +208,25 @@ class _Attempts:
         else:
             self.leading = Expansion(condition.graph, near.frame, condition.uncertainty)
 
-    def on(self, cell: Box) -> _Fit | _Failure:
+    def run(self) -> _Fit | _Failure:
         if self.guard is not None and (clear := _clearance(self.guard)):
             return _Fit(clear)
         if isinstance(self.leading, Expansion):
-            return self._on_faces(first_order_term(self.leading, cell), self.leading)
+            return self._on_faces(first_order_term(self.leading), self.leading)
         quadratic, found = self.leading, None
         if not quadratic.curvature.kinked:
-            found = self._by_matrix(quadratic, cell)
+            found = self._by_matrix(quadratic)
             if isinstance(found, _Fit) and found.scale > _SMALL:
                 return found
-            if not (quadratic.eps1 or self.guard or quadratic.motion.kinks.any()):
+            uncertain = quadratic.motion.uncertainty.radius.any()
+            if not (quadratic.eps1 or self.guard or uncertain or quadratic.motion.kinks.any()):
                 return found
-        searched = self._on_faces(quadratic.term(cell), quadratic.motion)
+        searched = self._on_faces(quadratic.term(), quadratic.motion)
         return found if isinstance(searched, _Failure) and isinstance(found, _Fit) else searched
 
-    def _by_matrix(self, quadratic: Quadratic, cell: Box) -> _Fit | _Failure:
+    def _by_matrix(self, quadratic: Quadratic) -> _Fit | _Failure:
         """Test one matrix inequality. It ignores the guard, and gives a kink both slopes."""
-        ranges, shape = quadratic.motion.derivatives(cell), self.near.frame.shape
+        ranges, shape = quadratic.motion.ranges, self.near.frame.shape
         lure = cache(lambda i: lure_form(ranges, i, quadratic.motion.varying))
 
         def holds(i: int, core: float, slack: float) -> bool:
@@ -258,7 +241,8 @@ class _Attempts:
         values, vectors = np.linalg.eigh(matrix.mid + matrix.mid.T)
         direction = vectors[:, -1] / np.abs(vectors[:, -1]).max()
         positive = values[-1] > 4 * matrix.rad.sum() + _NOISE * np.abs(values).max()
-        return _Failure(self._no_margin(), direction, bool(positive))
+        peak = np.append(direction, quadratic.motion.uncertainty.centre)
+        return _Failure(self._no_margin(), peak, bool(positive))
 
     def _on_faces(self, term: LeadingTerm, expansion: Expansion) -> _Fit | _Failure:
         """Find the margin of the leading term by a search over directions."""
@@ -266,7 +250,8 @@ class _Attempts:
         if not math.isfinite(least):
             return _Failure(self._singularity(expansion))
         graph, least_core = self._guarded(term.graph)
-        faces = Directions(graph.inputs).faces()
+        faces = Directions(len(self.near.frame.x)).faces()
+        faces = [face.times(expansion.uncertainty) for face in faces]
         noise = least + _NOISE * np.abs(term.graph([face.centre for face in faces])).max()
         queries = [Query(graph, face) for face in faces]
         peak = search.maximize(queries, self.budget, absolute=noise, relative=0.5)
@@ -285,11 +270,11 @@ class _Attempts:
         """Constrain `term` by the boundaries through x*. Return too the core that this needs."""
         if self.guard is None:
             return term, 0.0
-        rows, model = self.guard.graph.outputs, self.guard.first_order(NO_AXES)
+        rows, model = self.guard.graph.outputs, self.guard.first_order
         misses, through = self.guard.point.miss(rows), self.guard.vanish(rows)
         tilts = np.where(misses > 0, _ANGLE * model.rate[:, -1], 0.0)
         builder = Builder(term.inputs)
-        heights = builder.call(model.derivative, builder.input)
+        heights = builder.call(model.derivative, builder.input[: model.derivative.inputs])
         constraints = builder.combine((1.0, heights), bias=-tilts)[through]
         cores = _SLACK * misses[through & (misses > 0)] / tilts[through & (misses > 0)]
         graph = builder.finish(builder.call(term, builder.input), constraints)
@@ -298,7 +283,7 @@ class _Attempts:
     def _singularity(self, expansion: Expansion) -> str:
         """Name a unit that has no derivative at x*."""
         for source in (self.near.curvature.expansion, expansion):
-            ranges = source.derivatives(source.uncertainty).values.size[:, -1]
+            ranges = source.ranges.values.size[:, -1]
             for stage, span in zip(source.graph.stages, source.graph.spans, strict=True):
                 if isinstance(stage.unit, Smooth) and not np.isfinite(ranges[span]).all():
                     return f"the {stage.unit} has no derivative at x*"
@@ -342,22 +327,9 @@ def _largest_fit(holds: Callable[[int, float, float], bool], exact: bool) -> _Fi
 
 def _clearance(guard: Expansion) -> float:
     """Return the largest scale at which a mode that is well apart from x* never acts, or 0."""
-    ranges, rows = guard.derivatives(NO_AXES), guard.graph.outputs
+    ranges, rows = guard.ranges, guard.graph.outputs
     lower, _ = ranges.range(ranges.values[rows[~guard.vanish(rows)]]).ends
     return SCALES[(lower > 0).any(0)].max(initial=0.0)
-
-
-def _probes(cell: Box, corners: bool) -> list[Floats]:
-    """Return the centre of `cell` and, if asked, its corners or a seeded choice of them."""
-    rng, size = np.random.default_rng(0), len(cell.lower)
-    sides = np.unique(rng.random((4 * _CORNERS * corners, size)) < 0.5, axis=0)
-    return [cell.centre, *np.where(rng.permutation(sides)[:_CORNERS], cell.lower, cell.upper)]
-
-
-def _halves(cell: Box, axis: int) -> list[Box]:
-    lower, upper = cell.lower.copy(), cell.upper.copy()
-    lower[axis] = upper[axis] = cell.centre[axis]
-    return [Box(cell.lower, upper), Box(lower, cell.upper)]
 
 
 def _replay(graph: Graph, point: Floats) -> Witness | None:

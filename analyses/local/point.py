@@ -151,12 +151,12 @@ def _sum(terms: list[tuple[float | Fraction, Form]]) -> Form:
     return {atom: coefficient for atom, coefficient in total.items() if coefficient}
 
 
-def varying(graph: Graph, states: int) -> Bools:
-    """Mark the units whose input z reads one of the first `states` inputs, however indirectly."""
-    inputs, values = np.zeros((2, graph.signals), bool)
-    inputs[:states] = values[:states] = True
+def varying(graph: Graph, sources: slice, values: bool = False) -> Bools:
+    """Mark the signals whose input z, or whose value, depends on the inputs `sources`."""
+    inputs, outputs = np.zeros((2, graph.signals), bool)
+    inputs[sources] = outputs[sources] = True
     for stage, span in zip(graph.stages, graph.spans, strict=True):
-        inputs[span] = values[span] = weight_sizes(stage) @ values[stage.reads] > 0
+        inputs[span] = outputs[span] = weight_sizes(stage) @ outputs[stage.reads] > 0
         if len(others := partners(stage.unit)):
-            values[span] |= values[others]
-    return inputs
+            outputs[span] |= outputs[others]
+    return outputs if values else inputs

@@ -47,7 +47,7 @@ def test_gradients_and_hessians_hold_finite_differences(formula):
 @pytest.mark.parametrize("formula", SMOOTH + BENT)
 def test_the_remainder_covers_what_the_first_order_term_misses(formula):
     graph, shape = graph_of(formula), np.array([1.0, 0.5])
-    model = Expansion(graph, Frame(CENTRE, shape, 2.0**-53), NO_AXES).first_order(NO_AXES)
+    model = Expansion(graph, Frame(CENTRE, shape, 2.0**-53), NO_AXES).first_order
     for i in np.flatnonzero((SCALES < 0.3) & (SCALES > 1e-4)):
         y = offsets(SCALES[i])
         error = graph(CENTRE + y * shape) - graph(CENTRE) - model.derivative(y)
@@ -59,7 +59,7 @@ def test_the_remainder_covers_what_the_first_order_term_misses(formula):
 def test_channels_within_their_sectors_reach_every_change(formula):
     graph = graph_of(formula)
     near = Expansion(graph, Frame(CENTRE, np.ones(2), 2.0**-53), NO_AXES)
-    lure = lure_form(near.derivatives(NO_AXES), i := np.searchsorted(-SCALES, -0.07), near.varying)
+    lure = lure_form(near.ranges, i := np.searchsorted(-SCALES, -0.07), near.varying)
     for d in offsets(SCALES[i]):
         sizes = np.zeros(len(lure.inputs.mid))
         for k, row in enumerate(lure.inputs.mid):
