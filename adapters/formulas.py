@@ -18,6 +18,7 @@ from lark.exceptions import VisitError
 from scipy.sparse import csr_array
 
 from lyapcert.core.arrays import Floats, Ints, entries
+from lyapcert.core.budget import checkpoint
 from lyapcert.core.builder import Builder
 from lyapcert.core.errors import InputError
 from lyapcert.core.expressions import Expression
@@ -31,9 +32,12 @@ MAX_EXPONENT = 1_000
 MAX_UNITS = 5_000
 MAX_WORK = 2_000_000
 """The characters of a problem's formulas, plus the terms of every sum that is formed from them."""
+_QUICK_WORK = 20_000
+"""So little that it is finished even after the time has run out."""
 _MAX_BITS = 4_096
 """Of the numerator or the denominator of a constant."""
 _LARGEST_DENSE = 4_096
+"""A stage with more weights than this stores them sparsely."""
 
 _GRAMMAR = r"""
 ?sum: product ((PLUS | MINUS) product)*
@@ -55,6 +59,7 @@ _ARGUMENTS = dict.fromkeys((*_SMOOTH, "abs"), 1) | {"min": 2, "max": 2, "clip": 
 _PARTIAL = ("tan", "log", "sqrt", "reciprocal")
 """The functions that may be undefined, whose units must name their own formula."""
 _AT_ZERO = {"sin": 0, "cos": 1, "tan": 0, "atan": 0, "tanh": 0, "sigmoid": 0.5, "exp": 1}
+"""Zero is the only rational number at which these functions have a rational value."""
 
 
 class _Fault(Exception):
@@ -240,6 +245,8 @@ class Scope(Transformer_NonRecursive):
 
     def _spend(self, work: int, place: int | None) -> None:
         self._work += work
+        if self._work > _QUICK_WORK:
+            checkpoint("reading the formulas")
         if self._work > MAX_WORK:
             raise _Fault(place, "the formulas are too long. Give the plant as matrices or ONNX.")
 

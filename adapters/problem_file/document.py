@@ -7,12 +7,14 @@ from typing import Any
 
 import yaml
 
+from lyapcert.core.budget import checkpoint
 from lyapcert.core.errors import InputError
 
 MAX_BYTES = 16 * 2**20
 MAX_VALUES = 500_000
 MAX_DEPTH = 16
 
+_VALUES_BETWEEN_POLLS = 4096
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_SCALAR = re.compile(
     r"(?P<int>[-+]?[0-9]{1,18})"
@@ -26,6 +28,13 @@ _PLAIN_SCALAR = re.compile(
 
 class _Loader(yaml.CSafeLoader):
     """libyaml with the scalars of YAML 1.2, in which 1e-3 is a number and 010 is ten."""
+
+    _constructed = 0
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        self._constructed += 1
+        _poll(self._constructed)
+        return super().construct_object(node, deep)
 
     def resolve(self, kind: type[yaml.Node], value: Any, implicit: Any) -> str:
         if kind is not yaml.ScalarNode:
@@ -111,7 +120,8 @@ def _check_structure(content: bytes) -> None:
     """Refuse repeated keys, tags, and data past the limits, before anything is built."""
     anchored: dict[str | None, _Extent] = {}
     stack = [_Extent()]
-    for event in yaml.parse(content, _Loader):
+    for count, event in enumerate(yaml.parse(content, _Loader), 1):
+        _poll(count)
         if isinstance(event, yaml.NodeEvent):
             stack[-1].admit(event)
         if isinstance(event, yaml.ScalarEvent):
@@ -136,6 +146,11 @@ def _check_structure(content: bytes) -> None:
             raise _refusal(event, f"lists and mappings may nest {MAX_DEPTH} deep at most")
         if parent.values > MAX_VALUES:
             raise _refusal(event, f"a file may hold {MAX_VALUES:,} values, counting each alias")
+
+
+def _poll(count: int) -> None:
+    if count % _VALUES_BETWEEN_POLLS == 0:
+        checkpoint("reading the problem file")
 
 
 def _refusal(event: yaml.Event, problem: str) -> yaml.MarkedYAMLError:

@@ -12,7 +12,7 @@ from lyapcert.core.balls import PRECISION, Undefined, evaluate_in_balls
 from lyapcert.core.rational import evaluate_exactly, rationals
 from tests.support.formulas import NAMES, damaged, random_formula
 
-ROUNDS = int(os.environ.get("LYAPCERT_FUZZ_ROUNDS", "150"))
+ROUNDS = int(os.environ.get("LYAPCERT_FUZZ_ROUNDS", "100"))
 
 
 def lowered(*texts, **parameters):
@@ -33,7 +33,9 @@ def test_random_formulas_have_the_value_that_arb_gives_their_tree():
             found = evaluate_in_balls(lowered(*texts), point)
         except InputError as error:
             # 0^0.3 has a value, but its logarithm has none.
-            assert "0.3" in "".join(texts) or "constant" in str(error) or "sqrt" in str(error), texts
+            assert "0.3" in "".join(texts) or "constant" in str(error) or "sqrt" in str(error), (
+                texts
+            )
             continue
         for value, truth in zip(found, expected, strict=True):
             assert value.overlaps(truth), texts

@@ -6,8 +6,9 @@ import operator
 from flint import arb
 
 NAMES = ("x", "lambda", "I", "θ")
+_METHODS = ("sin", "cos", "tan", "atan", "tanh", "exp", "log", "sqrt")
 _UNARY = {
-    **{name: operator.methodcaller(name) for name in "sin cos tan atan tanh exp log sqrt".split()},
+    **{name: operator.methodcaller(name) for name in _METHODS},
     "sigmoid": lambda z: 1 / (1 + (-z).exp()),
     "abs": abs,
 }

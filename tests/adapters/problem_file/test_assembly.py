@@ -188,3 +188,47 @@ def test_a_damaged_file_is_refused_or_gives_a_usable_problem(folder, mutated):
             assert flow.field(problem.equilibrium * 0).shape == (problem.states,)
             assert all(np.isfinite(stage.bias).all() for stage in flow.field.stages)
     assert 0 < accepted < 100
+
+
+def test_formulas_matrices_a_gain_and_uncertainty_make_one_loop():
+    keys = {
+        "time": "discrete",
+        "inputs": ["u"],
+        "parameters": {"m": {"lower": 1, "upper": 2}, "push": "u/m"},
+        "modes": [
+            {"dynamics": {"a": "b", "b": "sin(a) + push"}, "P": [[1, 0]]},
+            {"A": [[1, 2], [3, 4]], "B": [[0], [1]], "P": [[-1, 0]]},
+        ],
+        "controller": {"gain": [[1, 2]], "offset": 0.5, "upper": 0.25},
+        "equilibrium": [0, 1],
+        "disturbance": {"lower": [0, -1], "upper": [0, 1]},
+    }
+    formulas, matrices = closed_loop(build_problem(keys, "loop", Path()))
+    assert (formulas.uncertainty.lower.tolist(), formulas.uncertainty.upper.tolist()) == (
+        [1, -1],
+        [2, 1],
+    )
+    for a, b, m, gust in ([1, 2, 1.5, 0.5], [-1, 0, 2, -1]):
+        u = min(0.5 - a - 2 * (b - 1), 0.25)
+        assert formulas.field([a, b, m, gust]) == pytest.approx([b, np.sin(a) + u / m + gust])
+        assert matrices.field([a, b, m, gust]).tolist() == [a + 2 * b, 3 * a + 4 * b + u + gust]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"parameters": {"x": 1}}, "'x' names two"),
+        ({"parameters": {"m": [1, 2]}}, r"parameters\.m: no formula reads this range"),
+        ({"parameters": {"m": [2, 1]}}, "no number lies from 2"),
+        ({"controller": {"gain": 1}}, r"inputs: \[u\]"),
+        ({"controller": {"gain": 1}, "inputs": ["u"]}, "no formula reads u"),
+        ({"inputs": ["u"]}, "there is no 'controller'"),
+        ({"controller": {"offset": 1}, "inputs": ["u"]}, "'offset' belongs to 'gain'"),
+        ({"state_names": ["y"]}, "same states in the same order"),
+        ({"dynamics": {"x": None}}, r"dynamics\.x: expected a formula"),
+        ({"equilibrium": "closest"}, "or 'nearest'"),
+    ],
+)
+def test_names_that_do_not_fit_together_are_refused(changes, message):
+    with pytest.raises(InputError, match=message):
+        build_problem({"time": "discrete", "dynamics": {"x": "x/2"}} | changes, "loop", Path())
