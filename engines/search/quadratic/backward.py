@@ -138,17 +138,16 @@ def _pass_on(c: Context, instruction: Pointer, fields: int) -> None:
 
 @inlined
 def _panel(c: Context, instruction: Pointer, field: int) -> None:
-    y, step = at(adjoints(c, record(c, instruction[TARGET])), field), c.stride
-    a0, a1, a2, a3 = y[0], y[step], y[2 * step], y[3 * step]
-    a4, a5, a6, a7 = y[4 * step], y[5 * step], y[6 * step], y[7 * step]
-    for row in range(8):
-        y[row * step] = splat(0.0)
-    w = at(c.weights, instruction[THIRD])
-    for entry in range(instruction[FIRST], instruction[SECOND]):
-        p = adjoints(c, record(c, c.columns[entry]))
-        first = p[field] + w[0] * a0 + w[1] * a1 + w[2] * a2 + w[3] * a3
-        p[field] = first + w[4] * a4 + w[5] * a5 + w[6] * a6 + w[7] * a7
-        w = at(w, 8)
+    step = c.stride
+    for row in range(0, instruction[FOURTH], 4):
+        y = at(adjoints(c, record(c, instruction[TARGET] + row)), field)
+        a0, a1, a2, a3 = y[0], y[step], y[2 * step], y[3 * step]
+        y[0] = y[step] = y[2 * step] = y[3 * step] = splat(0.0)
+        w = at(c.weights, instruction[THIRD] + row)
+        for entry in range(instruction[FIRST], instruction[SECOND]):
+            p = adjoints(c, record(c, c.columns[entry]))
+            p[field] = p[field] + w[0] * a0 + w[1] * a1 + w[2] * a2 + w[3] * a3
+            w = at(w, 8)
 
 
 @inlined

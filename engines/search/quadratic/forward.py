@@ -160,20 +160,20 @@ def _row(c: Context, instruction: Pointer) -> None:
 
 @inlined
 def _panel(c: Context, instruction: Pointer) -> None:
-    """Multiply eight rows into one field at a time, with the sums in registers."""
-    y, columns = record(c, instruction[TARGET]), at(c.columns, instruction[FIRST])
+    """Multiply four rows into one field at a time: their sums just fit in AVX2's registers."""
+    columns, step = at(c.columns, instruction[FIRST]), c.stride
     for index in range(SIZE + 1 + c.axes):
         field = index if index <= SIZE else index - SIZE - 1 + LINEAR
-        w = at(c.magnitudes if RADIUS <= field <= SIZE else c.weights, instruction[THIRD])
-        s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = splat(0.0)
-        for entry in range(instruction[SECOND] - instruction[FIRST]):
-            x = record(c, columns[entry])[field]
-            s0, s1, s2, s3 = s0 + w[0] * x, s1 + w[1] * x, s2 + w[2] * x, s3 + w[3] * x
-            s4, s5, s6, s7 = s4 + w[4] * x, s5 + w[5] * x, s6 + w[6] * x, s7 + w[7] * x
-            w = at(w, 8)
-        out, step = at(y, field), c.stride
-        out[0], out[step], out[2 * step], out[3 * step] = s0, s1, s2, s3
-        out[4 * step], out[5 * step], out[6 * step], out[7 * step] = s4, s5, s6, s7
+        weights = c.magnitudes if RADIUS <= field <= SIZE else c.weights
+        for row in range(0, instruction[FOURTH], 4):
+            w = at(weights, instruction[THIRD] + row)
+            s0 = s1 = s2 = s3 = splat(0.0)
+            for entry in range(instruction[SECOND] - instruction[FIRST]):
+                x = record(c, columns[entry])[field]
+                s0, s1, s2, s3 = s0 + w[0] * x, s1 + w[1] * x, s2 + w[2] * x, s3 + w[3] * x
+                w = at(w, 8)
+            y = at(record(c, instruction[TARGET] + row), field)
+            y[0], y[step], y[2 * step], y[3 * step] = s0, s1, s2, s3
     for row in range(instruction[FOURTH]):
         _finish_row(c, instruction[TARGET] + row, splat(-math.inf))
 
