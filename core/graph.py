@@ -139,8 +139,27 @@ class Graph[U: Unit = Unit]:
     def __call__(self, x: ArrayLike) -> Floats:
         """Evaluate in float64, from (..., inputs) to (..., outputs)."""
         x = np.asarray(x, float)
-        _, values = self.trace(x.reshape(-1, self.inputs))
+        _, values = (self._with_constants or self).trace(x.reshape(-1, self.inputs))
         return values[self.outputs].T.reshape(*x.shape[:-1], len(self.outputs))
+
+    @cached_property
+    def _with_constants(self) -> Graph | None:
+        """The graph with smooth stages that read no input, as in V(x*), rounded to their values."""
+        moving, fixed = np.arange(self.signals) < self.inputs, []
+        for stage, span in zip(self.stages, self.spans, strict=True):
+            moving[span] = moving[stage.reads].any() or moving[partners(stage.unit)].any()
+            fixed.append(isinstance(stage.unit, Smooth) and not moving[span].any())
+        if not any(fixed):
+            return None
+        with np.errstate(all="ignore"):
+            values = self.trace(np.zeros((1, self.inputs)))[1][:, 0]
+        stages = (
+            Stage(s.reads[:0], np.empty((s.size, 0)), values[span], TwoSlope.identity(s.size))
+            if constant
+            else s
+            for s, span, constant in zip(self.stages, self.spans, fixed, strict=True)
+        )
+        return Graph(self.inputs, tuple(stages), self.outputs)
 
     def trace(self, x: Floats) -> tuple[Floats, Floats]:
         """Return every signal's input z and its value, each (signals, batch), for rows `x`."""

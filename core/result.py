@@ -36,7 +36,7 @@ class Result:
 
     Attributes:
         summary: In plain words, what was proved, what failed, or why neither is known.
-        advice: For an unknown verdict, what to try next.
+        advice: Unless the verdict is proved, what to try next.
         seconds: Wall time, the reading of files included.
         unused_keys: The keys of the problem on which the verdict does not depend.
         equilibrium: The x* that was found for `equilibrium: nearest`.

@@ -63,6 +63,7 @@ class Fit:
     which W falls, relative to the square of a state's size.
     """
 
+    @np.errstate(all="ignore")
     def __init__(
         self,
         loop: Centred,

@@ -13,6 +13,7 @@ import numpy as np
 from lyapcert.analyses.attraction.analysis import Inner, attraction
 from lyapcert.analyses.attraction.basin import fence
 from lyapcert.analyses.handover.candidates import Candidate, Fit, fits
+from lyapcert.analyses.local.neighbourhood import NOT_EXPONENTIAL
 from lyapcert.analyses.system.centring import Centred, centre
 from lyapcert.analyses.system.coverage import covered
 from lyapcert.analyses.training.growth.linear import LinearLoop
@@ -65,6 +66,8 @@ class InnerSearch:
             if self.budget.expired:
                 return None
             for candidate, trial in self._refined(fit, matrices):
+                if trial.decision.reason.startswith(NOT_EXPONENTIAL):
+                    return None
                 if trial.claim is not None and (found := self._containment(candidate)):
                     claim = with_radius(trial.claim, self._extent(self.high), self.budget)
                     unchanged = claim.eps1 == trial.claim.eps1

@@ -50,6 +50,9 @@ _SMALL = 2.0**-20
 """Below this scale, a box that keeps clear of the kinks gives way to one that takes them in."""
 _NOISE = 1e-11
 """A leading term this small, next to its own terms, counts as zero."""
+_TURNS = np.append(0.0, np.geomspace(1e-2, 1e-7, 16))
+"""How far each direction that is tried for a witness lies from the worst one."""
+NOT_EXPONENTIAL = "the loop does not converge exponentially"
 _TOO_COARSE = "rounding makes the stored numbers miss x* by more than the margin there allows"
 _JUMP = (
     "in continuous time a kink of V at x* must pass exactly through it, and follow no smooth unit"
@@ -166,18 +169,26 @@ class Near:
         return replace(proved, core=core, floor=floor, radius=float(inner.sum()))
 
     def _witness(self, graph: Graph, failure: _Failure, box: Box, level: float) -> Witness | None:
-        """Follow the failure's direction out from x*, while it fails, to its largest violation."""
+        """Try the failure's direction and some nearby, as it may lie on a kink or a boundary."""
         if failure.peak is None:
             return None
         direction, w = np.split(failure.peak, [len(self.frame.x)])
+        turns = (
+            np.random.default_rng(0).normal(size=(len(_TURNS), len(direction))) * _TURNS[:, None]
+        )
+        rays = direction + turns[: None if failure.positive else 1]
+        found = (self._along(graph, ray, w, failure.positive, box, level) for ray in rays)
+        return next(filter(None, found), None)
+
+    def _along(
+        self, graph: Graph, direction: Floats, w: Floats, positive: bool, box: Box, level: float
+    ) -> Witness | None:
+        """Follow a direction out from x* while it fails, to its largest violation."""
         offsets = np.outer(SCALES, direction * self.frame.shape)
         points = np.hstack([self.frame.x + offsets, np.tile(w, (len(SCALES), 1))])
         states = points[:, : len(self.frame.x)]
         # A leading term of zero leaves the sign to higher ones, which only exact values show.
-        if (
-            not failure.positive
-            and _replay(graph, points[np.searchsorted(-SCALES, -CLOSE)]) is None
-        ):
+        if not positive and _replay(graph, points[np.searchsorted(-SCALES, -CLOSE)]) is None:
             return None
         with np.errstate(all="ignore"):
             rows = graph(points)
@@ -303,7 +314,7 @@ class _Attempt:
             if slowest > problem.discrete - math.sqrt(_NOISE):
                 size = "modulus" if problem.discrete else "real part"
                 return (
-                    "the loop does not converge exponentially: its linearisation at x* has an "
+                    f"{NOT_EXPONENTIAL}: its linearisation at x* has an "
                     f"eigenvalue of {size} {round(slowest, 6) + 0.0:g}"
                 )
         return "next to x*, V does not fall at an exponential rate with a margin, in some direction"

@@ -24,6 +24,11 @@ from lyapcert.inputs import (
 from lyapcert.plots import plotter
 from lyapcert.session import Progress, keeping, session, verb
 
+_TRY_ATTRACTION = (
+    "`lyapcert attraction` may still prove a region of attraction: it finds the levels between "
+    "which V falls, and constructs a second function for a failure next to x*."
+)
+
 
 @verb
 def verify(
@@ -84,6 +89,7 @@ def verify(
         state = result.counterexample and result.counterexample.x
         if state is not None:
             cross_check_loop(system, lyapunov, at=state)
+            result = replace(result, advice=_TRY_ATTRACTION if system.region else None)
         with keeping(result):
             result = with_certificate(result, certificate, system, lyapunov, budget)
             draw(system, lyapunov, result, budget)
