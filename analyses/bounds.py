@@ -182,7 +182,7 @@ def _sdp(task: _Task) -> _Found:
 
 
 def _search(task: _Task) -> _Found:
-    from lyapcert.engines.portfolio import SEARCH_INPUTS
+    from lyapcert.engines.portfolio import SEARCH_INPUTS, for_search
     from lyapcert.engines.search import maximize
 
     if task.varying > SEARCH_INPUTS:
@@ -192,7 +192,7 @@ def _search(task: _Task) -> _Found:
         )
     upper, shortfall = _crown(task).upper, None
     for index, row, absolute, share in task.turns(upper):
-        maximum = maximize([task.query(row)], share, absolute, task.tolerance)
+        maximum = maximize([for_search(task.query(row))], share, absolute, task.tolerance)
         upper[index] = min(upper[index], maximum.upper)
         shortfall = share.reason if share.expired else shortfall
     return _Found(upper, shortfall)

@@ -1,6 +1,6 @@
 """Multiplying out the linear units of a graph, with a bound on the rounding that this costs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -92,6 +92,20 @@ def compact(matrix: Matrix) -> Matrix:
     return dense(matrix) if size <= _DENSE_SIZE or matrix.nnz > _DENSE_SHARE * size else matrix
 
 
+def without_zeros(graph: Graph) -> Graph:
+    """Return the same function, with large weights that are mostly zero held as CSR."""
+    return replace(graph, stages=tuple(map(_without_zeros, graph.stages)))
+
+
+def _without_zeros(stage: Stage) -> Stage:
+    weight = stage.weight
+    if not isinstance(weight, np.ndarray) or weight.size <= _DENSE_SIZE or "weight" in stage.exact:
+        return stage
+    if np.count_nonzero(weight) > _DENSE_SHARE / 4 * weight.size:
+        return stage
+    return replace(stage, weight=csr_array(weight), origin={})
+
+
 def _kept(graph: Graph) -> Bools:
     """Mark the inputs, the units that are not linear, and their gates and factors."""
     kept = np.ones(graph.signals, bool)
@@ -109,9 +123,7 @@ def _is_folded(stage: Stage, kept: Bools) -> bool:
 
 def _unchanged(stage: Stage, numbers: Ints) -> tuple[Stage, Matrix, Floats]:
     """Return `stage` with no error. It shares its weight, unless that is dense but mostly zero."""
-    weight = stage.weight
-    if isinstance(weight, np.ndarray) and np.count_nonzero(weight) <= _DENSE_SHARE * weight.size:
-        weight = csr_array(weight)
+    weight = _without_zeros(stage).weight
     same = Stage(numbers[stage.reads], compact(weight), stage.bias, renumbered(stage.unit, numbers))
     return same, compact(csr_array(weight.shape)), np.zeros(stage.size)
 

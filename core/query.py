@@ -21,12 +21,15 @@ class Query:
     Attributes:
         secant: The same function in a form that is easier to bound when it is a small difference.
             See `call_with_secant`. An engine may ignore it.
+        sparse: Search a piecewise linear graph on a box as a smooth one is searched, which forms
+            no dense matrix. Its proof cannot be recorded.
     """
 
     graph: Graph
     domain: Box | Directions
     strict: bool = False
     secant: Graph | None = None
+    sparse: bool = False
 
 
 @dataclass(frozen=True, eq=False)

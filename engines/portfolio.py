@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lyapcert.core.arrays import Ints
+from lyapcert.core.arrays import Ints, entries
 from lyapcert.core.balls import Undefined
 from lyapcert.core.budget import Budget
 from lyapcert.core.builder import Builder, affine_graph, compose
@@ -36,8 +36,8 @@ _HEAD_START = 0.1
 """Seconds that the lesser engine is taken to have had already, since loading it costs as much."""
 _FIRST_TURN = 4000
 """Nodes of the search."""
-_SEARCH_WEIGHTS = 2**23
-"""The search holds a piecewise linear graph densely, so larger ones are left to branching."""
+_SMALL_DENSE, _LARGEST_DENSE, _SPARSE_SHARE = 2**17, 2**23, 1 / 16
+"""Between these sizes, a graph is searched densely if more than this share of it is filled."""
 _TAIL_SECONDS = 1.0
 
 type _Steps = Generator[Decision | None]
@@ -138,7 +138,7 @@ def _decide_smooth(queries: Sequence[Query], groups: list[Joined], budget: Budge
             if all(in_batches(b, layers, rows, budget).min() >= 0 for b in (crown, optimised)):
                 left.append(index)
     rest = [queries[index] for index in left]
-    if any(query.graph.signals * _varying(query) > _SEARCH_WEIGHTS for query in rest):
+    if not all(map(_fits, rest)):
         reason = "CROWN does not decide it, and the network is too large to split its inputs"
         return Decision(Verdict.UNKNOWN, left[0], reason=reason)
     decision = next(filter(None, _splitting_inputs(rest, join(rest), budget)))
@@ -148,9 +148,22 @@ def _decide_smooth(queries: Sequence[Query], groups: list[Joined], budget: Budge
 def search_share(query: Query) -> float:
     """Return the share of the time that splitting the inputs of `query` deserves."""
     varying = _varying(query)
-    dense = sum(stage.size * (varying + _spread(stage.reads)) for stage in query.graph.stages)
     limits = [most for most in _SEARCH_SHARES if varying <= most]
-    return _SEARCH_SHARES[limits[0]] if limits and dense <= _SEARCH_WEIGHTS else 0.0
+    return _SEARCH_SHARES[limits[0]] if limits and _fits(query) else 0.0
+
+
+def for_search(query: Query) -> Query:
+    """Return `query`, marked as sparse if its graph would be mostly zeros or too large if dense."""
+    stages = query.graph.stages
+    dense = sum(stage.size * (_varying(query) + _spread(stage.reads)) for stage in stages)
+    if dense <= _SMALL_DENSE:
+        return query
+    used = sum(np.count_nonzero(entries(stage.weight)) for stage in stages)
+    return replace(query, sparse=dense > min(_LARGEST_DENSE, used / _SPARSE_SHARE))
+
+
+def _fits(query: Query) -> bool:
+    return query.graph.signals * (_varying(query) + 16) <= _LARGEST_DENSE
 
 
 def _varying(query: Query) -> int:
@@ -164,6 +177,7 @@ def _spread(reads: Ints) -> int:
 
 def _splitting_inputs(queries: Sequence[Query], groups: list[Joined], budget: Budget) -> _Steps:
     """Attack and search by turns: the search is slow to stumble on a small violating set."""
+    searched = list(map(for_search, queries))
     decision, level, nodes, attacked = Decision(Verdict.UNKNOWN), 0, 0, 0
     while True:
         if nodes >= attacked:
@@ -172,6 +186,6 @@ def _splitting_inputs(queries: Sequence[Query], groups: list[Joined], budget: Bu
                     yield refutation
             attacked, level = _FIRST_TURN * 4**level, level + 1
         pause = max(_FIRST_TURN, nodes)
-        decision = search.decide(queries, budget, resume=decision.remainders, pause=pause)
+        decision = search.decide(searched, budget, resume=decision.remainders, pause=pause)
         nodes += decision.nodes
         yield replace(decision, nodes=nodes) if budget.expired or not decision.remainders else None

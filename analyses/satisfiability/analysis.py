@@ -12,6 +12,7 @@ from lyapcert.analyses.satisfiability.screening import ruled_out
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError, OutOfTime
+from lyapcert.core.folding import without_zeros
 from lyapcert.core.graph import Graph
 from lyapcert.core.network import Network
 from lyapcert.core.properties import Case, Inequality, Property
@@ -131,11 +132,12 @@ class _Solver:
     """Looks for assignments. Where it neither finds one nor rules it out, it sets `reason`."""
 
     def __init__(self, network: Network, budget: Budget) -> None:
-        self._network, self._budget, self.replayer = network, budget, Replayer(network)
+        self._network, self._budget, self._graph = network, budget, without_zeros(network.graph)
+        self.replayer = Replayer(network, self._graph)
         self.reason: str | None = None
 
     def assignment(self, cases: list[tuple[Case, Ranges]]) -> Assignment | None:
-        graph, budget = self._network.graph, self._budget
+        graph, budget = self._graph, self._budget
         if not cases:
             return None
         boxes = [ranges.box for _, ranges in cases]
@@ -208,7 +210,9 @@ class _Solver:
         budget = self._budget.within(_DEEPENING_SECONDS)
         deepest: Floats | None
         if portfolio.search_share(query) and _few_inputs(clause.box):
-            deepest = search.maximize([query], budget, relative=0.1, floor=0.0).x
+            deepest = search.maximize(
+                [portfolio.for_search(query)], budget, relative=0.1, floor=0.0
+            ).x
         else:
             deepest = best_states(query.graph, clause.box, np.ones((1, 1, 1)), budget, 2)[0][0]
         if deepest is None:

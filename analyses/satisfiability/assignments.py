@@ -14,6 +14,7 @@ from lyapcert.adapters.onnx import Source, runner
 from lyapcert.core.arrays import Floats, Rationals
 from lyapcert.core.balls import PRECISION, evaluate_in_balls, lower_end
 from lyapcert.core.errors import InputError
+from lyapcert.core.graph import Graph
 from lyapcert.core.intervals import output_range
 from lyapcert.core.network import Network
 from lyapcert.core.properties import Case, Inequality, Limit, Property
@@ -162,10 +163,10 @@ class Equations:
 
 
 class Replayer:
-    """Checks states on a network over the reals, and as the model runs if anything can run it."""
+    """Checks states on a network's `graph` over the reals, and as its model runs if it can."""
 
-    def __init__(self, network: Network) -> None:
-        self._network = network
+    def __init__(self, network: Network, graph: Graph) -> None:
+        self._network, self._graph = network, graph
         ports = network.model.inputs if isinstance(network.model, Source) else ()
         self.dtype = min((port.dtype for port in ports), default=np.dtype(float))
 
@@ -175,7 +176,7 @@ class Replayer:
 
     def _enclosures(self, x: Rationals) -> Iterator[tuple[Rationals, Rationals]]:
         """Yield ever tighter bounds on the true outputs, as far as that is affordable."""
-        graph, nearest = self._network.graph, x.astype(float)
+        graph, nearest = self._graph, x.astype(float)
         if graph.weights > QUICK_REPLAY:
             exact = (nearest == x).all()
             around = Box(*(np.array([*map(rounded, x)]) for rounded in (round_down, round_up)))
@@ -203,7 +204,7 @@ class Replayer:
 
     def outputs(self, x: Rationals) -> Floats:
         """Return the outputs as the model gives them, or else in float64."""
-        return (self.run or self._network.graph)(x.astype(float)).astype(float)
+        return (self.run or self._graph)(x.astype(float)).astype(float)
 
     def unmet_as_run(self, rows: Sequence[Inequality], x: Rationals) -> list[Inequality]:
         """Return the `rows` that fail at `x`, over the reals or else as the model runs."""

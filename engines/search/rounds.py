@@ -169,7 +169,8 @@ def _compile(queries: Sequence[Query]) -> dict[tuple[int, bool], Program]:
             if graph is not None:
                 key = graph, free_coordinates(query)
                 if key not in shared:
-                    shared[key] = _assemble(graph, queries) if query.graph.smooth else pack(*key)
+                    sparse = query.graph.smooth or query.sparse
+                    shared[key] = _assemble(graph, queries) if sparse else pack(*key)
                 programs[index, secant] = shared[key]
     return programs
 
