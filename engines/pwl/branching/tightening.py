@@ -22,6 +22,7 @@ from lyapcert.core.query import Witness
 from lyapcert.core.rounding import FLOOR
 from lyapcert.core.sets import Box
 from lyapcert.encoders.relaxation import Layers, input_layer
+from lyapcert.engines.compiling import Kernel
 from lyapcert.engines.pwl.branching import simplex
 from lyapcert.engines.pwl.branching.simplex import (
     MARGIN,
@@ -36,7 +37,6 @@ from lyapcert.engines.pwl.branching.simplex import (
     reset,
     value_of,
 )
-from lyapcert.engines.search.compiling import Kernel
 
 _CLOSED = 3
 """A node's status, beside those of the simplex method."""
