@@ -90,7 +90,7 @@ def _numbers(stage: Stage) -> tuple[Any, Balls]:
         doubt = arb(1, 2.0**-199)
         weight, bias = weight * doubt, bias * doubt
     dense = isinstance(stage.weight, np.ndarray)
-    return arb_mat(*stage.weight.shape, list(weight)) if dense else weight, bias
+    return arb_mat(stage.size, len(stage.reads), list(weight)) if dense else weight, bias
 
 
 def ball_trace(graph: Graph, x: ArrayLike) -> tuple[Balls, Balls, Smooth | None]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -47,7 +48,7 @@ class Expression:
             "bias": np.full(self.size, self.constant, object),
         }
         weight = with_entries(places, coefficients.astype(float)[entries(places).astype(int)])
-        inexact = {"weight": coefficients, "bias": [self.constant]}
+        inexact: dict[str, Any] = {"weight": coefficients, "bias": [self.constant]}
         exact = {name: true[name] for name in true if any(float(v) != v for v in inexact[name])}
         reads = np.concatenate([np.empty(0, np.int64), *(signals for _, signals in self.terms)])
         stage = Stage(reads, weight, np.full(self.size, float(self.constant)), unit, exact)

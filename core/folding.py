@@ -118,7 +118,7 @@ def _kept(graph: Graph) -> Bools:
 
 def _is_folded(stage: Stage, kept: Bools) -> bool:
     """Whether `stage` holds its true numbers, and reads kept signals in increasing order."""
-    return not stage.exact and kept[stage.reads].all() and bool((np.diff(stage.reads) > 0).all())
+    return not stage.exact and bool(kept[stage.reads].all() and (np.diff(stage.reads) > 0).all())
 
 
 def _unchanged(stage: Stage, numbers: Ints) -> tuple[Stage, Matrix, Floats]:

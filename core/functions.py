@@ -165,8 +165,8 @@ class Function:
         if self.inflections is not None:
             placed &= np.logical_not(self.inflections.too_many(lower, upper))
         least, most = self.enclose(lower, upper)
-        lines = np.where(placed, slope, 0.0), np.where(placed, below, least)
-        return *lines, np.where(placed, above, most)
+        below, above = np.where(placed, below, least), np.where(placed, above, most)
+        return np.where(placed, slope, 0.0), below, above
 
 
 def _cut(lower: Floats, upper: Floats, places: Places | None) -> list[Floats]:
@@ -211,6 +211,11 @@ def _least_cosine(m: Any, lower: Any, upper: Any) -> Any:
     first = m.cos(lower)
     ends = m.minimum(m.abs(first), m.copysign(1.0, first) * m.cos(upper))
     return m.minimum(ends, 3.1415 - (upper - lower))
+
+
+def _tanh_fifth(z: Any) -> Any:
+    """The fifth derivative is (16 - 120 tanh^2 + 120 tanh^4) / cosh^2, so at most 16 / cosh^2."""
+    return 16 / (1 + z**2 / 2 + z**4 / 24) ** 2
 
 
 def _tanh_difference(f: Any, z: Any, d: Any, y: Any) -> Any:
@@ -327,7 +332,7 @@ _RECORDS = (
         "tanh",
         value=lambda m, z: m.tanh(z),
         derivative=lambda f, z, y: 1 - f.square(y),
-        fifth=lambda m, lower, upper: 16 / (1 + _from_zero(m, lower, upper) ** 2) ** 2,
+        fifth=lambda m, lower, upper: _tanh_fifth(_from_zero(m, lower, upper)),
         ball=lambda z: z.tanh(),
         onnx="Tanh",
         least=-1.0,
@@ -339,7 +344,7 @@ _RECORDS = (
         "sigmoid",
         value=lambda m, z: 1 / (1 + m.exp(-z)),
         derivative=lambda f, z, y: 0.25 - f.square(y - 0.5),
-        fifth=lambda m, lower, upper: 4 / (4 + _from_zero(m, lower, upper) ** 2) ** 2,
+        fifth=lambda m, lower, upper: _tanh_fifth(_from_zero(m, lower, upper) / 2) / 64,
         ball=lambda z: 1 / (1 + (-z).exp()),
         onnx="Sigmoid",
         least=0.0,

@@ -118,9 +118,9 @@ def partners(unit: Unit) -> Ints:
 def renumbered[U: Unit](unit: U, numbers: Ints) -> U:
     """Return `unit` for a graph in which signal i has become `numbers[i]`."""
     if isinstance(unit, Gated | Secant):
-        return replace(unit, gates=numbers[unit.gates])  # type: ignore[return-value]
+        return replace(unit, gates=numbers[unit.gates])
     if isinstance(unit, Product):
-        return replace(unit, factors=numbers[unit.factors])  # type: ignore[return-value]
+        return replace(unit, factors=numbers[unit.factors])
     return unit
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from lyapcert.core.arrays import Ints, Rationals
 from lyapcert.core.graph import Graph
 from lyapcert.core.rational import integer_product, integers
+from lyapcert.core.units import Sloped
 
 
 class Forms:
@@ -16,7 +17,7 @@ class Forms:
     1 are for unknowns of the caller's.
     """
 
-    def __init__(self, graph: Graph, spare: int = 0) -> None:
+    def __init__(self, graph: Graph[Sloped], spare: int = 0) -> None:
         self._graph = graph
         self.values = np.zeros((graph.signals, graph.inputs + spare + 1), object)
         self.values[range(graph.inputs), range(graph.inputs)] = 1

@@ -12,9 +12,10 @@ import numpy as np
 from lyapcert.core.arrays import Ints, Rationals
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import LyapcertError
-from lyapcert.core.graph import Graph
+from lyapcert.core.graph import Graph, piecewise_linear
 from lyapcert.core.query import Witness
 from lyapcert.core.sets import Box, Directions
+from lyapcert.core.units import Sloped
 from lyapcert.engines.pwl.exact.cones import (
     Cone,
     Vector,
@@ -67,16 +68,16 @@ def best_vertex(
     It returns early with the first whose objective is above `enough`. On `Directions` the sign of
     the objective is the largest, but its size need not be. A `Box` may hold fractions.
     """
-    size = graph.inputs
+    sloped, size = piecewise_linear(graph, "Exact arithmetic"), graph.inputs
     if isinstance(domain, Directions):
         start = space(size, size + 1)
     elif (domain.lower < domain.upper).sum() <= MAX_FREE:
         start = over_box(domain.lower, domain.upper)
     else:
         raise OutOfReach(f"the margin is within rounding, and more than {MAX_FREE} inputs vary")
-    forms, best = Forms(graph), None
+    forms, best = Forms(sloped), None
     root = _Cell(start, space(size + 1, size + 1) if graph.gated else None)
-    for cone in _pieces(graph, forms, root, budget):
+    for cone in _pieces(sloped, forms, root, budget):
         objective = tuple(forms.values[graph.outputs[0]])
         denominator = forms.denominators[graph.outputs[0]]
         for vector in (*cone.rays, *cone.lines, *map(negated, cone.lines)):
@@ -88,7 +89,7 @@ def best_vertex(
     return best
 
 
-def _pieces(graph: Graph, forms: Forms, root: _Cell, budget: Budget) -> Iterator[Cone]:
+def _pieces(graph: Graph[Sloped], forms: Forms, root: _Cell, budget: Budget) -> Iterator[Cone]:
     """Yield the feasible part of each linear piece, while `forms` describes that piece.
 
     The order is depth first, so the forms of a waiting cell's earlier stages are still in place.

@@ -5,10 +5,11 @@ from numpy.typing import ArrayLike
 
 from lyapcert.core.arrays import Floats, Rationals
 from lyapcert.core.budget import Budget
-from lyapcert.core.graph import Graph
+from lyapcert.core.graph import Graph, piecewise_linear
 from lyapcert.core.query import Query, Witness
 from lyapcert.core.rational import exact_trace, rationals
 from lyapcert.core.sets import Box
+from lyapcert.core.units import Sloped
 from lyapcert.engines.pwl.exact.pieces import OutOfReach, best_vertex
 
 _KINK_SECONDS = 1.0
@@ -17,7 +18,8 @@ _KINK_SECONDS = 1.0
 
 def replay(query: Query, x: ArrayLike) -> Witness | None:
     """Return the witness that `query` fails at the state `x`, or None if it is not shown to."""
-    graph, state = query.graph, rationals(x) if np.isfinite(np.asarray(x, float)).all() else None
+    graph = piecewise_linear(query.graph, "Exact arithmetic")
+    state = rationals(x) if np.isfinite(np.asarray(x, float)).all() else None
     if state is None or not _in_domain(query, state):
         return None
     before, values = exact_trace(graph, state)
@@ -40,14 +42,18 @@ def confirm(query: Query, vertex: Witness | None) -> Witness | None:
     """Return `vertex`, a feasible state with its exact objective, if it refutes `query`."""
     if vertex is None or vertex.value < 0 or (vertex.value == 0 and not query.strict):
         return None
-    return None if query.graph.irrational and _in_doubt(query.graph, vertex) else vertex
+    return (
+        None
+        if query.graph.irrational and _in_doubt(piecewise_linear(query.graph), vertex)
+        else vertex
+    )
 
 
 def _in_domain(query: Query, state: Rationals) -> bool:
     return bool(query.domain.contains(state) if isinstance(query.domain, Box) else state.any())
 
 
-def _in_doubt(graph: Graph, vertex: Witness) -> bool:
+def _in_doubt(graph: Graph[Sloped], vertex: Witness) -> bool:
     """Whether the last digits of a square root could change a sign that the witness rests on."""
     before, values = exact_trace(graph, vertex.x)
     sizes, doubt = np.abs(values.astype(float)), np.zeros(graph.signals)

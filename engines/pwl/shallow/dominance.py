@@ -36,7 +36,7 @@ def dominated(form: Shallow, shares: Floats, strict: bool, budget: Budget) -> bo
     # The normal equations double the bits, and a square matrix does without them.
     system = fmpq_mat(planes if count == size else planes.transpose() * planes)
     targets = np.eye(size, dtype=object) if count == size else normals.T
-    step = max(1, _SOLVED_BITS // (size**2 * abs(terms).max().bit_length()))
+    step = max(1, _SOLVED_BITS // (size**2 * int(abs(terms).max()).bit_length()))
     for start in range(0, count, step):
         require_time(budget)
         columns = slice(start, start + step)
@@ -102,6 +102,6 @@ class Sharing:
 
 def _aligned(form: Shallow) -> tuple[Rationals, Rationals]:
     """Shift each plane, and the terms as one, until their largest entries have as many bits."""
-    lengths = [abs(rows).max().bit_length() for rows in (*form.planes, form.terms)]
+    lengths = [int(abs(rows).max()).bit_length() for rows in (*form.planes, form.terms)]
     shifts = max(lengths) - np.array(lengths, object)
     return form.planes << shifts[:-1, None], form.terms << shifts[-1]

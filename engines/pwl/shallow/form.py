@@ -2,13 +2,17 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from lyapcert.core.arrays import Rationals
+from lyapcert.core.arrays import Floats, Rationals
+from lyapcert.core.budget import Budget
 from lyapcert.core.graph import Graph
+from lyapcert.core.query import Witness
+from lyapcert.core.units import Sloped
 from lyapcert.engines.pwl.exact.forms import Forms
 
 
@@ -34,6 +38,18 @@ class Shallow:
         return np.array([*self.planes, *others], object)
 
 
+@dataclass(frozen=True, eq=False)
+class Settled:
+    """A query fails at `witness`, or else holds, perhaps by dominance with these `shares`."""
+
+    witness: Witness | None = None
+    shares: Floats | None = None
+
+
+type Method = tuple[float, Callable[[Budget], Settled | None]]
+"""A way to decide a shallow query: the seconds that it is expected to take, and the call."""
+
+
 def is_shallow(graph: Graph) -> bool:
     """Whether no stage that bends reads what an earlier one has bent."""
     bent = graph.bends.copy()
@@ -45,7 +61,7 @@ def is_shallow(graph: Graph) -> bool:
     return True
 
 
-def shallow_form(graph: Graph) -> Shallow | None:
+def shallow_form(graph: Graph[Sloped]) -> Shallow | None:
     """Return the form of a graph that `is_shallow`, or None if it is not homogeneous.
 
     Planes and terms are in the order that docs/certificates.md specifies, so that the checker

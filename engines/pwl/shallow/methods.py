@@ -13,9 +13,8 @@ from lyapcert.core.budget import Budget
 from lyapcert.core.query import Query
 from lyapcert.engines.pwl.exact import replay, require_time
 from lyapcert.engines.pwl.shallow.dominance import MOST_SHARES, Sharing, dominated
-from lyapcert.engines.pwl.shallow.form import Shallow
+from lyapcert.engines.pwl.shallow.form import Method, Settled, Shallow
 from lyapcert.engines.pwl.shallow.rays import Degenerate, failing_ray, states_near
-from lyapcert.engines.pwl.shallow.shortcuts import Method, Settled
 
 
 def methods(query: Query, form: Shallow) -> Iterator[Method]:

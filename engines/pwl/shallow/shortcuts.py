@@ -1,28 +1,13 @@
 """Trying each method once the search has spent as long on the query as the method will take."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
-from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
-from lyapcert.core.query import Query, Witness
+from lyapcert.core.graph import piecewise_linear
+from lyapcert.core.query import Query
 from lyapcert.core.sets import Directions
-from lyapcert.engines.pwl.shallow.form import is_shallow, shallow_form
+from lyapcert.engines.pwl.shallow.form import Method, Settled, is_shallow, shallow_form
 
 _MOST_ENTRIES = 2**24
 """Finding the form takes an integer for each signal and each unit that bends."""
-
-
-@dataclass(frozen=True, eq=False)
-class Settled:
-    """A query fails at `witness`, or else holds, perhaps by dominance with these `shares`."""
-
-    witness: Witness | None = None
-    shares: Floats | None = None
-
-
-type Method = tuple[float, Callable[[Budget], Settled | None]]
-"""The seconds that it is expected to take, and the call."""
 
 
 class Shortcuts:
@@ -46,13 +31,13 @@ class Shortcuts:
 
     def _plan(self, budget: Budget) -> None:
         """Find the methods. That cannot be stopped, so it starts only if there is time for it."""
-        graph = self._query.graph
+        graph = piecewise_linear(self._query.graph)
         if (
             self._planning <= budget.remaining
             and is_shallow(graph)
             and (form := shallow_form(graph))
         ):
-            # Imported late: most proofs never get here, and need neither FLINT nor HiGHS.
+            # Imported late: most proofs never get here, and do not need HiGHS.
             from lyapcert.engines.pwl.shallow.methods import methods
 
             self._methods = sorted(methods(self._query, form), key=lambda method: method[0])

@@ -1,7 +1,9 @@
 """Laying out a graph for the compiled search, and allocating the arrays that it runs in."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
@@ -9,7 +11,7 @@ from lyapcert.core.arrays import Bools, Floats, Ints, dense
 from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph, Stage, piecewise_linear
 from lyapcert.core.rational import integer_product
-from lyapcert.core.units import Secant, TwoSlope
+from lyapcert.core.units import Secant, Sloped, TwoSlope
 from lyapcert.engines.search.linear.layout import (
     BLOCK_FIELDS,
     LEFT,
@@ -49,11 +51,15 @@ def pack(graph: Graph, free: int) -> PackedGraph:
     """Lay out `graph` for boxes with up to `free` coordinates that are not fixed."""
     if graph.smooth:
         piecewise_linear(graph, "A linear bound")
+    # Secants are not `Sloped`, since no other engine reads them.
+    own = cast(tuple[Stage[Sloped | Secant], ...], graph.stages)
     width, count = _padded(free + 1, 4), len(graph.outputs)
     signs = -np.eye(count)
     signs[0, 0] = 1.0
-    outputs = Stage(graph.outputs, signs, np.zeros(count), TwoSlope.identity(count))
-    stages = [stage for stage in (*graph.stages, outputs) if stage.size]
+    outputs: Stage[Sloped | Secant] = Stage(
+        graph.outputs, signs, np.zeros(count), TwoSlope.identity(count)
+    )
+    stages = [stage for stage in (*own, outputs) if stage.size]
     stride = _padded(graph.inputs, 8)
     blocks, first, size = [(0, graph.inputs, 0, 0, 0, stride)], graph.inputs, stride * width
     for stage in stages:
@@ -74,15 +80,15 @@ def pack(graph: Graph, free: int) -> PackedGraph:
     units[: graph.inputs, LEFT] = units[: graph.inputs, RIGHT] = 1.0
     units[graph.inputs :, LEFT] = np.concatenate([stage.unit.left for stage in stages])
     units[graph.inputs :, RIGHT] = np.concatenate([stage.unit.right for stage in stages])
-    gates = _gates(graph, units[:, LEFT] != units[:, RIGHT])
+    gates = _gates(own, graph.spans, units[:, LEFT] != units[:, RIGHT])
     return PackedGraph(graph.inputs, count, width, weights, np.array(blocks), units, gates)
 
 
-def _gates(graph: Graph, bends: Bools) -> Ints:
+def _gates(stages: Sequence[Stage[Sloped | Secant]], spans: Sequence[slice], bends: Bools) -> Ints:
     """Return `NodeGraph.gates`."""
     gates = np.full((len(bends), 2), NONE)
     gates[bends, 0] = bends.nonzero()[0]
-    for stage, span in zip(graph.stages, graph.spans, strict=True):
+    for stage, span in zip(stages, spans, strict=True):
         if stage.unit.gates is None:
             continue
         units, choosers = span.start + bends[span].nonzero()[0], stage.unit.gates[bends[span]]

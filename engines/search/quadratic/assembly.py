@@ -110,7 +110,8 @@ class _Assembler:
         self.signals = graph.inputs
         self.before, self.values = np.arange(graph.signals), np.arange(graph.signals)
         self.varies = np.arange(graph.signals) < graph.inputs
-        self.code, self.constant_code = [np.empty((0, INSTRUCTION_FIELDS), np.int64)], []
+        self.code = [np.empty((0, INSTRUCTION_FIELDS), np.int64)]
+        self.constant_code: list[Ints] = []
         self.columns, self.weights = [np.empty(0, np.int64)], [np.empty(0)]
         self.numbers = [np.zeros((graph.inputs, 2))]
         self.depth = np.zeros(graph.signals, int)
@@ -241,6 +242,7 @@ class _Assembler:
 
     def _emit(self, kind: int, targets: Ints, *operands: Any) -> None:
         code = np.zeros((len(targets), INSTRUCTION_FIELDS), np.int64)
-        for field, operand in enumerate((kind, targets, *operands)):
+        code[:, KIND], code[:, TARGET] = kind, targets
+        for field, operand in enumerate(operands, FIRST):
             code[:, field] = operand
         self._section.append(code)
