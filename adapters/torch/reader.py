@@ -1,20 +1,23 @@
-"""Reading a torch module as a network, once or again after every training step."""
+"""Reading a torch module as a network, again after each training step, and returning gradients."""
 
 import inspect
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
 from lyapcert.adapters.onnx import read_network
 from lyapcert.adapters.onnx.runtime import discrepancy, irregular
+from lyapcert.adapters.torch.evaluation import OnnxModule
 from lyapcert.adapters.torch.export import export
 from lyapcert.adapters.torch.recording import Recording, audit, record, run
-from lyapcert.adapters.torch.trainable import OnnxModule
 from lyapcert.core.arrays import Bools, Floats
 from lyapcert.core.errors import InputError
 from lyapcert.core.network import Inputs, Network
@@ -261,3 +264,34 @@ def _operand_names(module: nn.Module, recording: Recording) -> list[str]:
 
 def _joined(tensors: list[Tensor]) -> Floats:
     return np.concatenate([tensor.double().numpy(force=True).ravel() for tensor in tensors])
+
+
+def differentiable(
+    value: float, snapshots: Sequence[Snapshot], gradients: Sequence[Floats]
+) -> Tensor:
+    """Return `value` as a scalar whose gradient in each snapshot's parameters is the given one."""
+    pairs = [
+        (tensor, gradient[span])
+        for snapshot, gradient in zip(snapshots, gradients, strict=True)
+        for tensor, span in snapshot.tensors
+    ]
+    tensors = [tensor for tensor, _ in pairs]
+    like = tensors[0] if tensors else torch.empty(0)
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    scalar = torch.tensor(value, dtype=dtype, device=like.device)
+    return _Linearised.apply(scalar, [gradient for _, gradient in pairs], *tensors)
+
+
+class _Linearised(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, gradients: list[Floats], *tensors: Tensor) -> Tensor:
+        ctx.gradients = [
+            torch.tensor(gradient, dtype=tensor.dtype, device=tensor.device).reshape(tensor.shape)
+            for gradient, tensor in zip(gradients, tensors, strict=True)
+        ]
+        return value.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *(outer.to(gradient.device) * gradient for gradient in ctx.gradients)

@@ -12,8 +12,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from lyapcert.adapters.onnx import read_network, updated_model
-from lyapcert.adapters.torch.gradients import differentiable
-from lyapcert.adapters.torch.reader import Mirror, Snapshot
+from lyapcert.adapters.torch.reader import Mirror, Snapshot, differentiable
 from lyapcert.analyses.system.centring import centre
 from lyapcert.analyses.system.coverage import require_coverage
 from lyapcert.analyses.training.conditions import Conditions

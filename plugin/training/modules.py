@@ -1,6 +1,6 @@
 """Turning an ONNX network into a torch module."""
 
-from lyapcert.adapters.torch.trainable import OnnxModule
+from lyapcert.adapters.torch.evaluation import OnnxModule
 from lyapcert.inputs import NetworkLike, load_network
 
 

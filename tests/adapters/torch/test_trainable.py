@@ -6,8 +6,8 @@ from onnx import numpy_helper
 from onnx.helper import make_node
 
 from lyapcert.adapters.onnx import read_network, runner
+from lyapcert.adapters.torch.evaluation import OnnxModule
 from lyapcert.adapters.torch.reader import read_module
-from lyapcert.adapters.torch.trainable import OnnxModule
 from lyapcert.core.errors import InputError
 from tests.support.models import make_model, random_mlp
 
