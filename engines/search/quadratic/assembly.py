@@ -130,7 +130,7 @@ class _Assembler:
         if bends and len(stage.reads) <= _NARROW < stage.size:
             self._tighten(self.values[stage.reads], depth)
         self.before[span] = z = self._affine(stage)
-        if varies and bends and stage.size <= _NARROW:
+        if varies and isinstance(unit, Smooth | Product) and stage.size <= _NARROW:
             self._tighten(
                 np.append(z, self.values[other]) if isinstance(unit, Product) else z, depth
             )
