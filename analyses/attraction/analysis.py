@@ -4,8 +4,6 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
 from lyapcert.analyses.attraction.basin import set_volume
 from lyapcert.analyses.attraction.levels import TOLERANCE, Levels
 from lyapcert.analyses.system.centring import Centred, centre
@@ -24,6 +22,7 @@ from lyapcert.analyses.verification.obligations import (
     NeedsRegion,
     Obligation,
     exit_conditions,
+    first_box,
     initial_condition,
 )
 from lyapcert.analyses.verification.trials import Engine, Trial, Trials, refuted
@@ -126,12 +125,6 @@ def attraction(
     return replace(result, nodes=result.nodes + nearby.nodes)
 
 
-def first_box(problem: Problem) -> Box:
-    """Return the region or, if there is none, the box about x* that is tried first."""
-    size = max(1.0, float(np.abs(problem.equilibrium).max()))
-    return problem.region or Box(problem.equilibrium - size, problem.equilibrium + size)
-
-
 def highest_level(
     loop: Centred,
     box: Box,
@@ -151,7 +144,8 @@ def _everywhere(problem: Problem, network: Network, budget: Budget, engine: Engi
     result = verify(problem, network, budget, engine=engine)
     if result.verdict != Verdict.PROVED:
         return _not_proved(result)
-    summary = f"The region of attraction is the whole state space.\n{result.summary}"
+    covering = "" if problem.initial is None else ", which covers `initial`"
+    summary = f"The region of attraction is the whole state space{covering}.\n{result.summary}"
     whole = replace(result, summary=summary, level=math.inf)
     return Attraction(**vars(whole), covers_initial=None if problem.initial is None else True)
 
@@ -206,7 +200,7 @@ def _result(levels: Levels, budget: Budget) -> Attraction:
     loop, box, claim, problem = levels.loop, levels.box, levels.claim, levels.loop.problem
     highest = (levels.upper + 2 * loop.shift) * (1 + TOLERANCE / 8)
     failure = levels.obstacle and levels.obstacle.as_stored(box, highest, budget)
-    found = failure and failure.counterexample()
+    found = failure.counterexample() if failure else None
     if claim is None or levels.best is None:
         return _no_level(levels, found)
     level = max(stored_level(loop, claim.level), 0.0)
@@ -223,7 +217,7 @@ def _result(levels: Levels, budget: Budget) -> Attraction:
         lines.append(
             f"Its volume is about {volume:.4g}, {100 * share:.3g}% of the region (by sampling)."
         )
-    upper = failure and round_up(failure.height)
+    upper = round_up(failure.height) if failure else None
     if upper and found:
         fault = _FAULTS[found.condition].format(found.mode)
         lines.append(f"Level {shortened(upper, 6, up=True)} fails: {fault} at {found.place}.")
@@ -238,7 +232,7 @@ def _result(levels: Levels, budget: Budget) -> Attraction:
         volume=volume,
         share=share,
         obstacle=found,
-        covers_initial=problem.initial and claim.initial is not None,
+        covers_initial=None if problem.initial is None else claim.initial is not None,
     )
 
 

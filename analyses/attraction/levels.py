@@ -43,6 +43,7 @@ _DIRECT_SECONDS = 15.0
 _SHELLS = np.array([0.01, 0.15, 0.4, 0.65, 0.85])
 """The shares of a level that are proved on the way to it, if its proof takes long."""
 _SALVAGED = np.array([1e-4, 1e-2, 0.1])
+"""The shares that are tried once the time is up."""
 _MOST_UNDECIDED = 6
 
 
@@ -72,7 +73,7 @@ class Levels:
 
     @property
     def claim(self) -> Claim | None:
-        return self.best and self.best.claim
+        return self.best.claim if self.best else None
 
     @property
     def lower(self) -> float:
@@ -205,8 +206,8 @@ class Levels:
         if base is not None and base.throughout:
             trial = trials.decide(self._exits)
             trial = replace(trial, claim=replace(base, level=level) if trial.proved else None)
-        elif not (trial := self._suspect(trials, positive)):
-            trial = trials.establish(
+        else:
+            trial = self._suspect(trials, positive) or trials.establish(
                 level,
                 self._exits if level > self._safe else (),
                 positive=positive,

@@ -19,7 +19,6 @@ from lyapcert.analyses.attraction.analysis import (
     Attraction,
     Inner,
     attraction,
-    first_box,
     highest_level,
 )
 from lyapcert.analyses.attraction.levels import falling_levels
@@ -28,6 +27,7 @@ from lyapcert.analyses.handover.inner import InnerSearch
 from lyapcert.analyses.system.centring import Centred, centre
 from lyapcert.analyses.system.coverage import covered
 from lyapcert.analyses.verification import guarantees
+from lyapcert.analyses.verification.obligations import first_box
 from lyapcert.analyses.verification.sampling import Rays
 from lyapcert.analyses.verification.trials import Engine
 from lyapcert.core.budget import Budget

@@ -95,7 +95,7 @@ class Centred:
         parts = [(self.lyapunov, NO_AXES, zero, self.degree)]
         parts += [(flow.field, flow.uncertainty, rest, 1) for flow in self.flows]
         parts += [(flow.guard, NO_AXES, zero, 1) for flow in self.flows]
-        return not self.disturbed and all(_scales(graph, x, *more) for graph, *more in parts)
+        return not self.disturbed and all(_scales(x, *part) for part in parts)
 
     @cached_property
     def as_stored(self) -> Centred:
@@ -127,17 +127,17 @@ def centre(problem: Problem, network: Network) -> Centred:
     misses = frozenset(snapped.shifts).union(*(flow.misses for flow in originals)) - {0}
     # The moved kinks change the network both at x and at x*.
     shift = 2 * spread(graph, np.zeros(len(x)), snapped.shifts)[0] if snapped.shifts.any() else 0
-    lyapunov, flows = lowered(snapped.graph, snapped.outputs), [f.recentred() for f in originals]
-    return Centred(
-        problem, network, lyapunov, tuple(flows), False, False, originals, misses, float(shift)
-    )
+    flows = tuple(flow.recentred() for flow in originals)
+    loop = Centred(problem, network, lowered(snapped.graph, snapped.outputs), flows, stored=False)
+    return replace(loop, originals=originals, misses=misses, shift=float(shift))
 
 
 def _unmoved(problem: Problem, network: Network, flows: tuple[Flow, ...]) -> Centred:
     x, ranges = problem.equilibrium, problem.ranges
     graph = network.graph
     conic = not graph.smooth and not snap_kinks(graph, x, [network], problem.region).shifts.any()
-    loop = Centred(problem, network, _zeroed(graph, x), flows, True, disturbed=True, conic=conic)
+    loop = Centred(problem, network, _zeroed(graph, x), flows, stored=True)
+    loop = replace(loop, disturbed=True, conic=conic)
     if len(disturbed_states(problem)):
         return loop
     if problem.range_names:
@@ -157,7 +157,7 @@ def _zeroed(graph: Graph, x: Floats) -> Graph:
     return vanishing_at(graph, x)
 
 
-def _scales(graph: Graph, x: Floats, uncertainty: Box, value: Floats, degree: int) -> bool:
+def _scales(x: Floats, graph: Graph, uncertainty: Box, value: Floats, degree: int) -> bool:
     """Whether each output is `value` plus a positively homogeneous function of the offset from `x`.
 
     Each signal gets the degree of what it adds to its value at `x`: 0 if nothing, NaN if mixed.

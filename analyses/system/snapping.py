@@ -72,7 +72,7 @@ class SnappedFlow:
     @property
     def residual(self) -> float:
         """The largest of the `misses`."""
-        return round_up(abs(self.misses).max(initial=0))
+        return round_up(max(map(abs, self.misses), default=Fraction(0)))
 
     def recentred(self) -> Flow:
         """Return the flow with all of its misses set to zero."""

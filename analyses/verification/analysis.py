@@ -81,7 +81,7 @@ class Verification(Result):
     @property
     def centred(self) -> Centred | None:
         """If proved, the loop and the V that the proof read."""
-        return self.claim and self.claim.loop
+        return self.claim.loop if self.claim else None
 
 
 def verify(
@@ -229,7 +229,8 @@ def with_guarantees[Answer: Verification](result: Answer, budget: Budget) -> Ans
     final = guarantees.with_radius(claim, extent, budget)
     if not guarantees.small(final, extent) or _blurred(result):
         return _lost_to_rounding(result, final)
-    lines, facts = [result.summary, *_rounding_remarks(final), _fate(final, level)], {}
+    lines = [result.summary, *_rounding_remarks(final), _fate(final, level)]
+    facts: dict[str, Any] = {}
     if extent is not None and level:
         facts["extent"] = _by_name(loop.problem, extent)
         lines.append(f"That set reaches about {_spans(facts['extent'], outwards=False)}.")

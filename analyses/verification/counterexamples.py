@@ -149,7 +149,7 @@ class Failure:
         witness = search.replay(query, self.witness.x)
         if witness is None:
             witness = search.decide([query], budget.within(_CONFIRMING_SECONDS)).witness
-        return witness and Failure(stored, condition, witness)
+        return Failure(stored, condition, witness) if witness else None
 
 
 def _at_most(graph: Graph, x: Rationals) -> Fraction:
@@ -261,4 +261,4 @@ class Attack:
     def _replayed(self, condition: Condition, point: Floats) -> Failure | None:
         graph = confined(condition.graph, self.loop.lyapunov, self.level)
         witness = search.replay(Query(graph, self._domain(condition), condition.strict), point)
-        return witness and Failure(self.loop, condition, witness)
+        return Failure(self.loop, condition, witness) if witness else None

@@ -133,7 +133,8 @@ def decrease_conditions(
             secant = decrease_by_secants(lyapunov, flow, eps2 or 0.0)
         if floor:
             height = landing(loop, flow)
-            graph, secant = (g and confined(g, height, above=floor) for g in (graph, secant))
+            graph = confined(graph, height, above=floor)
+            secant = secant and confined(secant, height, above=floor)
         conditions.append(
             Condition(
                 "decrease",
@@ -271,7 +272,8 @@ def cover(
     A cone is not confined, since V(x*) = 0, and it belongs to the lowest level. The box of a
     neighbourhood is left out.
     """
-    cones, region = [], condition.domain
+    cones: list[Obligation] = []
+    region = condition.domain
     if not condition.degree:
         boxes = [required_region(loop.problem, region)]
     elif needs_neighbourhood(loop, condition):
@@ -294,10 +296,14 @@ def cover(
 def explored(loop: Centred, region: Box | None) -> Box:
     """Return `region` or, for a global claim about a homogeneous loop, any box about x*."""
     if region is None and loop.homogeneous:
-        x = loop.problem.equilibrium
-        size = max(1.0, float(np.abs(x).max()))
-        return Box(x - size, x + size)
+        return first_box(loop.problem)
     return required_region(loop.problem, region)
+
+
+def first_box(problem: Problem) -> Box:
+    """Return the region or, if there is none, the box about x* that is tried first."""
+    size = max(1.0, float(np.abs(problem.equilibrium).max()))
+    return problem.region or Box(problem.equilibrium - size, problem.equilibrium + size)
 
 
 def required_region(problem: Problem, region: Box | None) -> Box:

@@ -181,7 +181,8 @@ class Trials:
 
     def decide(self, conditions: Sequence[Condition], nearby: bool = False) -> Trial:
         """Decide `conditions` as they are. With `nearby`, only the states next to x* count."""
-        loop, owners, asked = self.loop, [], []
+        loop, asked = self.loop, []
+        owners: list[Condition] = []
         near = dict(self.inner.neighbourhoods if self.inner else {})
         for condition in conditions:
             if self.inner is None and needs_neighbourhood(loop, condition):
@@ -230,7 +231,7 @@ class Trials:
     def suspect(self, family: Family, eps: float | None) -> Trial | None:
         """Return a refutation that needs no search, if the attack finds one."""
         failure = self._worst(family, eps)[1]
-        return failure and refuted(failure)
+        return refuted(failure) if failure else None
 
     def settle(self, family: Family, eps: float | None) -> Trial:
         """Decide the conditions at `eps` or, if that is None, find an eps that works."""

@@ -75,6 +75,7 @@ def attraction(
             cross_check_loop(system, *given)
         draw = plotter(plot, slice, system)
         search = Checkpoint(checkpoint, record=certificate is not None)
+        result: Attraction
         if lyapunov is None or output is not None or controller_out is not None:
             from lyapcert.growing import grown_attraction
 

@@ -86,7 +86,7 @@ def verify(
             question |= {"solver": solver, "bounds": bounds}
             result = verify_by_milp(system, lyapunov, budget, **question)
         result = analysis.conclude(result, budget)
-        state = result.counterexample and result.counterexample.x
+        state = result.counterexample.x if result.counterexample else None
         if state is not None:
             cross_check_loop(system, lyapunov, at=state)
             result = replace(result, advice=_TRY_ATTRACTION if system.region else None)
