@@ -51,13 +51,20 @@ def _dyadic(array: Floats) -> tuple[Rationals, int]:
 
 def round_up(value: Fraction) -> float:
     """Return the least float64 that is not below `value`."""
-    nearest = float(value)
-    return nearest if nearest >= value else math.nextafter(nearest, math.inf)
+    return _rounded(value, 1)
 
 
 def round_down(value: Fraction) -> float:
     """Return the greatest float64 that is not above `value`."""
-    return -round_up(-value)
+    return _rounded(value, -1)
+
+
+def _rounded(value: Fraction, side: int) -> float:
+    numerator, denominator = value.as_integer_ratio()
+    nearest = numerator / denominator
+    top, bottom = nearest.as_integer_ratio()
+    beyond = side * (top * denominator - numerator * bottom) >= 0
+    return nearest if beyond else math.nextafter(nearest, side * math.inf)
 
 
 def exact_bias(stage: Stage) -> Rationals:

@@ -59,13 +59,9 @@ def solve(network: Network, asked: Property, budget: Budget) -> Satisfiability:
             f"{network.name} has {graph.inputs} inputs and {len(graph.outputs)} outputs, but "
             f"{asked.name} declares {asked.sizes[0]} and {asked.sizes[1]}."
         )
-    shared = {id(case.limits): case.limits for case in asked.cases}
-    ranges = {key: Ranges(asked, limits) for key, limits in shared.items()}
-    empty = {key for key, own in ranges.items() if own.empty}
-    cases = [(c, ranges[id(c.limits)]) for c in asked.cases if id(c.limits) not in empty]
     solver = _Solver(network, budget)
     try:
-        found = solver.assignment(cases)
+        found = solver.assignment(_cases(asked))
     except OutOfTime:
         found, solver.reason = None, budget.reason
     if found:
@@ -79,6 +75,15 @@ def solve(network: Network, asked: Property, budget: Budget) -> Satisfiability:
         summary = "unsat. Over the reals, no input meets the property."
         return Satisfiability(verdict=Verdict.PROVED, summary=summary, answer="unsat")
     return undecided(solver.reason, budget)
+
+
+def _cases(asked: Property) -> list[tuple[Case, Ranges]]:
+    """Return the cases whose ranges are not empty. Those that share limits share their `Ranges`."""
+    size, shared = asked.sizes[0], {id(case.limits): case.limits for case in asked.cases}
+    ranges = {
+        key: own for key, limits in shared.items() if not (own := Ranges(asked, size, limits)).empty
+    }
+    return [(case, ranges[id(case.limits)]) for case in asked.cases if id(case.limits) in ranges]
 
 
 def undecided(reason: str, budget: Budget) -> Satisfiability:

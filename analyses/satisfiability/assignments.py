@@ -13,6 +13,7 @@ from flint import ctx
 from lyapcert.adapters.onnx import Source, runner
 from lyapcert.core.arrays import Floats, Rationals
 from lyapcert.core.balls import PRECISION, evaluate_in_balls, lower_end
+from lyapcert.core.budget import checkpoint
 from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph
 from lyapcert.core.intervals import output_range
@@ -38,8 +39,9 @@ class Assignment:
 class Ranges:
     """The exact range of each input in one case."""
 
-    def __init__(self, asked: Property, limits: Mapping[tuple[int, int], Limit]) -> None:
-        self._limits, size = limits, asked.sizes[0]
+    def __init__(self, asked: Property, size: int, limits: Mapping[tuple[int, int], Limit]) -> None:
+        checkpoint("reading the boxes")
+        self._limits = limits
         for key in ((index, sign) for index in range(size) for sign in (1, -1)):
             if key not in limits:
                 raise InputError(
@@ -52,8 +54,11 @@ class Ranges:
 
     @property
     def empty(self) -> bool:
-        touching = (self.lower == self.upper) & (self._open[0] | self._open[1])
-        return bool((touching | (self.lower > self.upper)).any())
+        """Whether some range is seen to hold no number. One that `box` makes a point is not."""
+        is_open = self._open[0] | self._open[1]
+        doubtful = is_open | (self.box.lower != self.box.upper)
+        lower, upper = self.lower[doubtful], self.upper[doubtful]
+        return bool(((lower > upper) | ((lower == upper) & is_open[doubtful])).any())
 
     @cached_property
     def box(self) -> Box:

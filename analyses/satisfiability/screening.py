@@ -23,7 +23,10 @@ _MOST_ROWS = 4
 _HALVINGS = 8
 _MOST_PIECES = 8
 """A case with more open pieces than this is left to the engines."""
-_BATCH_SIGNALS = 2**17
+_BATCH_SIGNALS = 2**18
+"""The signals of all the boxes in one pass."""
+_GENERATORS = 32
+"""For the units' errors, in all stages together. Halving a box gains more than further ones."""
 
 
 @np.errstate(all="ignore")
@@ -95,7 +98,7 @@ def _enclosed(graph: Graph, boxes: Floats) -> tuple[Zonotopes, Ints]:
     terms[:, 0], radii = box.centre, box.radius[axes, members]
     terms[axes, 1 + np.arange(count)[:, None], members] = radii
     x = Zonotopes(terms, growth(0) * np.maximum(-box.lower, box.upper) + FLOOR)
-    values, shares = image(graph, x, tracked=count)
+    values, shares = image(graph, x, count, max(1, _GENERATORS // (1 + len(graph.stages))))
     return values, axes[np.where(np.isfinite(shares), shares, radii).argmax(0), members]
 
 

@@ -27,8 +27,6 @@ from lyapcert.core.sets import Box, Polytope
 from lyapcert.core.units import Gated, Secant, Smooth, TwoSlope, partners, renumbered
 
 _UNDERFLOW = 2.0**-900
-_FRESH_GENERATORS = 16
-"""The most units of one stage whose relaxation errors get generators; the rest go to the slack."""
 _PREPARED: WeakKeyDictionary[Graph, Any] = WeakKeyDictionary()
 
 
@@ -154,8 +152,10 @@ def join(parts: list[tuple[Bools, Zonotopes]]) -> Zonotopes:
 
 
 @np.errstate(all="ignore")
-def image(graph: Graph, x: Zonotopes, tracked: int = 0) -> tuple[Zonotopes, Floats]:
-    """Enclose the outputs of `graph`.
+def image(
+    graph: Graph, x: Zonotopes, tracked: int = 0, fresh: int = 16
+) -> tuple[Zonotopes, Floats]:
+    """Enclose the outputs of `graph`. In each stage the `fresh` largest errors get generators.
 
     Also returns (tracked, batch) numbers that say which generator to split: the units' relaxation
     errors, shared among the first `tracked` generators by how much each widens the unit's input.
@@ -164,7 +164,8 @@ def image(graph: Graph, x: Zonotopes, tracked: int = 0) -> tuple[Zonotopes, Floa
         _PREPARED[graph] = _prepared(graph)
     lean, constants, errors = _PREPARED[graph]
     intervals = cache(lambda: part(_interval_ranges(graph, x), lean.signals))
-    domain = _ZonotopeDomain(errors, intervals, x.width, np.zeros((tracked, x.terms.shape[2])))
+    error_shares = np.zeros((tracked, x.terms.shape[2]))
+    domain = _ZonotopeDomain(errors, intervals, fresh, x.width, error_shares)
     inputs = x.beside(constants, 0) if len(constants.terms) else x
     _, values = propagate(lean.graph, domain, inputs, domain.enter)
     outputs = values[lean.graph.outputs]
@@ -251,6 +252,7 @@ class _ZonotopeDomain(Domain[Any]):
 
     stage_errors: dict[Stage, tuple[Matrix, Floats]]
     intervals: Callable[[], Box]
+    fresh: int
     width: int
     error_shares: Floats
     span: slice = slice(0)
@@ -319,7 +321,7 @@ class _ZonotopeDomain(Domain[Any]):
 
     def _room(self, error: Floats) -> Floats:
         """Return terms of zero, with a new generator for each error that is to have one."""
-        count = min(int(np.count_nonzero(error, axis=0).max()), _FRESH_GENERATORS)
+        count = min(int(np.count_nonzero(error, axis=0).max()), self.fresh)
         return np.zeros((len(error), self.width + count, error.shape[1]))
 
     def _with_errors(
