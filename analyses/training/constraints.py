@@ -7,6 +7,7 @@ parameters.
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 
 import numpy as np
 
@@ -18,10 +19,13 @@ from lyapcert.core.graph import Graph
 from lyapcert.core.network import Network
 from lyapcert.core.rational import exact_trace
 from lyapcert.core.units import TwoSlope
+from lyapcert.encoders.transforms.tangent import call_with_tangent
 from lyapcert.engines.pwl.pieces import linearise
 
 _NEWTON_STEPS = 8
 _NEGLIGIBLE = 1e-12
+_ROUNDINGS = 8
+"""A smooth network's kink passes through x* if it misses by this many roundings of a signal."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,6 +148,32 @@ def unchanged_at(network: Network, x: Floats, scales: Floats) -> EquilibriumCons
     )
 
 
+def stationary_at(network: Network, x: Floats, scales: Floats) -> EquilibriumConstraints | None:
+    """Hold the gradient of a smooth V at `x` to zero, by the weights of its last layer.
+
+    Return None if that layer is not linear, or if V is stationary whatever those weights are, as a
+    weighted sum of squares is.
+    """
+    graph, free = network.graph, np.zeros(len(scales) + 1)
+    for stage in takewhile(lambda stage: not stage.bends.any(), graph.stages[::-1]):
+        free[stage.origin.get("weight", -1)] = 1.0
+    scales = scales * free[:-1]
+    builder = Builder(graph.inputs)
+    slopes = builder.finish(
+        *(
+            call_with_tangent(builder, graph, builder.input, builder.constant(direction))[1]
+            for direction in np.eye(graph.inputs)
+        )
+    )
+    here, elsewhere = (
+        np.abs(output_gradients(slopes, state, len(scales)) * scales).max(initial=0.0)
+        for state in (x, x + 0.1 * (1 + np.abs(x)))
+    )
+    if not here > np.sqrt(network.roundoff) * elsewhere:
+        return None
+    return EquilibriumConstraints(network, slopes, x, np.zeros(len(x)), 0, scales)
+
+
 def with_kinks_moved_to(network: Network, x: Floats, scales: Floats, count: int) -> Network:
     """Return `network` with up to `count` more kinks, the nearest, moved to pass through `x`."""
     through = kinks_through(network, x)
@@ -163,4 +193,8 @@ def kinks_through(network: Network, x: Floats) -> Ints:
     units = network.graph.kink_signals
     if not x.any() and not network.graph.biased:
         return units
+    if network.graph.smooth:
+        before, values = network.graph.trace(x[None])
+        rounding = _ROUNDINGS * network.roundoff * np.abs(values).max()
+        return units[np.abs(before[units, 0]) <= rounding]
     return units[exact_trace(snapped_at(network, x), x)[0][units] == 0]

@@ -13,10 +13,14 @@ from torch import Tensor, nn
 
 from lyapcert.adapters.onnx import read_network, updated_model
 from lyapcert.adapters.torch.reader import Mirror, Snapshot, differentiable
-from lyapcert.analyses.system.centring import centre
+from lyapcert.analyses.system.centring import Centred, centre
 from lyapcert.analyses.system.coverage import require_coverage
-from lyapcert.analyses.training.conditions import Conditions
-from lyapcert.analyses.training.constraints import EquilibriumConstraints, kinks_through
+from lyapcert.analyses.training.conditions import Conditions, Target
+from lyapcert.analyses.training.constraints import (
+    EquilibriumConstraints,
+    kinks_through,
+    stationary_at,
+)
 from lyapcert.analyses.training.design import Design
 from lyapcert.analyses.verification.analysis import Verification, verify
 from lyapcert.analyses.verification.obligations import decrease_obligations
@@ -39,7 +43,9 @@ class Tuning:
         kinks: For each network, the kinks that stay on x*.
     """
 
-    def __init__(self, problem: Problem, snapshots: list[Snapshot], kinks: list[Ints]) -> None:
+    def __init__(
+        self, problem: Problem, snapshots: list[Snapshot], kinks: list[Ints], target: Target | None
+    ) -> None:
         self.networks = [snapshot.template for snapshot in snapshots]
         self.writable = [snapshot.writable for snapshot in snapshots]
         tuned = problem.controller if len(snapshots) > 1 else None
@@ -53,8 +59,11 @@ class Tuning:
                 self.networks, self.writable, outputs, kinks, strict=True
             )
         )
+        if self.networks[0].graph.smooth and not len(kinks[0]):
+            flat = stationary_at(self.networks[0], x, self.writable[0].astype(float))
+            parts = flat or parts[0], *parts[1:]
         self.design = Design(problem.with_controller(self.networks[1] if tuned else None), parts)
-        self.conditions = Conditions(self.design)
+        self.conditions = Conditions(self.design, target)
 
     def change(self, parameters: Floats) -> tuple[float, Floats]:
         """Return the controller's squared change of output, and the gradient of that.
@@ -106,13 +115,22 @@ class Reading:
         """Verify the networks, imported afresh as they would be from files."""
         lyapunov, *tuned = (_reimported(snapshot.network) for snapshot in self.snapshots)
         problem = self.tuning.design.problem.with_controller(tuned[0] if tuned else None)
-        return verify(problem, lyapunov, budget)
+        target = self.tuning.conditions.target
+        level = None if target is None or target.throughout else target.level
+        return verify(problem, lyapunov, budget, level=level)
 
 
 class Trainee:
     """Reads the modules and, while `holding`, resets their biases to keep the `kinks` on x*."""
 
-    def __init__(self, problem: Problem, module: nn.Module, controller: nn.Module | None) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        module: nn.Module,
+        controller: nn.Module | None,
+        level: float | None = None,
+        floor: float | None = None,
+    ) -> None:
         modules = [module] if controller is None else [module, controller]
         for given in modules:
             if not isinstance(given, nn.Module):
@@ -125,11 +143,17 @@ class Trainee:
         self._mirrors = [Mirror(given, problem.states) for given in modules]
         self._tuning: Tuning | None = None
         lyapunov, *tuned = (mirror.read().network for mirror in self._mirrors)
-        _check_problem(problem, lyapunov)
+        loop = _checked_loop(problem, lyapunov)
         for policy in tuned:
             _check_controller(problem, policy.name, policy.graph.inputs, len(policy.graph.outputs))
         self.kinks = [_kinks_to_hold(problem, lyapunov)]
         self.kinks += [kinks_through(policy, problem.equilibrium) for policy in tuned]
+        if floor is not None and not loop.disturbed:
+            raise InputError(f"floor belongs to a disturbed loop, which {problem.name} is not.")
+        self._target = None
+        if loop.stored or level is not None:
+            degree = loop.degree if len(self.kinks[0]) else 2
+            self._target = Target.of(loop, degree, level, floor)
 
     @property
     def holds_anything(self) -> bool:
@@ -173,7 +197,7 @@ class Trainee:
             or self._tuning.networks != networks
             or not all(map(np.array_equal, self._tuning.writable, writable, strict=True))
         ):
-            self._tuning = Tuning(self._problem, snapshots, self.kinks)
+            self._tuning = Tuning(self._problem, snapshots, self.kinks, self._target)
         return Reading(self._tuning, snapshots, np.concatenate([s.parameters for s in snapshots]))
 
 
@@ -181,11 +205,11 @@ def _kinks_to_hold(problem: Problem, lyapunov: Network) -> Ints:
     """Return the kinks that V has at x*, or all of its kinks if those cannot be enough.
 
     With fewer of them than states, V is linear along some line through x*, and so not positive.
-    A claim without a region needs all of them in any case.
+    A claim without a region needs all of them in any case. A smooth V may do without any.
     """
     through = kinks_through(lyapunov, problem.equilibrium)
     enough = problem.region is not None and len(through) >= problem.states
-    return through if enough else lyapunov.graph.kink_signals
+    return through if enough or lyapunov.graph.smooth else lyapunov.graph.kink_signals
 
 
 def _reimported(network: Network) -> Network:
@@ -193,15 +217,17 @@ def _reimported(network: Network) -> Network:
     return replace(fresh, name=network.name)
 
 
-def _check_problem(problem: Problem, lyapunov: Network) -> None:
+def _checked_loop(problem: Problem, lyapunov: Network) -> Centred:
     """Refuse now what no weights could prove: a wrong size or x*, a gap, a missing region."""
     centred = centre(problem, lyapunov)
-    decrease_obligations(
-        replace(centred, lyapunov=affine_graph(np.zeros((1, problem.states)))), 1.0
-    )
+    if not centred.stored:
+        decrease_obligations(
+            replace(centred, lyapunov=affine_graph(np.zeros((1, problem.states)))), 1.0
+        )
     # A coverage that is too hard to decide is reported by the proof.
     with suppress(OutOfReach):
         require_coverage(problem, centred.flows, Budget())
+    return centred
 
 
 def _check_controller(problem: Problem, name: str, inputs: int, outputs: int) -> None:

@@ -74,7 +74,7 @@ def pre_train(
     matrices = [rng.uniform(-1, 1, (rows, columns)) / columns**0.5 for columns, rows in shapes]
     network = trainable(perceptron(matrices, [_SLOPE] * len(widths)))
     pools, parameters = _pools(problem, network), network.parameters
-    pools.add_samples(pools.conditions.sample(rng, _SAMPLES))
+    pools.add_samples(rng, _SAMPLES)
     weights = Weights(1 / _SAMPLES, 1 / _SAMPLES, 0.0, 0.0)
     for _ in range(_PRE_TRAINING_STEPS):
         evaluation = evaluate(pools, weights, parameters, None, budget)

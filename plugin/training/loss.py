@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Integral, Real
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from lyapcert.analyses.training.loss import (
     CAPACITY,
-    CONDITIONS,
     Engine,
+    Enlargement,
     Evaluation,
     Pools,
     Weights,
@@ -28,8 +28,11 @@ from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError, LyapcertError
 from lyapcert.core.result import Verdict
 from lyapcert.encoders.conditions.lyapunov import Name
-from lyapcert.inputs import ProblemLike, load_problem
+from lyapcert.encoders.milp.graph import encodable
+from lyapcert.engines.pwl.milp.presolve import WarmSolver
+from lyapcert.inputs import STABILITY, ProblemLike, load_problem
 from lyapcert.session import checked_seed, session, verb
+from lyapcert.verbs.verify import checked_level
 
 
 class LyapunovLoss:
@@ -39,9 +42,13 @@ class LyapunovLoss:
     violation, with the true gradient of that optimum. Each counterexample joins its pool.
 
     From the first call on, the loss resets biases in place where they must keep V's kinks, and the
-    controller's output, at the equilibrium. It changes nothing else.
+    controller's output, at the equilibrium. If V is smooth there, the weights of its last layer are
+    reset to keep its gradient zero. It changes nothing else.
 
     Args:
+        level: Train only on the states with V <= level, and so that no trajectory leaves them.
+        floor: Under a disturbance, V need not fall below this. By default, half of the level.
+        enlarge: The weight of a term that draws states under `level`. It may be set at any time.
         controller: A module to tune in place of the problem's controller, inside the same limits.
         weights: w1 to w4, on the positivity pool, the decrease pool, and the two worst violations.
         samples: How many random states the pools start with.
@@ -57,6 +64,9 @@ class LyapunovLoss:
         problem: ProblemLike,
         module: nn.Module,
         *,
+        level: float | None = None,
+        floor: float | None = None,
+        enlarge: float = 0.0,
         controller: nn.Module | None = None,
         weights: Sequence[float] = (0.01, 0.01, 1.0, 1.0),
         samples: int = 500,
@@ -69,16 +79,25 @@ class LyapunovLoss:
         timeout: float | None = None,
         threads: int | None = None,
     ) -> None:
-        _check_settings(weights, samples, closeness, engine, gap)
+        _check_settings(weights, samples, closeness=closeness, gap=gap, enlarge=enlarge)
+        _check_engine(engine, solver, bounds)
+        self._level, self.enlarge = checked_level(level), enlarge
+        if floor is not None and not (isinstance(floor, Real) and 0 < floor < (level or math.inf)):
+            raise InputError(f"floor must be a positive number under the level, not {floor!r}.")
         with session(timeout, threads) as budget:
             self._threads, self._timeout = budget.threads, timeout or math.inf
         self._weights, self._closeness = Weights(*weights), closeness
         self._worst_case = WorstCaseSearch(engine, gap, solver, bounds)
-        self._trainee = Trainee(load_problem(problem), module, controller)
+        system = load_problem(problem, STABILITY | {"disturbance", "ranges"})
+        self._trainee = Trainee(system, module, controller, self._level, floor)
         conditions = self._trainee.read().tuning.conditions
         self._pools = Pools(conditions)
-        rng = np.random.default_rng(checked_seed(seed))
-        self._pools.add_samples(conditions.sample(rng, samples))
+        for term in conditions.terms if engine == "milp" else ():
+            encodable(term.graph)
+        self._pools.add_samples(np.random.default_rng(checked_seed(seed)), samples)
+        self._enlargement: Enlargement | None = None
+        if enlarge:
+            self._enlarging(self._read())
         self._last: tuple[Reading, Evaluation] | None = None
         self._stale = False
         self.stall_warning = _StallWarning()
@@ -100,20 +119,30 @@ class LyapunovLoss:
         # An added penalty could outweigh the last violations; a factor vanishes with them.
         factor = 1 + self._closeness * change
         gradient = factor * evaluation.gradient + evaluation.value * self._closeness * slope
+        value = factor * evaluation.value
+        if self.enlarge:
+            outside, inwards = self._enlarging(reading)
+            value, gradient = value + self.enlarge * outside, gradient + self.enlarge * inwards
         gradient = reading.tuning.design.reduced_gradient(gradient, reading.parameters)
-        return reading.differentiable(factor * evaluation.value, gradient)
+        return reading.differentiable(value, gradient)
 
     def worst_violation(self, condition: Name = "decrease") -> Tensor:
         """Return the largest violation of one condition, with the gradient of that optimum.
 
-        It is taken over the region or, without one, over the boundary of the unit box about x*,
-        where it is negative for a V with a margin. It is a float, and so no proof.
+        It is taken over the region, under any level. Without a region it is taken over the boundary
+        of the unit box about x*, where it is negative for a V with a margin. It is a float, and so
+        no proof. It is -inf if the condition concerns no state.
         """
-        if condition not in CONDITIONS:
-            raise InputError(f"condition must be 'positivity' or 'decrease', not {condition!r}.")
+        if condition not in self._names:
+            choices = " or ".join(map(repr, self._names))
+            raise InputError(f"condition must be {choices}, not {condition!r}.")
         reading, budget = self._read(), self._budget()
         worst_case = replace(self._worst_case, gap=WorstCaseSearch.gap)
-        worst = worst_case.find(reading.tuning.conditions, condition, reading.parameters, budget)
+        worst = worst_case.find(
+            reading.tuning.conditions.stated, condition, reading.parameters, budget
+        )
+        if worst is None and not budget.expired:
+            return reading.differentiable(-math.inf, np.zeros(len(reading.parameters)))
         if worst is None or budget.expired:
             raise LyapcertError(f"The worst violation of {condition} was not found in time.")
         gradient = worst.gradient
@@ -140,7 +169,7 @@ class LyapunovLoss:
         if self._last is None:
             return {}
         found = self._last[1].worst
-        return {name: found[name].value if name in found else 0.0 for name in CONDITIONS}
+        return {name: found[name].value if name in found else 0.0 for name in self._names}
 
     @property
     def controller_change(self) -> float:
@@ -175,6 +204,19 @@ class LyapunovLoss:
         self._trainee.resume([k.numpy(force=True) for k in state["kinks"]], state["holding"])
         self._pools.states = [pool.double().numpy(force=True) for pool in state["pools"]]
         self._last = None
+
+    @property
+    def _names(self) -> list[Name]:
+        return list(dict.fromkeys(term.name for term in self._pools.conditions.terms))
+
+    def _enlarging(self, reading: Reading) -> tuple[float, Floats]:
+        design = reading.tuning.design
+        if self._level is None:
+            raise InputError("enlarge needs a set to enlarge. Give a level too, such as level=1.")
+        if self._enlargement is None:
+            tuned = len(design.parts) > 1
+            self._enlargement = Enlargement(design.problem, self._level, tuned, self._budget())
+        return self._enlargement(design.lyapunov, reading.parameters)
 
     def _read(self) -> Reading:
         reading = self._trainee.read()
@@ -220,15 +262,19 @@ class _StallWarning:
             self.silent = True
 
 
-def _check_settings(
-    weights: Sequence[float], samples: int, closeness: float, engine: str, gap: float
-) -> None:
+def _check_settings(weights: Sequence[float], samples: int, **numbers: float) -> None:
     if np.shape(weights) != (4,):
         raise InputError(f"weights must be four numbers, w1 to w4, not {weights!r}.")
-    for name, value in [("closeness", closeness), ("gap", gap), *(("weights", w) for w in weights)]:
+    for name, value in [*numbers.items(), *(("weights", w) for w in weights)]:
         if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
             raise InputError(f"{name} must be finite and not negative, but found {value!r}.")
     if not isinstance(samples, Integral) or not 0 <= int(samples) <= CAPACITY:
         raise InputError(f"samples must be a whole number up to {CAPACITY:,}, not {samples!r}.")
-    if engine not in get_args(Engine.__value__):
+
+
+def _check_engine(engine: str, solver: str, bounds: str) -> None:
+    if engine not in ("search", "milp"):
         raise InputError(f"engine must be 'search' or 'milp', not {engine!r}.")
+    if engine == "search" and (solver, bounds) != ("highs", "auto"):
+        raise InputError('solver and bounds belong to the MILP engine. Add engine="milp".')
+    WarmSolver(solver, bounds)
