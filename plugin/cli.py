@@ -171,6 +171,7 @@ def reach(**arguments: Any) -> lyapcert.Result:
 @click.option(
     "--format", type=click.Choice(["mps", "lp", "vnnlib"]), default="mps", show_default=True
 )
+@click.option("--level", type=float, help="For vnnlib: only the states with V(x) <= LEVEL.")
 @click.option(
     "--domain",
     type=click.Choice(["box", "boundary"]),

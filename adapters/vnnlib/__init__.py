@@ -1,6 +1,7 @@
 """VNN-LIB properties, and the files of VNN-COMP."""
 
 from lyapcert.adapters.vnnlib.competition import (
+    PARTIAL_LISTS,
     Instance,
     assignment_text,
     read_instances,
@@ -10,6 +11,7 @@ from lyapcert.adapters.vnnlib.competition import (
 from lyapcert.adapters.vnnlib.reader import read_property
 
 __all__ = [
+    "PARTIAL_LISTS",
     "Instance",
     "assignment_text",
     "read_instances",

@@ -18,6 +18,12 @@ from lyapcert.core.errors import InputError
 from lyapcert.core.properties import Property
 from lyapcert.core.sets import Box
 
+PARTIAL_LISTS = {
+    "positivity_only.csv": "the decrease condition",
+    "away_from_equilibrium.csv": "the states next to the equilibrium",
+}
+"""The lists that `export` writes when instances cannot state a whole claim, and what they lack."""
+
 
 @dataclass(frozen=True)
 class Instance:

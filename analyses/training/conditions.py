@@ -185,13 +185,12 @@ class Conditions:
             graph = decrease(lyapunov, flow, problem.discrete, (problem.eps2 or 0.0) + spare)
             if target is not None:
                 level = math.inf if target.throughout else target.level
-                height = landing(self._loop, flow)
                 if self.margins:
-                    limits = [(-1.0, lyapunov, (1 + _MARGIN) * level)] * (level < math.inf)
-                    limits += [(1.0, height, (_MARGIN - 1) * target.floor)] * bool(target.floor)
-                    graph = _capped(graph, 1 / target.rate, limits)
+                    graph = _capped(graph, 1 / target.rate, lyapunov, (1 + _MARGIN) * level)
                 else:
-                    graph = confined(confined(graph, lyapunov, level), height, above=target.floor)
+                    graph = confined(graph, lyapunov, level)
+                floor = (1 - _MARGIN * self.margins) * target.floor
+                graph = confined(graph, landing(self._loop, flow), above=floor)
             power = 0 if target and target.floor else degree
             place = problem.region, flow.uncertainty, flow.mode
             yield Condition("decrease", "Decrease", graph, *place, degree=power)
@@ -211,14 +210,14 @@ class Conditions:
             yield replace(term, graph=builder.finish(depth, staying, guard))
 
 
-def _capped(graph: Graph, factor: float, limits: list[tuple[float, Graph, float]]) -> Graph:
-    """Replace output 0 by the least of `factor` times itself and of each sign * height + bias."""
+def _capped(graph: Graph, factor: float, lyapunov: Graph, level: float) -> Graph:
+    """Replace output 0 by the lesser of `factor` times itself and level - V."""
     builder = Builder(graph.inputs)
     violation, guard = np.split(builder.call(graph, builder.input), [1])
     violation = builder.combine((factor, violation))
-    for sign, height, bias in limits:
-        value = builder.call(height, builder.input[: height.inputs])
+    if level < math.inf:
+        value = builder.call(lyapunov, builder.input[: lyapunov.inputs])
         # min(a, b) = a - relu(a - b)
-        excess = builder.combine((1.0, violation), (-sign, value), bias=-bias, left=0.0)
+        excess = builder.combine((1.0, violation), (1.0, value), bias=-level, left=0.0)
         violation = builder.combine((1.0, violation), (-1.0, excess))
     return builder.finish(violation, guard)

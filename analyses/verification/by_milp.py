@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from lyapcert.analyses.verification.analysis import Verification, verify
 from lyapcert.core.budget import Budget
-from lyapcert.core.graph import piecewise_linear
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 from lyapcert.core.query import Decision
 from lyapcert.core.result import Verdict
+from lyapcert.core.sets import Box
 from lyapcert.encoders.conditions.lyapunov import Name
 from lyapcert.encoders.milp.conditions import require_encodable
+from lyapcert.engines.pwl.milp.big_m import given_big_m
 from lyapcert.engines.pwl.milp.decision import Opinion, decide
 from lyapcert.engines.pwl.milp.optimum import Optimum
 
@@ -46,14 +48,15 @@ def verify_by_milp(
     budget: Budget,
     *,
     solver: str = "highs",
-    bounds: str = "auto",
+    bounds: Any = "auto",
     level: float | None = None,
     best_rate: bool = False,
 ) -> MilpVerification:
     """Verify with the MILP engine. The summary gives the solver's last run on each condition."""
     require_encodable(problem, network.graph)
-    for part in (network, *problem.networks):
-        piecewise_linear(part.graph, "The MILP engine")
+    if not isinstance(bounds, str):
+        x = problem.equilibrium
+        bounds = given_big_m(bounds, network, problem.region or Box(x - 1.0, x + 1.0), x)
     runs = []
 
     def record(condition: Name, eps: float | None, decision: Decision) -> None:

@@ -279,7 +279,7 @@ def cover(
     elif needs_neighbourhood(loop, condition):
         whole = explored(loop, region)
         found = (neighbourhoods or {}).get((condition.name, condition.mode))
-        boxes = _around(whole, found.box) if found and found.box else [whole]
+        boxes = around(whole, found.box) if found and found.box else [whole]
         boxes = [] if region is None else boxes
     else:
         cones, boxes = _cone_and_boxes(loop.problem, condition)
@@ -330,7 +330,7 @@ def _cone_and_boxes(problem: Problem, condition: Condition) -> tuple[list[Obliga
         reach = 0.75 * min(local.radius * shape.min(), clearance)
         scale = math.ldexp(0.5, math.frexp(reach)[1])
         if local.radius < math.inf:
-            boxes = _around(region, _box_within(problem, local.radius, shape))
+            boxes = around(region, _box_within(problem, local.radius, shape))
     elif local.radius < math.inf:
         subject = "V" if condition.mode is None else f"mode {condition.mode}"
         raise NeedsRegion(
@@ -359,7 +359,7 @@ def _box_within(problem: Problem, radius: float, shape: Floats) -> Box:
     return Box(lower, upper)
 
 
-def _around(region: Box, hole: Box) -> list[Box]:
+def around(region: Box, hole: Box) -> list[Box]:
     """Return up to 2 n boxes that cover the region outside `hole`."""
     lower, upper, boxes = region.lower.copy(), region.upper.copy(), []
     for axis in range(len(lower)):

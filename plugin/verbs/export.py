@@ -1,9 +1,8 @@
 """`lyapcert.export`."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 from lyapcert.adapters.files import write_atomically
 from lyapcert.analyses.export.encoding import CONDITIONS, encode_condition
@@ -22,8 +21,9 @@ from lyapcert.inputs import (
     load_problem,
     require_path,
 )
-from lyapcert.milp import MILP
+from lyapcert.milp import FORMATS, MILP
 from lyapcert.session import Progress, session, verb
+from lyapcert.verbs.verify import checked_level
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -43,8 +43,9 @@ def export(
     output: PathLike,
     *,
     format: str = "mps",
+    level: float | None = None,
     domain: str | None = None,
-    bounds: str = "auto",
+    bounds: Any = "auto",
     timeout: float | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -53,17 +54,25 @@ def export(
 
     Args:
         format: "mps" or "lp", for one MILP of each condition's worst violation, or
-            "vnnlib", for ONNX networks and properties that are all unsat if the conditions hold.
+            "vnnlib", for ONNX networks and properties, whose meaning the summary states.
+        level: For "vnnlib": ask only about V <= level, and that no such state leaves the region.
         domain: As in `encode`. By default the "boundary" for a global claim, and else the "box".
-        bounds: The method for the big-M constants.
+        bounds: As in `encode`.
     """
-    if format not in _WRITERS:
-        raise InputError(f"format must be one of {', '.join(_WRITERS)}, not {format!r}.")
+    if format not in (*FORMATS, "vnnlib"):
+        raise InputError(f"format must be one of mps, lp, vnnlib, not {format!r}.")
+    if format == "vnnlib" and (domain, bounds) != (None, "auto"):
+        raise InputError("domain and bounds belong to a MILP. Drop them, or use --format mps.")
+    if format != "vnnlib" and level is not None:
+        raise InputError("level belongs to --format vnnlib. In a MILP, constrain the variable V.")
     require_path("output", output)
     with session(timeout, threads, progress) as budget:
         system = load_problem(problem)
         lyapunov = load_lyapunov(network, system)
-        contents, summary = _WRITERS[format](system, lyapunov, budget, domain, bounds)
+        if format == "vnnlib":
+            contents, summary = vnnlib_instances(system, lyapunov, budget, checked_level(level))
+        else:
+            contents, summary = _programs(format, system, lyapunov, budget, domain, bounds)
         files = {Path(output) / name: content for name, content in contents.items()}
         for other in (Path(output) / name for name in LISTS if name not in contents):
             if format == "vnnlib" and other.exists():
@@ -82,7 +91,7 @@ def export(
 
 
 def _programs(
-    format: str, problem: Problem, network: Network, budget: Budget, domain: str | None, bounds: str
+    format: str, problem: Problem, network: Network, budget: Budget, domain: str | None, bounds: Any
 ) -> tuple[dict[str, bytes], str]:
     domain = domain or ("boundary" if problem.region is None else "box")
     contents, methods = {}, set()
@@ -102,19 +111,3 @@ def _programs(
         f"Each file maximises the violation of one condition {meaning}, within the solver's "
         f"tolerances. Big-M constants: {' and '.join(sorted(methods))}."
     )
-
-
-def _instances(
-    problem: Problem, network: Network, budget: Budget, domain: str | None, bounds: str
-) -> tuple[dict[str, bytes], str]:
-    if (domain, bounds) != (None, "auto"):
-        raise InputError("domain and bounds belong to a MILP. Drop them, or use --format mps.")
-    return vnnlib_instances(problem, network, budget)
-
-
-_WRITERS: dict[str, Callable[..., tuple[dict[str, bytes], str]]] = {
-    "mps": partial(_programs, "mps"),
-    "lp": partial(_programs, "lp"),
-    "vnnlib": _instances,
-}
-"""For each format, what returns the contents of each file by name, and what they mean."""

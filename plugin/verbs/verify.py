@@ -39,7 +39,7 @@ def verify(
     best_rate: bool = False,
     engine: str = "search",
     solver: str = "highs",
-    bounds: str = "auto",
+    bounds: Any = "auto",
     certificate: PathLike | None = None,
     plot: PathLike | None = None,
     slice: str | Sequence[str] | None = None,
@@ -56,7 +56,7 @@ def verify(
         level: Ask only about the states with V <= level, and that no trajectory leaves them.
         best_rate: Also bracket the largest eps2 that holds, to 0.1%.
         engine: "search", or "milp" to have a solver answer first, and the search confirm.
-        solver, bounds: For "milp": "highs" or "gurobi", and the method for big-M constants.
+        solver, bounds: For "milp": "highs" or "gurobi", and big-M constants as in `encode`.
         certificate: If proved, the file to write the proof to, for `check`.
         plot: A picture to write: V's level sets and pieces, trajectories and any counterexample.
         slice: The two states to draw, and values for others: "a,b" or "a,b,c=0.5".
@@ -65,7 +65,9 @@ def verify(
     """
     if engine not in ("search", "milp"):
         raise InputError(f"engine must be search or milp, not {engine!r}.")
-    if engine == "search" and (solver, bounds) != ("highs", "auto"):
+    if engine == "search" and not (
+        solver == "highs" and isinstance(bounds, str) and bounds == "auto"
+    ):
         raise InputError("solver and bounds belong to the MILP engine. Add --engine milp.")
     if engine == "milp" and checkpoint is not None:
         raise InputError("Only the search can resume from a checkpoint. Drop --engine milp.")

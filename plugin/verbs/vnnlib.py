@@ -11,6 +11,7 @@ from typing import Any
 from lyapcert.adapters.files import write_atomically
 from lyapcert.adapters.networks import load_for_property
 from lyapcert.adapters.vnnlib import (
+    PARTIAL_LISTS,
     Instance,
     assignment_text,
     read_instances,
@@ -131,9 +132,13 @@ def _many(path: PathLike, result: PathLike | None, budget: Budget) -> Table:
             )
     counts = Counter(row.answer for row in rows)
     verdict = Verdict.REFUTED if "sat" in counts else Verdict.PROVED
+    summary = ", ".join(f"{count} {answer}" for answer, count in counts.most_common()) + "."
+    if verdict == Verdict.PROVED and (lacking := PARTIAL_LISTS.get(Path(path).name)):
+        verdict = Verdict.UNKNOWN
+        summary += f" This is no proof of stability: the exported list leaves out {lacking}."
     return Table(
         verdict=verdict if set(counts) <= {"sat", "unsat"} else Verdict.UNKNOWN,
-        summary=", ".join(f"{count} {answer}" for answer, count in counts.most_common()) + ".",
+        summary=summary,
         rows=tuple(rows),
     )
 

@@ -64,3 +64,17 @@ def train(optimizer, loss, limit=300):
             return True
         step(optimizer, loss)
     return False
+
+
+def derivatives(function, parameters, seed=0):
+    """Return a directional derivative by backpropagation, and by central differences."""
+    generator = torch.Generator().manual_seed(seed)
+    direction = [torch.randn(p.shape, generator=generator, dtype=p.dtype) for p in parameters]
+    gradients = torch.autograd.grad(function(), parameters)
+    starts, values = [p.detach().clone() for p in parameters], []
+    for length in (1e-6, -1e-6):
+        for parameter, start, change in zip(parameters, starts, direction, strict=True):
+            parameter.data = start + length * change
+        values.append(function().item())
+    ours = sum((g * d).sum() for g, d in zip(gradients, direction, strict=True))
+    return ours.item(), (values[0] - values[1]) / 2e-6

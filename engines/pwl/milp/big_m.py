@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from lyapcert.adapters import highs
+from lyapcert.core.arrays import Floats, Ints
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError, LyapcertError
 from lyapcert.core.graph import Graph
@@ -21,6 +22,7 @@ from lyapcert.core.sets import Box
 from lyapcert.core.units import Sloped
 from lyapcert.encoders.milp.builder import Bounder, ProgramBuilder, Tightener
 from lyapcert.encoders.milp.conditions import KinkBounder
+from lyapcert.encoders.milp.graph import encodable
 
 _LIRPA = ("ibp", "crown", "alpha-crown")
 METHODS = ("auto", "interval", "lp", *_LIRPA, *(f"{name}+lp" for name in _LIRPA))
@@ -52,8 +54,10 @@ class BigM:
         return ProgramBuilder(self.bounder, self.tightener)
 
 
-def big_m(method: str, units: int, budget: Budget) -> BigM:
+def big_m(method: str | BigM, units: int, budget: Budget) -> BigM:
     """Return the method of that name, or for "auto" the best for a program of `units` units."""
+    if isinstance(method, BigM):
+        return method
     if method not in METHODS:
         raise InputError(f"bounds must be one of {', '.join(METHODS)}, not {method!r}.")
     chosen = _worthwhile(units) if method == "auto" else method
@@ -125,6 +129,59 @@ def given_bounds(source: Any, network: Network, states: Box) -> KinkBounder:
         return _checked(_joined(layers), network, box)
 
     return bound
+
+
+def given_big_m(source: Any, network: Network, states: Box, equilibrium: Floats) -> BigM:
+    """Return the method that applies `given_bounds` to each copy of V inside a query's graph."""
+    kinks, lyapunov = given_bounds(source, network, states), encodable(network.graph)
+    kinks(states)  # Wrong bounds are refused even if no query has a use for them.
+
+    def bounder(graph: Graph[Sloped], boxes: Sequence[Box]) -> list[Box]:
+        found = []
+        for box in boxes:
+            ranges = interval_bounds(graph, box)
+            for signals, shift in _copies(lyapunov, graph, equilibrium):
+                read = signals[: lyapunov.inputs]
+                lower, upper = (
+                    np.where(read < 0, equilibrium, end[read] + shift)
+                    for end in (ranges.values.lower, ranges.values.upper)
+                )
+                if (given := kinks(Box(lower, upper))) is not None:
+                    units, known = signals[lyapunov.kink_signals], ranges.before
+                    known.lower[units] = np.maximum(known.lower[units], given.lower)
+                    known.upper[units] = np.minimum(known.upper[units], given.upper)
+            found.append(ranges.before)
+        return found
+
+    return BigM("given", bounder, None)
+
+
+def _copies(
+    lyapunov: Graph[Sloped], graph: Graph[Sloped], equilibrium: Floats
+) -> Iterator[tuple[Ints, Floats]]:
+    """Yield where the signals of V lie in `graph`, or -1, and what to add to the ones it reads.
+
+    Inlining keeps a stage's weight, by which it is known. A copy on directions has lost its biases.
+    If it has kept every kink, they all pass through x*, and it is V at x* plus its argument.
+    """
+    last = max((i for i, stage in enumerate(lyapunov.stages) if stage.bends.any()), default=-1)
+    own = lyapunov.stages[: last + 1]
+    for start in range(len(graph.stages) - last if own else 0):
+        pairs = list(zip(own, graph.stages[start:], strict=False))
+        if not all(
+            copy.weight is stage.weight
+            and copy.unit.gates is None
+            and np.array_equal(copy.bends, stage.bends)
+            for stage, copy in pairs
+        ):
+            continue
+        signals = np.full(lyapunov.signals, -1)
+        first = graph.spans[start].start
+        signals[lyapunov.inputs :] = first + np.arange(lyapunov.signals - lyapunov.inputs)
+        for stage, copy in pairs:
+            signals[stage.reads] = copy.reads
+        unbiased = not any(copy.bias.any() for _, copy in pairs)
+        yield signals, equilibrium * (unbiased and any(stage.bias.any() for stage in own))
 
 
 def _joined(layers: Any) -> Box:

@@ -20,6 +20,7 @@ from lyapcert.core.units import Sloped
 from lyapcert.encoders.milp.graph import encodable
 from lyapcert.engines import search
 from lyapcert.engines.pwl.exact import replay
+from lyapcert.engines.pwl.milp.big_m import BigM
 from lyapcert.engines.pwl.milp.optimum import Optimum, boxes_of, ceiling, maximize
 from lyapcert.engines.pwl.pieces import linearise
 
@@ -36,7 +37,7 @@ class Opinion(Decision):
 
 
 def decide(
-    queries: Sequence[Query], budget: Budget, solver: str = "highs", bounds: str = "auto"
+    queries: Sequence[Query], budget: Budget, solver: str = "highs", bounds: str | BigM = "auto"
 ) -> Opinion:
     """Refute with the solver's maximiser, replayed exactly, or prove once the search confirms it.
 

@@ -95,7 +95,7 @@ class Part:
 
 
 def maximize(
-    queries: Sequence[Query], budget: Budget, solver: str = "highs", bounds: str = "auto"
+    queries: Sequence[Query], budget: Budget, solver: str = "highs", bounds: str | BigM = "auto"
 ) -> Optimum:
     """Maximise `queries`. Each program looks only for states as good as the best so far."""
     adapter(solver)

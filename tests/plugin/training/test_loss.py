@@ -10,24 +10,19 @@ from torch.nn.utils.parametrizations import weight_norm
 
 import lyapcert
 from lyapcert import InputError, LyapunovLoss
-from tests.support.training import UPRIGHT, controlled, perceptron, policy, step, switched, train
+from tests.support.training import (
+    UPRIGHT,
+    controlled,
+    derivatives,
+    perceptron,
+    policy,
+    step,
+    switched,
+    train,
+)
 
 TIMES = ["discrete", "continuous"]
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-
-
-def derivatives(function, parameters, seed=0):
-    """Return a directional derivative by backpropagation, and by central differences."""
-    generator = torch.Generator().manual_seed(seed)
-    direction = [torch.randn(p.shape, generator=generator, dtype=p.dtype) for p in parameters]
-    gradients = torch.autograd.grad(function(), parameters)
-    starts, values = [p.detach().clone() for p in parameters], []
-    for length in (1e-6, -1e-6):
-        for parameter, start, change in zip(parameters, starts, direction, strict=True):
-            parameter.data = start + length * change
-        values.append(function().item())
-    ours = sum((g * d).sum() for g, d in zip(gradients, direction, strict=True))
-    return ours.item(), (values[0] - values[1]) / 2e-6
 
 
 def violations(problem, V, x):

@@ -158,3 +158,41 @@ def test_every_milp_route_refuses_a_smooth_problem_by_its_unit(formula, lyapunov
     ):
         with pytest.raises(lyapcert.InputError, match=f"A MILP needs .*{unit}.*the search"):
             route()
+
+
+@pytest.mark.parametrize("centre", [0.0, 0.5])
+@pytest.mark.parametrize("kind", ["list", "function"])
+def test_verify_takes_the_callers_bounds(centre, kind):
+    # V is |x - x*|_1, by way of x1 + x2 - x2, which interval arithmetic cannot see through.
+    spread = affine_graph(np.eye(2)[[0, 1, 1]], -centre)
+    undone = affine_graph(np.array([[1.0, 1, -1], [0, 1, 0]]))
+    network = Network(compose(spread, undone, norm_network(np.eye(2)).graph))
+    modes = [{"A": 0.5 * np.eye(2), "c": [centre / 2] * 2}]
+    problem = lyapcert.Problem(
+        time="discrete", modes=modes, equilibrium=[centre] * 2, eps1=0.1, eps2=0.1
+    )
+    given = {
+        "list": [(-np.ones(2), np.ones(2))],
+        "function": lambda *ends: [np.array(ends) - centre],
+    }
+    plain, ours = (
+        lyapcert.verify(problem, network, engine="milp", bounds=b)
+        for b in ("interval", given[kind])
+    )
+    assert ours.verdict == "proved" and {run.bounds for run in ours.milp} == {"given"}
+    assert [run.value for run in ours.milp] == pytest.approx([run.value for run in plain.milp])
+    if kind == "function":
+        assert all(a.binaries < b.binaries for a, b in zip(ours.milp, plain.milp, strict=True))
+    with pytest.raises(lyapcert.InputError, match="must hold on the whole box"):
+        lyapcert.verify(problem, network, engine="milp", bounds=[([0, 0], [1, 1])])
+
+
+@needs_lirpa
+def test_verify_takes_a_bounded_module():
+    module, bounded = module_and_bounded(0.1)
+    problem = halves(np.random.default_rng(0), "discrete", region=(-1, 1))
+    plain, ours = (
+        lyapcert.verify(problem, module, engine="milp", bounds=b) for b in ("lp", bounded)
+    )
+    assert (ours.verdict, ours.milp[0].bounds) == (plain.verdict, "given")
+    assert ours.milp[0].value == pytest.approx(plain.milp[0].value, abs=1e-6)
