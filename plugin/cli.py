@@ -13,6 +13,9 @@ _certificate_option = click.option(
 _checkpoint_option = click.option(
     "--checkpoint", metavar="FILE", help="Save a stopped search here, and resume from it."
 )
+_level_option = click.option(
+    "--level", type=float, help="Ask only about the states with V(x) <= LEVEL."
+)
 _slice_option = click.option(
     "--slice", metavar="A,B[,C=VALUE]", help="The states to draw. [default: every pair]"
 )
@@ -52,7 +55,7 @@ def main() -> None:
 @command(main)
 @click.argument("problem")
 @click.argument("network")
-@click.option("--level", type=float, help="Ask only about the states with V(x) <= LEVEL.")
+@_level_option
 @click.option("--best-rate", is_flag=True, help="Also bracket the largest eps2, to 0.1%.")
 @click.option(
     "--engine", type=click.Choice(["search", "milp"]), default="search", show_default=True
@@ -107,6 +110,7 @@ def attraction(**arguments: Any) -> lyapcert.Result:
     help="paper: train as Dai et al. (2020) do.",
 )
 @click.option("--controller-out", metavar="FILE", help="Tune the controller too, and write it.")
+@_level_option
 @_certificate_option
 @click.option("--seed", default=0, show_default=True, help="The same seed gives the same network.")
 def synthesize(**arguments: Any) -> lyapcert.Result:
@@ -119,6 +123,7 @@ def synthesize(**arguments: Any) -> lyapcert.Result:
 @click.argument("network")
 @click.option("-o", "--output", metavar="FILE", required=True, help="The ONNX file to write.")
 @click.option("--controller-out", metavar="FILE", help="Tune the controller too, and write it.")
+@_level_option
 @_certificate_option
 @click.option("--seed", default=0, show_default=True, help="The same seed gives the same network.")
 def finetune(**arguments: Any) -> lyapcert.Result:
@@ -171,7 +176,7 @@ def reach(**arguments: Any) -> lyapcert.Result:
 @click.option(
     "--format", type=click.Choice(["mps", "lp", "vnnlib"]), default="mps", show_default=True
 )
-@click.option("--level", type=float, help="For vnnlib: only the states with V(x) <= LEVEL.")
+@_level_option
 @click.option(
     "--domain",
     type=click.Choice(["box", "boundary"]),

@@ -1,17 +1,53 @@
 """Writing trained networks. One that is not proved never gets the name that was asked for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import onnx
 
 from lyapcert.adapters.onnx import model_from_graph, updated_model, write_model
+from lyapcert.analyses.verification.analysis import Verification
 from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
+from lyapcert.core.result import HIDDEN, Result
+from lyapcert.core.sets import Box
 from lyapcert.inputs import PathLike, check_outputs
 
 type Paths = tuple[Path | None, ...]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class TrainingResult(Result):
+    """What the answers of `finetune` and `synthesize` share.
+
+    Attributes:
+        eps1, eps2, degree, level, box, floor, residual, radius: As in `verification`, the proof of
+            the stored networks.
+        violation: If unknown, the worst violation found, relative to V or to |x - x*|_1.
+        output, controller_output, certificate: The files that were written.
+    """
+
+    eps1: float | None = None
+    eps2: float | None = None
+    degree: int | None = None
+    level: float | None = None
+    box: Box | None = None
+    floor: float | None = None
+    residual: float | None = None
+    radius: float | None = None
+    violation: float | None = None
+    output: Path | None = None
+    controller_output: Path | None = None
+    certificate: Path | None = None
+    verification: Verification | None = field(default=None, metadata=HIDDEN, repr=False)
+
+
+def proved_fields(proof: Verification) -> dict[str, Any]:
+    """Return the fields of a `TrainingResult` whose networks have this `proof`."""
+    names = "verdict", "eps1", "eps2", "degree", "level", "box", "floor", "residual", "radius"
+    return {name: getattr(proof, name) for name in names} | {"verification": proof}
 
 
 @dataclass(frozen=True, eq=False)

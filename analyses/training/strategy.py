@@ -5,18 +5,31 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
+
 from lyapcert.analyses.instability.orbits import Evidence
 from lyapcert.analyses.instability.slowest import Slowest
 from lyapcert.analyses.synthesis.construction import Construction, construct
+from lyapcert.analyses.system.centring import centre
+from lyapcert.analyses.system.equilibria import other_equilibrium
 from lyapcert.analyses.training.cegis import Trained
 from lyapcert.analyses.training.fitting import fit
+from lyapcert.analyses.training.growth.linear import LinearLoop
+from lyapcert.analyses.training.growth.repair import needs_descent, train_to_proof
 from lyapcert.analyses.training.published import train_as_published
+from lyapcert.analyses.verification.analysis import verify
+from lyapcert.analyses.verification.obligations import required_region
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
+from lyapcert.core.builder import affine_graph
+from lyapcert.core.errors import InputError
+from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
-from lyapcert.core.result import Bracket
+from lyapcert.core.result import Bracket, Verdict
 
 _MOST_STARTS = 30
+_UNSTABLE = 1e-6
+"""An exponent of the linearised loop is beyond rounding at this share of its typical rate."""
 _GROWTH = (4, 8, 16)
 """The first hidden layer's units for each state, when training picks the widths."""
 
@@ -26,17 +39,20 @@ class Outcome:
     """The best networks and what is known of the system.
 
     Attributes:
+        best: None if the system ruled out every network before any was tried.
         slowest: The least stable motion found under the controller as given.
         reached: If nothing is proved for the problem's eps2, the rate that `best` does have.
         hopeless: Checked motion that rules out every network, for the problem's eps2.
         other_rest: Another equilibrium in the region, which rules them out too.
+        linear_growth: The exponent of a growing mode of the linearised loop, if that is the reason.
     """
 
-    best: Trained
+    best: Trained | None
     slowest: Slowest
     reached: Bracket | None = None
     hopeless: Evidence | None = None
     other_rest: Floats | None = None
+    linear_growth: float | None = None
 
 
 def synthesize(
@@ -47,12 +63,20 @@ def synthesize(
     published: bool = False,
     best_rate: bool = False,
     tune_controller: bool = False,
+    level: float | None = None,
     seed: int = 0,
 ) -> Outcome:
     """Construct a V, and train one where that fails or where a shape or method is prescribed.
 
     A constructed V that has the wrong shape still serves as the teacher of the trained one.
     """
+    if needs_descent(problem, level):
+        if published:
+            raise InputError(
+                "--method paper covers only linear modes, with no level or uncertainty. Use the "
+                "default method."
+            )
+        return _by_descent(problem, budget, widths, best_rate, tune_controller, level, seed)
     prescribed = published or widths is not None
     built = construct(problem, budget, seed, best_rate and not prescribed)
     outcome = _from_construction(problem, built, tune_controller)
@@ -75,9 +99,45 @@ def synthesize(
         trained = train(shape, teacher=start, attempts=2)
         if _standing(trained) > _standing(outcome.best) and (trained.proved or not outcome.reached):
             outcome = Outcome(trained, built.slowest)
-        if outcome.best.proved or budget.expired:
+        if _standing(outcome.best)[0] or budget.expired:
             break
     return outcome
+
+
+def _by_descent(
+    problem: Problem,
+    budget: Budget,
+    widths: Sequence[int] | None,
+    best_rate: bool,
+    tune_controller: bool,
+    level: float | None,
+    seed: int,
+) -> Outcome:
+    """Train a tanh network, unless the nominal loop plainly has no V."""
+    region, unseen = required_region(problem, problem.region), Slowest(None, None)
+    centre(problem, Network(affine_graph(np.zeros((1, problem.states)))))  # Is x* at rest?
+    if not tune_controller:
+        linear, other = LinearLoop.of(problem, region), None
+        if level is None and not problem.uncertain:
+            other = other_equilibrium(problem, budget)
+        if other is not None:
+            return Outcome(None, unseen, other_rest=other.x)
+        if len(problem.plants) == 1 and linear.slowest_rate < -_UNSTABLE * linear.typical_rate:
+            return Outcome(None, unseen, linear_growth=-linear.slowest_rate)
+    best = train_to_proof(
+        problem,
+        None,
+        budget,
+        level=level,
+        seed=seed,
+        tune_controller=tune_controller,
+        widths=widths,
+    )
+    if best.proved and best_rate:
+        loop = problem.with_controller(best.controller)
+        answer = verify(loop, best.network, budget, level=level, best_rate=True)
+        best = replace(best, verification=answer) if answer.verdict == Verdict.PROVED else best
+    return Outcome(best, unseen)
 
 
 def _improvable(problem: Problem, built: Construction) -> bool:
@@ -87,8 +147,10 @@ def _improvable(problem: Problem, built: Construction) -> bool:
     return general and motion is not None and built.estimate < 0.9 * motion.rate(problem.discrete)
 
 
-def _standing(trained: Trained) -> tuple[bool, float]:
+def _standing(trained: Trained | None) -> tuple[bool, float]:
     """Rank proved networks by their rate, above the others by their violation."""
+    if trained is None:
+        return False, -math.inf
     if (answer := trained.verification) is None:
         return False, -trained.violation
     return True, answer.rate.lower if answer.rate else 0.0

@@ -3,7 +3,7 @@
 import copy
 import sys
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,46 +12,42 @@ import onnx
 from lyapcert.adapters.networks import cross_check_loop
 from lyapcert.analyses.training.cegis import Trained
 from lyapcert.analyses.training.design import Movement, movement
+from lyapcert.analyses.training.growth.repair import needs_descent, train_to_proof
 from lyapcert.analyses.training.repair import repair
-from lyapcert.analyses.verification.analysis import Verification, conclude
+from lyapcert.analyses.verification.analysis import conclude
 from lyapcert.certificates import with_certificate_of_models
 from lyapcert.core.budget import Budget
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
-from lyapcert.core.result import HIDDEN, Result, Verdict
-from lyapcert.inputs import NetworkLike, PathLike, ProblemLike, load_network, load_problem
-from lyapcert.outputs import Destination
+from lyapcert.core.result import HIDDEN, Verdict
+from lyapcert.inputs import (
+    STABILITY,
+    NetworkLike,
+    PathLike,
+    ProblemLike,
+    load_network,
+    load_problem,
+)
+from lyapcert.outputs import Destination, TrainingResult, proved_fields
 from lyapcert.session import Progress, checked_seed, session, verb
+from lyapcert.verbs.verify import checked_level
 
 if TYPE_CHECKING:
     import torch
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Repair(Result):
+class Repair(TrainingResult):
     """The answer of `finetune`: proved or unknown, never refuted.
 
     Attributes:
         moved, controller_moved: How far V and the controller are from the originals.
-        eps1, eps2, level, residual, radius: As in `verification`, the proof of the stored networks.
-        violation: If unknown, the worst violation found, relative to V or to |x - x*|_1.
-        output, controller_output, certificate: The files that were written.
         model, controller_model: The tuned networks.
         module: For a torch module, a tuned copy, unless it derives its weights from other tensors.
     """
 
     moved: Movement
     controller_moved: Movement | None = None
-    eps1: float | None = None
-    eps2: float | None = None
-    level: float | None = None
-    residual: float | None = None
-    radius: float | None = None
-    violation: float | None = None
-    output: Path | None = None
-    controller_output: Path | None = None
-    certificate: Path | None = None
-    verification: Verification | None = field(default=None, metadata=HIDDEN, repr=False)
     model: onnx.ModelProto = field(metadata=HIDDEN, repr=False)
     controller_model: onnx.ModelProto | None = field(default=None, metadata=HIDDEN, repr=False)
     module: torch.nn.Module | None = field(default=None, metadata=HIDDEN, repr=False)
@@ -63,6 +59,7 @@ def finetune(
     network: NetworkLike,
     *,
     output: PathLike | None = None,
+    level: float | None = None,
     controller_out: PathLike | None = None,
     certificate: PathLike | None = None,
     seed: int = 0,
@@ -74,19 +71,23 @@ def finetune(
 
     Args:
         output: The ONNX file to write. Without a proof, NAME.unproved.onnx is written instead.
+        level: Ask only for what `verify` asks at this level.
         controller_out: Tune the problem's controller too, and write it here.
         certificate: If proved, the file to write the proof to, for `check`.
         seed: The same seed gives the same networks.
     """
     with session(timeout, threads, progress) as budget:
-        system = load_problem(problem)
+        system = load_problem(problem, STABILITY | {"disturbance", "ranges"})
         original = load_network(network, system.states)
         cross_check_loop(system, original)
         destination = Destination.checked(
             output, controller_out, problem=system, inputs=(original,), certificate=certificate
         )
+        train = repair
+        if needs_descent(system, level := checked_level(level), original):
+            train = partial(train_to_proof, level=level)
         tuned = controller_out is not None
-        trained = repair(system, original, budget, seed=checked_seed(seed), tune_controller=tuned)
+        trained = train(system, original, budget, seed=checked_seed(seed), tune_controller=tuned)
         written = destination.write(trained.network, trained.controller, trained.proved)
         moves = _moves(system, original, trained)
         findings, headline = _findings(system, trained, budget)
@@ -112,9 +113,7 @@ def _moves(problem: Problem, original: Network, trained: Trained) -> dict[str, M
 def _findings(problem: Problem, trained: Trained, budget: Budget) -> tuple[dict[str, Any], str]:
     """Return the fields that depend on the verdict, and the first lines of the summary."""
     if (proof := trained.verification) is not None:
-        proof, names = conclude(proof, budget), ("eps1", "eps2", "level", "residual", "radius")
-        facts = {name: getattr(proof, name) for name in names}
-        return {"verdict": Verdict.PROVED, "verification": proof, **facts}, proof.summary
+        return proved_fields(proof := conclude(proof, budget)), proof.summary
     if budget.expired:
         reason, advice = budget.reason, "Allow more time, or go on from the unproved network."
     else:
@@ -130,7 +129,7 @@ def _findings(problem: Problem, trained: Trained, budget: Budget) -> tuple[dict[
 def _when_stalled(problem: Problem, trained: Trained) -> str:
     options = ["another --seed", "a smaller eps1 or eps2"]
     if problem.region is not None:
-        options.append("a smaller region")
+        options.append("a smaller region or --level")
     if problem.controller is not None and trained.controller is None:
         options.append("--controller-out")
     return (

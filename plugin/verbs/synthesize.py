@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 import onnx
@@ -12,58 +11,47 @@ import onnx
 from lyapcert.adapters.networks import cross_check_loop
 from lyapcert.analyses.instability.orbits import Evidence
 from lyapcert.analyses.training import strategy
+from lyapcert.analyses.training.cegis import Trained
 from lyapcert.analyses.training.design import Movement, movement
 from lyapcert.analyses.training.strategy import Outcome
-from lyapcert.analyses.verification.analysis import Verification, conclude
+from lyapcert.analyses.verification.analysis import conclude
 from lyapcert.certificates import with_certificate_of_models
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
 from lyapcert.core.problem import Problem
-from lyapcert.core.result import HIDDEN, Bracket, Result, Verdict
+from lyapcert.core.result import HIDDEN, Bracket, Verdict
 from lyapcert.engines.pwl.exact import OutOfReach
-from lyapcert.inputs import PathLike, ProblemLike, load_problem
-from lyapcert.outputs import Destination
+from lyapcert.inputs import STABILITY, PathLike, ProblemLike, load_problem
+from lyapcert.outputs import Destination, TrainingResult, proved_fields
 from lyapcert.session import Progress, checked_seed, session, verb
+from lyapcert.verbs.verify import checked_level
 
 _MOST_LAYERS = 16
 _MOST_UNITS = 1024
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Synthesis(Result):
+class Synthesis(TrainingResult):
     """The answer of `synthesize`. It is refuted only if the system is proved to be unstable.
 
     Attributes:
-        eps1, eps2, level, residual, radius: As in `verification`, the proof of the stored networks.
         rate: An eps2 that is proved for the network, and one that fails.
         ceiling: An eps2 that no Lyapunov function exceeds, if the search for one was made.
         units: The number of V's hidden units.
         evidence: Checked motion that grows or, if unknown, that decays more slowly than eps2.
         trajectory: If unknown, a simulated trajectory that grew. It proves nothing.
         other_equilibrium: If unknown, a second state of the region at which the loop rests.
-        violation: If unknown, the worst relative violation found on the best network.
         controller_moved: How far the written controller is from the original.
-        output, controller_output, certificate: The files that were written.
     """
 
-    eps1: float | None = None
-    eps2: float | None = None
-    level: float | None = None
-    residual: float | None = None
-    radius: float | None = None
     rate: Bracket | None = None
     ceiling: float | None = None
     units: int | None = None
     evidence: Evidence | None = None
     trajectory: Evidence | None = None
     other_equilibrium: Floats | None = None
-    violation: float | None = None
     controller_moved: Movement | None = None
-    output: Path | None = None
-    controller_output: Path | None = None
-    certificate: Path | None = None
-    verification: Verification | None = field(default=None, metadata=HIDDEN, repr=False)
     model: onnx.ModelProto | None = field(default=None, metadata=HIDDEN, repr=False)
     controller_model: onnx.ModelProto | None = field(default=None, metadata=HIDDEN, repr=False)
 
@@ -73,6 +61,7 @@ def synthesize(
     problem: ProblemLike,
     *,
     output: PathLike | None = None,
+    level: float | None = None,
     widths: Sequence[int] | None = None,
     best_rate: bool = False,
     method: str = "auto",
@@ -87,7 +76,8 @@ def synthesize(
 
     Args:
         output: The ONNX file to write. Without a proof, NAME.unproved.onnx is written instead.
-        widths: The hidden widths of a leaky-ReLU network. By default the shape is chosen.
+        level: Ask only for what `verify` asks at this level.
+        widths: The hidden widths of V: of leaky ReLUs or, for a smooth loop or a level, of tanh.
         best_rate: Go on from the first proof, to as large an eps2 as can be proved.
         method: "auto", or "paper" for the two training algorithms of Dai et al. (2020).
         controller_out: Tune the problem's controller if need be, and write it here.
@@ -99,7 +89,7 @@ def synthesize(
     if method == "paper" and (best_rate or controller_out is not None):
         raise InputError("--method paper has no --best-rate or --controller-out. Leave one out.")
     with session(timeout, threads, progress) as budget:
-        system = load_problem(problem)
+        system = load_problem(problem, STABILITY | {"disturbance", "ranges"})
         cross_check_loop(system)
         destination = Destination.checked(
             output, controller_out, problem=system, certificate=certificate
@@ -112,6 +102,7 @@ def synthesize(
                 published=method == "paper",
                 best_rate=best_rate,
                 tune_controller=controller_out is not None,
+                level=checked_level(level),
                 seed=checked_seed(seed),
             )
         except OutOfReach as limit:
@@ -138,8 +129,16 @@ def _report(
         return Synthesis(
             verdict=Verdict.REFUTED, summary=summary, evidence=motion, residual=residual
         )
+    if best is None:
+        reason, advice = _obstacle(problem, outcome, budget)
+        return Synthesis(
+            verdict=Verdict.UNKNOWN,
+            summary=f"No network was proved: {reason}.",
+            advice=advice,
+            other_equilibrium=outcome.other_rest,
+        )
     written = destination.write(best.network, best.controller, best.proved)
-    findings, lines = _findings(problem, outcome, budget)
+    findings, lines = _findings(problem, outcome, best, budget)
     slowest, ceiling, moved = outcome.slowest.checked, None, None
     if slowest is not None and best.controller is None:
         ceiling = slowest.rate(problem.discrete) + 0.0
@@ -149,7 +148,7 @@ def _report(
         lines.append(moved.describe("The controller"))
     return Synthesis(
         summary="\n".join(lines + written.remarks),
-        units=best.network.graph.kinks,
+        units=int(best.network.graph.bends.sum()),
         ceiling=ceiling,
         controller_moved=moved,
         **findings,
@@ -170,15 +169,13 @@ def _checked_widths(widths: Sequence[int]) -> tuple[int, ...]:
 
 
 def _findings(
-    problem: Problem, outcome: Outcome, budget: Budget
+    problem: Problem, outcome: Outcome, best: Trained, budget: Budget
 ) -> tuple[dict[str, Any], list[str]]:
     """Return the fields that depend on the verdict, and the first lines of the summary."""
-    if (proof := outcome.best.verification) is not None:
+    if (proof := best.verification) is not None:
         proof = conclude(proof, budget)
-        names = ("eps1", "eps2", "level", "residual", "radius", "rate")
-        facts = {name: getattr(proof, name) for name in names}
-        return {"verdict": Verdict.PROVED, "verification": proof, **facts}, [proof.summary]
-    run, violation = outcome.slowest.simulated, outcome.best.violation
+        return proved_fields(proof) | {"rate": proof.rate}, [proof.summary]
+    run, violation = outcome.slowest.simulated, best.violation
     explained = outcome.reached is not None or outcome.hopeless is not None
     grew = run if run is not None and run.exponent > 0 and not explained else None
     reason, advice = _obstacle(problem, outcome, budget)
@@ -203,19 +200,20 @@ def _findings(
 
 def _obstacle(problem: Problem, outcome: Outcome, budget: Budget) -> tuple[str, str]:
     """Return why there is no proof, and what to try."""
+    smaller = "`lyapcert attraction PROBLEM -o V.onnx` finds the largest set that does converge."
     if (rest := outcome.other_rest) is not None:
         place = ", ".join(f"{value:.6g}" for value in rest)
-        return (
-            f"the loop has another equilibrium, at ({place}), where no V can fall",
-            "`lyapcert attraction PROBLEM -o V.onnx` finds the largest set that does converge.",
-        )
+        return f"the loop has another equilibrium, at ({place}), where no V can fall", smaller
+    if (growth := outcome.linear_growth) is not None:
+        reason = f"the linearised loop has a mode that grows, with an exponent of {growth:.3g}"
+        return reason, "Check the model, or add --controller-out to change the controller."
     if outcome.hopeless is not None:
         return "the system does not decay fast enough", "Lower eps2, or change the system."
+    instead = "" if problem.region is None else f" If the region is too large, {smaller}"
     if budget.expired:
-        return budget.reason, "Allow more time, or `lyapcert finetune` the unproved network."
+        advice = "Allow more time, or `lyapcert finetune` the unproved network."
+        return budget.reason, advice + instead
     options = ["another --seed", "other --widths", "a smaller eps2"]
-    if problem.region is not None:
-        options.append("a smaller region")
-    if problem.controller is not None and outcome.best.controller is None:
+    if problem.controller is not None and outcome.best and outcome.best.controller is None:
         options.append("--controller-out")
-    return "every method stalled", f"Try {', '.join(options[:-1])} or {options[-1]}."
+    return "every method stalled", f"Try {', '.join(options[:-1])} or {options[-1]}.{instead}"

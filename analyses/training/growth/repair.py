@@ -5,6 +5,7 @@ The first rounds are short and slow, so that a network that nearly holds changes
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -54,6 +55,12 @@ _CORRECTIONS = 3
 """How often a round is repeated for a counterexample that only the verifier found."""
 
 
+def needs_descent(problem: Problem, level: float | None, *networks: Network) -> bool:
+    """Whether the claim is beyond the methods for both conditions on linear pieces."""
+    smooth = any(network.graph.smooth for network in (*networks, *problem.networks))
+    return smooth or problem.uncertain or level is not None
+
+
 def train_to_proof(
     problem: Problem,
     network: Network | None,
@@ -62,6 +69,7 @@ def train_to_proof(
     level: float | None = None,
     seed: int = 0,
     tune_controller: bool = False,
+    widths: Sequence[int] | None = None,
 ) -> Trained:
     """Train `network`, or a new tanh network, until `verify` proves it at `level`."""
     region, x, rng = (
@@ -90,7 +98,7 @@ def train_to_proof(
     if network is None:
         P, offsets = frame.T @ frame if start.P is None else start.P, claimed.inside - x
         model = lyapunov_model(
-            P / np.median((offsets @ P * offsets).sum(1)), x, frame, _WIDTHS, rng
+            P / np.median((offsets @ P * offsets).sum(1)), x, frame, widths or _WIDTHS, rng
         )
     else:
         model = Model.given_lyapunov(network, x)
@@ -114,7 +122,7 @@ def train_to_proof(
                 budget,
                 lambda done: budget.progress(f"training, {done:.0%} of this round"),
             )
-            holds = trainer.attacked_level(_GENERATIONS, budget) > (level or math.inf) * (1 - 1e-12)
+            holds = trainer.attacked_level(_GENERATIONS, budget) >= (level or math.inf)
             model, policy = trainer.models
             trained = Trained(
                 written_lyapunov(loop, model, claimed.inside)[0],

@@ -50,8 +50,17 @@ NETWORKS = {
 def test_the_gradient_matches_central_differences(time, kind):
     V, policy = NETWORKS[kind](), tanh_network(2, 3, 1, seed=1)
     policy[2].bias.data -= policy(torch.zeros(2).double()).detach()
-    problem = pendulum(time, policy, disturbance=PUSH).replace(region=(-0.5, 0.5))
-    loss = LyapunovLoss(problem, V, controller=policy, level=0.2, floor=1e-3, enlarge=1, samples=60)
+    keys = {"disturbance": PUSH} if kind == "squares" else {}
+    problem = pendulum(time, policy, **keys).replace(region=(-0.5, 0.5))
+    loss = LyapunovLoss(
+        problem,
+        V,
+        controller=policy,
+        level=0.2,
+        floor=1e-3 if keys else None,
+        enlarge=1,
+        samples=60,
+    )
     loss()
     state = loss.state_dict()
 
