@@ -37,7 +37,7 @@ from lyapcert.core.sets import Box
 from lyapcert.engines import search
 from lyapcert.engines.pwl.exact import OutOfReach
 
-TOO_THIN = "V meets its conditions, but with a margin too thin for a quick proof"
+TOO_THIN = "its margin is too thin for a quick proof"
 _GROWTH = 10.0
 _MOST_BOXES = 7
 _ADVICE = "Allow more time or threads, or try a smaller region, eps1 or eps2."

@@ -109,10 +109,13 @@ def _joined(alone: Attraction, outer: Attraction, inner: Inner) -> Attraction | 
     end = "converges to x*"
     if claim.radius:
         end = f"ends within {shortened(claim.radius, 3, up=True)} of x*, in the 1-norm"
-    fault = str(defect) if defect else f"{alone.reason}."
+    fault = f"V is not a Lyapunov function. {defect}"
+    if defect is None:
+        fault = f"V alone is undecided: {(alone.reason or '').removeprefix('next to x*, ')}."
+    where = "the region" if outer.box is outer.claim.loop.problem.region else "`box`"
     lines = [
-        f"Every state with V(x) <= {outer.level} {end}, by V and a second function.",
-        f"Next to x*, V is not a Lyapunov function. {fault}" if defect else f"Next to x*, {fault}",
+        f"Every state of {where} with V(x) <= {outer.level} {end}. Two functions share the proof.",
+        f"Next to x*, {fault}",
         f"Farther out, {outer.summary}",
         f"Under the inner level {inner.description}, W, takes over: those states have "
         f"W(x) <= {claim.level}, and there dW(x) <= -{claim.eps2} W(x).",

@@ -7,10 +7,9 @@ Nothing here proves.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import combinations_with_replacement
-from math import comb
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from lyapcert.analyses.system.centring import Centred
 from lyapcert.analyses.training.growth.linear import LinearLoop
 from lyapcert.analyses.verification.sampling import Outline, draw
 from lyapcert.core.arrays import Floats
+from lyapcert.core.budget import Budget
 from lyapcert.core.builder import Builder, affine_graph, compose
 from lyapcert.core.expressions import Expression
 from lyapcert.core.graph import Graph
@@ -34,6 +34,9 @@ _HEADROOM = 1.3
 _GAP, _LEVEL = 1.6, 1.25
 """W is at least the first on the outer edge, and is proved up to the second. The room on both sides
 is for what the samples miss."""
+_EDGE_SLACK = 0.02
+_DILATION = 3.0
+"""The last outer set is a ball so many times as large as the inner set."""
 _SAMPLES_PER_STATE, _NEAREST = 512, 1e-3
 _SETTLING_STEPS = 4
 _NEIGHBOURS = 64
@@ -42,8 +45,7 @@ _ROWS_PER_TERM, _MOST_ROUNDS = 8, 20
 """How many of the most violated inequalities join the linear program in each round."""
 _SLACK, _LARGEST = 1e-6, 1e4
 """The least margin, and the largest coefficient, in coordinates in which the inner set is round."""
-_MOST_TERMS = 210
-"""Quartics are fitted in up to six states."""
+_MOST_QUARTIC_STATES = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +81,6 @@ class Fit:
         self._changes = [decrease(self._terms, f, loop.problem.discrete, 0.0) for f in loop.flows]
         self._pace = linear.typical_rate
         below, above = self._terms(inner.edge), self._terms(outer.edge)
-        self._edges = len(below), len(below) + len(above)
         self._rows = np.vstack([_rows(below, 0.0, -1.0), _rows(-above, 0.0, _GAP)])
         self._active = np.arange(0, len(self._rows), 4)
         states = outer.sample(self._rng, _SAMPLES_PER_STATE * loop.problem.states, _NEAREST)
@@ -88,6 +89,10 @@ class Fit:
             (outer.sizes(settled) <= outer.sizes(states[::2]))[:, None], settled, states[::2]
         )
         self._add(np.vstack([outer.edge, states]))
+
+    def cover(self, state: Floats) -> None:
+        """Require W <= 1 at a state of the inner set that the rays from x* missed."""
+        self._rows = np.vstack([self._rows, _rows(self._terms(state[None]), 0.0, -1.0)])
 
     def learn(self, point: Floats) -> None:
         """Require the conditions at a point (x, w) where they failed, and about it."""
@@ -118,21 +123,20 @@ class Fit:
             return None
         return self._candidate(coefficients, "the quadratic of the linearised loop")
 
-    def best(self) -> Candidate | None:
+    def best(self, budget: Budget) -> Candidate | None:
         """Return the polynomial with the largest margin, by linear programs on ever more rows."""
         from scipy.optimize import linprog
 
         size = len(self._terms.outputs)
         objective, bounds = -np.eye(size + 1)[-1], [(-_LARGEST, _LARGEST)] * size + [(_SLACK, 1.0)]
         for _ in range(_MOST_ROUNDS):
-            rows = self._rows[self._active]
-            if not (
-                answer := linprog(objective, rows[:, :-1], -rows[:, -1], bounds=bounds)
-            ).success:
+            rows, limit = self._rows[self._active], {"time_limit": budget.remaining}
+            answer = linprog(objective, rows[:, :-1], -rows[:, -1], bounds=bounds, options=limit)
+            if budget.expired or not answer.success:
                 return None
             # Three quarters of the margin will do, and save most of the rounds.
             excess = self._rows @ np.append(answer.x[:-1], [0.75 * answer.x[-1], 1.0])
-            excess[: self._edges[1]] -= 0.02
+            excess -= _EDGE_SLACK * np.abs(self._rows[:, -1])
             if excess.max() <= _SLACK:
                 shape = "quadratic" if self._degree == 2 else "quartic"
                 return self._candidate(answer.x[:-1], f"a fitted {shape}")
@@ -191,13 +195,27 @@ def fits(
     outers = [
         outer for outer in high / _STEP ** np.arange(_MOST_STEPS) if outer > _HEADROOM * least
     ]
-    pairs = [(max(outer / _SPAN, least), outer) for outer in outers]
+    pairs: list[tuple[float, float | None]] = [
+        (max(outer / _SPAN, least), outer) for outer in outers
+    ]
     pairs += [(least, outer) for outer in outers[:4] if _SPAN < outer / least < _SPAN**4]
-    for degree in (2, 4)[: 1 + (comb(states + 4, 4) <= _MOST_TERMS)]:
-        for inner, outer in pairs:
-            inner = float(f"{inner:.2g}")
-            fit = Fit(loop, linear, outline(inner), outline(outer), inner, degree)
-            yield fit, matrices * (degree == 2)
+    pairs.append((max(least, high / _SPAN**3), None))
+    for degree in (2, 4) if states <= _MOST_QUARTIC_STATES else (2,):
+        for level, outer in pairs:
+            inner = outline(level := float(f"{level:.2g}"))
+            around = _dilated(inner) if outer is None else outline(outer)
+            yield Fit(loop, linear, inner, around, level, degree), matrices * (degree == 2)
+
+
+def _dilated(inner: Outline) -> Outline:
+    """Return an ellipsoid about `inner`, cut off at the walls. It serves if V's sets are bent."""
+    centre, sizes = inner.centre, inner.sizes(inner.edge)
+    scale, rng = _DILATION * sizes.max(), np.random.default_rng(0)
+    rays = rng.normal(size=inner.edge.shape) @ inner.shape.T
+    edge = centre + scale * rays / inner.sizes(centre + rays)[:, None]
+    return replace(
+        inner, edge=edge.clip(inner.box.lower, inner.box.upper), shape=scale * inner.shape
+    )
 
 
 def _coordinates(builder: Builder, centre: Floats, rows: Floats) -> np.ndarray:

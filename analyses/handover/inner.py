@@ -4,7 +4,6 @@ The constructions run from the weakest to the strongest: the quadratics of the l
 fitted quadratic, a fitted quartic and, for a piecewise linear loop, the networks of `synthesize`.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -37,6 +36,8 @@ _REFITS = 16
 """How many counterexamples one fit may learn from."""
 _CONTAINMENTS = 16
 """How often the inner level may be lowered, or the box cut, to fit the inner set in that of W."""
+_FAR = 4.0
+"""A state of the inner set with W so many times its level may lie in a separate dip of V."""
 _SYNTHESIS_SECONDS = 20.0
 
 
@@ -53,6 +54,8 @@ class InnerSearch:
         self.loop, self.box, self.budget, self.engine = loop, box, budget, engine
         self.low, self.high, self.inner_level, self.nodes = low, high, 0.0, 0
         self._problem = replace(loop.problem, eps1=None, eps2=None, avoid=(), initial=None)
+        self._marginal = False
+        self._outlier: Floats | None = None
 
     def run(self) -> Inner | None:
         """Return the first W that is proved, and proved to cover an inner set."""
@@ -63,31 +66,41 @@ class InnerSearch:
             # The loop has no derivative at x*, which each proof there needs.
             return None
         for fit, matrices in fits(self.loop, self.box, linear, self.low, self.high):
-            if self.budget.expired:
+            if self.budget.expired or self._marginal:
                 return None
-            for candidate, trial in self._refined(fit, matrices):
-                if trial.decision.reason.startswith(NOT_EXPONENTIAL):
-                    return None
-                if trial.claim is not None and (found := self._containment(candidate)):
-                    claim = with_radius(trial.claim, self._extent(self.high), self.budget)
-                    unchanged = claim.eps1 == trial.claim.eps1
-                    return Inner(claim, trial.proofs * unchanged, found, candidate.description)
+            if found := self._fitted(fit, matrices):
+                return found
         return self._synthesised()
 
-    def _refined(self, fit: Fit, matrices: list[Floats]) -> Iterator[tuple[Candidate, Trial]]:
-        """Yield the candidates of a fit with their trials, as it learns from each that fails."""
+    def _fitted(self, fit: Fit, matrices: list[Floats]) -> Inner | None:
+        """Try the candidates of a fit, which learns from each that fails."""
         for _ in range(_REFITS):
-            if not (candidate := next(filter(None, map(fit.given, matrices)), None) or fit.best()):
-                return
-            loop = covered(centre(self._problem, Network(candidate.graph, "W")), self.budget)
-            trials = Trials(loop, self.box, self.budget, candidate.level, engine=self.engine)
-            trial = trials.suspect(trials.decrease(), None)
-            trial = trial or trials.establish(candidate.level, exit_conditions(loop, self.box))
-            self.nodes += trials.nodes
-            yield candidate, trial
-            if trial.failure is None:
-                return
-            fit.learn(trial.failure.point)
+            linear = next(filter(None, map(fit.given, matrices)), None)
+            if (candidate := linear or fit.best(self.budget)) is None:
+                return None
+            trial = self._prove(candidate)
+            if trial.failure is not None:
+                fit.learn(trial.failure.point)
+            elif trial.claim is None:
+                self._marginal = trial.decision.reason.startswith(NOT_EXPONENTIAL)
+                return None
+            elif found := self._containment(candidate):
+                claim = with_radius(trial.claim, self._extent(self.high), self.budget)
+                unchanged = claim.eps1 == trial.claim.eps1
+                return Inner(claim, trial.proofs * unchanged, found, candidate.description)
+            elif self._outlier is None:
+                return None
+            else:
+                fit.cover(self._outlier)
+        return None
+
+    def _prove(self, candidate: Candidate) -> Trial:
+        loop = covered(centre(self._problem, Network(candidate.graph, "W")), self.budget)
+        trials = Trials(loop, self.box, self.budget, candidate.level, engine=self.engine)
+        trial = trials.suspect(trials.decrease(), None)
+        trial = trial or trials.establish(candidate.level, exit_conditions(loop, self.box))
+        self.nodes += trials.nodes
+        return trial
 
     def _synthesised(self) -> Inner | None:
         """Try a piecewise linear W, which can follow the modes and the kinks through x*."""
@@ -125,10 +138,11 @@ class InnerSearch:
             if decision.verdict == Verdict.PROVED:
                 self.box, self.inner_level = box, level
                 return query, next(iter(decision.proofs), None)
-            if decision.witness is None:
+            self._outlier = outlier = decision.witness and decision.witness.x.astype(float)
+            if outlier is None:
                 return None
-            outlier = decision.witness.x.astype(float)
-            if smaller := fence(lyapunov, self._problem.equilibrium, box, outlier):
+            far = candidate.graph(outlier)[0] > _FAR * candidate.level
+            if far and (smaller := fence(lyapunov, self._problem.equilibrium, box, outlier)):
                 box = smaller
             elif (level := shortened(0.7 * lyapunov(outlier)[0], 2, up=False)) <= self.low:
                 return None

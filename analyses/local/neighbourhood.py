@@ -241,6 +241,8 @@ class _Attempt:
         lure = cache(lambda i: lure_form(ranges, i, quadratic.motion.varying))
 
         def holds(i: int, core: float, slack: float) -> bool:
+            if self.budget.expired:
+                return False
             return always_negative(*quadratic.form(lure(i), i, core), core * shape, slack)
 
         if found := _largest_fit(holds, quadratic.exact):

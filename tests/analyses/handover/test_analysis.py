@@ -58,12 +58,23 @@ def test_a_piecewise_linear_V_with_a_stated_eps1_hands_over():
     assert_converges(system, V, result, 30)
 
 
-def test_modes_with_no_common_quadratic_get_a_stronger_function():
-    first, second = 0.9 * np.array([[[1, 0], [1, 0]], [[0, 1], [0, -1]]])
+def test_a_curved_inner_set_gets_a_quartic(tmp_path):
+    region = {"lower": [-1, -2], "upper": [1, 10]}
+    system = problem("continuous", {"x": "-x", "y": "-y - 8*x^2"}, region=region)
+    V = "(x - 0.2)^2 + (y - 8*x^2)^2"
+    result = lyapcert.attraction(system, V, certificate=tmp_path / "proof")
+    assert result.verdict == "proved" and "quartic" in result.summary
+    assert lyapcert.check(system, V, tmp_path / "proof").verdict == "proved"
+
+
+def test_modes_with_no_common_quadratic_get_a_synthesised_network(tmp_path):
+    # No quadratic serves both modes beyond a factor of 1 / sqrt(2).
+    first, second = 0.75 * np.array([[[1, 0], [1, 0]], [[0, 1], [0, -1]]])
     system = problem("discrete", [{"A": first}, {"A": second}])
     V = "max(abs(x1 - 0.001), abs(x2))"
-    result = lyapcert.attraction(system, V)
-    assert result.verdict == "proved" and "quadratic" not in result.summary
+    result = lyapcert.attraction(system, V, certificate=tmp_path / "proof")
+    assert result.verdict == "proved" and "synthesised" in result.summary
+    assert lyapcert.check(system, V, tmp_path / "proof").verdict == "proved"
 
 
 def test_a_valid_V_needs_no_second_function():
