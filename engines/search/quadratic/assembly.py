@@ -30,6 +30,8 @@ _NARROW = 8
 _DEEP = 2
 """Errors are tightened where at most `_NARROW` signals feed a stage of nonlinear units, behind at
 least `_DEEP` such stages. Elsewhere it costs more than it saves."""
+_MOST_FIXED = 64
+"""Up to so many constants are tightened too, once for each walk."""
 _PANEL_DENSITY = 0.25
 """Dense panels are quicker than sparse rows if this share of their entries is used."""
 _UNIT_COST, _NODE_COST = 24, 1500
@@ -53,6 +55,7 @@ class Instructions:
     outputs: Ints
     ends: Ints
     partial: Ints
+    fixed: Ints
     finest: Floats
     constants: int
     units: tuple[Smooth, ...]
@@ -73,6 +76,7 @@ def assemble(graph: Graph, finest: Floats) -> Instructions:
         assembler.add(stage, span)
         if isinstance(unit := stage.unit, Smooth) and unit.function.partial:
             partial |= dict.fromkeys(assembler.values[span][needed[span]].tolist(), unit)
+    fixed = assembler.fixed(graph.outputs)
     code = np.concatenate([*assembler.constant_code, *assembler.code])
     columns, weights = np.concatenate(assembler.columns), np.concatenate(assembler.weights)
     rows = code[code[:, KIND] <= PANEL]
@@ -93,6 +97,7 @@ def assemble(graph: Graph, finest: Floats) -> Instructions:
         outputs=outputs,
         ends=ends[outputs],
         partial=np.array(list(partial), np.int64),
+        fixed=fixed,
         finest=finest,
         constants=sum(map(len, assembler.constant_code)),
         units=tuple(partial.values()),
@@ -116,6 +121,8 @@ class _Assembler:
         self.numbers = [np.zeros((graph.inputs, 2))]
         self.depth = np.zeros(graph.signals, int)
         self._tightened: set[int] = set()
+        self._inputs = graph.inputs
+        self._read: list[Ints] = []
         self._stored = [0, 0]
         self._known: dict[Any, Ints] = {}
         self._section: list[Ints] = self.code
@@ -156,6 +163,21 @@ class _Assembler:
             case Smooth(function):
                 which = z, z, CODES[function.name], function.turns is None
                 self.values[span] = self._units(FUNCTION, which, (function.least, function.most))
+
+    def fixed(self, outputs: Ints) -> Ints:
+        """Return the constant records that varying ones or `outputs` read, and tighten them."""
+        code, constant = np.concatenate(self.code), np.ones(self.signals + WIDTH, bool)
+        kinds = code[:, KIND]
+        panels = code[kinds == PANEL, TARGET, None] + np.arange(WIDTH)
+        constant[: self._inputs] = constant[panels] = False
+        constant[code[kinds != TIGHTEN, TARGET]] = False
+        operands = code[(kinds > PANEL) & (kinds != TIGHTEN), FIRST : SECOND + 1].ravel()
+        read = np.concatenate([operands, self.values[outputs], *self._read])
+        fixed = np.unique(read[constant[read]])
+        self._section = self.constant_code
+        self._tightened.clear()
+        self._tighten(fixed if len(fixed) <= _MOST_FIXED else fixed[:0], _DEEP)
+        return fixed
 
     def _tighten(self, signals: Ints, depth: int) -> None:
         fresh = sorted(set(signals.tolist()) - self._tightened)
@@ -230,6 +252,8 @@ class _Assembler:
         starts = self._stored
         self._stored = [starts[0] + len(columns), starts[1] + len(weights)]
         self.columns.append(columns)
+        if self._section is self.code:
+            self._read.append(columns)
         self.weights.append(weights)
         return starts
 

@@ -4,10 +4,11 @@ A signal's first adjoint is the coefficient of its u in the output (see `layout`
 model in its place moves that coefficient to the operands, and leaves a remainder and a curvature
 times u_p u_q - d_p d_q = (a_p t) (a_q t) + (a_p t) d_q + (a_q t) d_p. The first term goes to the
 Hessian, and the others make a coefficient of d that is linear in t: the other n adjoints. These
-move back in the same way, and pay each unit's DEPARTURE. So every error counts with the signed sum
-of its paths to the output, where the forward pass adds up their magnitudes.
+move back in the same way, and pay each unit's DEPARTURE, or leave third-order terms and pay its
+RESIDUE. So every error counts with the signed sum of its paths to the output, where the forward
+pass adds up their magnitudes.
 
-All adjoints are zero before and after a pass.
+All adjoints are zero before and after a pass. It ends at the inputs and the `fixed` signals.
 """
 
 from lyapcert.engines.search.quadratic.layout import (
@@ -32,6 +33,7 @@ from lyapcert.engines.search.quadratic.layout import (
     PANEL,
     PRODUCT,
     REMAINDER,
+    RESIDUE,
     ROW,
     SECOND,
     SECOND_SLOPE,
@@ -51,6 +53,7 @@ from lyapcert.engines.search.simd import (
     Lanes,
     Pointer,
     any_lane,
+    as_lanes,
     at,
     inlined,
     kernel,
@@ -71,8 +74,11 @@ def backward(c: Context, output: int, q: Pointer) -> None:
     signal, sign = c.outputs[output], -1.0 if output else 1.0
     for entry in range(c.length):
         q[entry] = splat(0.0)
+    cubic = as_lanes(c.cubic)
+    for entry in range(c.cubic_axes**3):
+        cubic[entry] = splat(0.0)
     adjoints(c, record(c, signal))[0] = splat(sign)
-    for index in range(c.ends[output] - 1, -1, -1):
+    for index in range(c.ends[output] - 1, c.constants - 1, -1):
         instruction = at(c.code, INSTRUCTION_FIELDS * index)
         kind, used, bent = instruction[KIND], splat(0.0), splat(0.0)
         rows = instruction[FOURTH] if kind == PANEL else int(kind != TIGHTEN)
@@ -81,18 +87,27 @@ def backward(c: Context, output: int, q: Pointer) -> None:
             y = record(c, instruction[TARGET] + row)
             plain, tilted = _sizes(c, y)
             used, bent = used + plain, bent + tilted
-            own = plain * y[REMAINDER] + tilted * y[DEPARTURE]
+            departure = y[DEPARTURE]
+            if kind >= PRODUCT and c.cubic_axes and any_lane(tilted != 0.0):
+                departure = _expand(c, instruction, q)
+            own = plain * y[REMAINDER] + tilted * departure
             doubt += where(plain + tilted != 0.0, own, 0.0)
         if any_lane(used + bent != 0.0):
             q[DOUBT] += doubt
             if kind > PANEL:
                 _collect(c, instruction, doubt, q)
             _pass_on(c, instruction, 1 + c.curved_axes * any_lane(bent != 0.0))
+    for index in range(c.fixed_count):
+        y = record(c, c.fixed[index])
+        plain, tilted = _sizes(c, y)
+        q[DOUBT] += where(plain + tilted != 0.0, (plain + tilted) * y[ERROR], 0.0)
+        _clear(c, y, 1 + c.curved_axes)
     for axis in range(c.axes):
         x = record(c, c.free[axis])
-        q[GRADIENT + axis] = adjoints(c, x)[0] * x[LINEAR + axis]
+        q[GRADIENT + axis] += adjoints(c, x)[0] * x[LINEAR + axis]
     for index in range(c.inputs):
         _clear(c, record(c, index), 1 + c.curved_axes)
+    _bound_cubic(c, q)
     _finish(c, q, sign * record(c, signal)[CENTRE])
 
 
@@ -178,6 +193,52 @@ def _collect(c: Context, instruction: Pointer, doubt: Lanes, q: Pointer) -> None
 
 
 @inlined
+def _expand(c: Context, instruction: Pointer, q: Pointer) -> Lanes:
+    """Keep t times the curved part of a unit's d as third-order terms. Return what is left of d."""
+    y, n = record(c, instruction[TARGET]), c.cubic_axes
+    a, b = at(record(c, instruction[FIRST]), LINEAR), at(record(c, instruction[SECOND]), LINEAR)
+    tilt, closer = at(adjoints(c, y), 1), y[RESIDUE] < y[DEPARTURE]
+    if not any_lane(closer):
+        return y[DEPARTURE]
+    curvature, offset = where(closer, y[CURVATURE], 0.0), where(closer, y[OFFSET], 0.0)
+    for row in range(n):
+        q[GRADIENT + row] += offset * tilt[row]
+        first, second = curvature * a[row], curvature * b[row]
+        for column in range(row + 1):
+            term = first * b[column] if column == row else first * b[column] + second * a[column]
+            entries = at(as_lanes(c.cubic), (row * n + column) * n)
+            for axis in range(n):
+                entries[axis] += term * tilt[axis]
+    return where(closer, y[RESIDUE], y[DEPARTURE])
+
+
+@inlined
+def _bound_cubic(c: Context, q: Pointer) -> None:
+    """Move the third-order terms to the doubt, less their best linear parts.
+
+    t^3 is within 1/4 of 3 t / 4, and s t^2 within 1/2 of s / 2.
+    """
+    cubic, n, shares = as_lanes(c.cubic), c.cubic_axes, shares_of(c, q)
+    for i in range(n):
+        for j in range(i + 1):
+            for k in range(j + 1):
+                term, linear, single = cubic[(i * n + j) * n + k], 0.0, i
+                if j > k:
+                    term += cubic[(i * n + k) * n + j]
+                if i > j:
+                    term += cubic[(j * n + k) * n + i]
+                if i == k:
+                    linear = 0.75
+                elif i == j or j == k:
+                    linear, single = 0.5, k if i == j else i
+                q[GRADIENT + single] += linear * term
+                doubt = (1 - linear) * magnitude(term)
+                q[DOUBT] += doubt
+                for axis in (i, j, k):
+                    shares[axis] += doubt * (1 / 3)
+
+
+@inlined
 def _finish(c: Context, q: Pointer, centre: Lanes) -> None:
     """Add the errors to the constant, with room for the rounding of later sums of quadratics."""
     size = magnitude(centre) + magnitude(q[CONSTANT]) + q[DOUBT]
@@ -204,7 +265,7 @@ def tighten(c: Context, signals: Pointer, count: int, stop: int) -> bool:
     errors = quadratic(c, 0)
     for field in range(count):
         adjoints(c, record(c, signals[field]))[field], errors[field] = splat(1.0), splat(0.0)
-    for index in range(stop - 1, -1, -1):
+    for index in range(stop - 1, (c.constants if stop >= c.constants else 0) - 1, -1):
         instruction = at(c.code, INSTRUCTION_FIELDS * index)
         kind, used = instruction[KIND], splat(0.0)
         rows = instruction[FOURTH] if kind == PANEL else int(kind != TIGHTEN)
@@ -217,6 +278,11 @@ def tighten(c: Context, signals: Pointer, count: int, stop: int) -> bool:
                 used, errors[field] = used + size, errors[field] + size * departure
         if any_lane(used != 0.0):
             _pass_on(c, instruction, count)
+    for index in range(c.fixed_count if stop >= c.constants else 0):
+        y = record(c, c.fixed[index])
+        for field in range(count):
+            errors[field] += magnitude(adjoints(c, y)[field]) * minimum(y[ERROR], LARGEST)
+        _clear(c, y, count)
     gain = splat(0.0)
     for field in range(count):
         y = record(c, signals[field])

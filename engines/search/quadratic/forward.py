@@ -36,6 +36,7 @@ from lyapcert.engines.search.quadratic.layout import (
     PRODUCT,
     RADIUS,
     REMAINDER,
+    RESIDUE,
     RIGHT,
     ROW,
     SECANT,
@@ -214,7 +215,8 @@ def _finish_unit(c: Context, y: Pointer, p: Pointer, q: Pointer, same: bool, cur
     if curved:
         mean, spread = _product_range(c, p, q, same)
         square = p[ERROR] * q[ERROR]
-        cross = _CANCELLED * (p[SPAN] * q[ERROR] + p[ERROR] * q[SPAN])
+        full = p[SPAN] * q[ERROR] + p[ERROR] * q[SPAN]
+        cross = _CANCELLED * full
         keep = square + cross < (spread if c.curved_axes else splat(0.0))
         centre, offset = centre + curvature * mean, where(keep, -curvature * mean, 0.0)
         remainder, own = own + bend * where(keep, square, spread), own + bend * spread
@@ -225,6 +227,7 @@ def _finish_unit(c: Context, y: Pointer, p: Pointer, q: Pointer, same: bool, cur
         first, second = where(useful, first, 0.0), where(useful, second, 0.0)
         curvature, offset = where(useful & keep, curvature, 0.0), where(useful, offset, 0.0)
         remainder, own = where(useful, remainder, width), where(useful, own, width)
+        y[RESIDUE] = remainder + magnitude(curvature) * full
     y[CENTRE] = centre + 0.0 * (p[CENTRE] + q[CENTRE])
     y[FIRST_SLOPE], y[SECOND_SLOPE], y[CURVATURE] = first, second, curvature
     y[OFFSET], y[REMAINDER], y[DEPARTURE] = offset, remainder, own

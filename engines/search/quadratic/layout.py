@@ -29,7 +29,7 @@ RIGHT = MOST = 1
 """The two `numbers` of a signal: a row's bias, a unit's slopes, or the limits of a function."""
 
 CENTRE, MIDDLE, RADIUS, ERROR, SIZE, LOWER, UPPER, SPAN = range(8)
-OFFSET, FIRST_SLOPE, SECOND_SLOPE, CURVATURE, REMAINDER, DEPARTURE, LINEAR = range(8, 15)
+OFFSET, FIRST_SLOPE, SECOND_SLOPE, CURVATURE, REMAINDER, DEPARTURE, RESIDUE, LINEAR = range(8, 16)
 """The fields of a record. LINEAR is the first of n coefficients a, and SPAN is their 1-norm.
 
 The signal lies within ERROR of CENTRE + a t, and from LOWER to UPPER, which is also within RADIUS
@@ -37,7 +37,8 @@ of MIDDLE. SIZE is |CENTRE| + SPAN + ERROR. Write u for a signal less its CENTRE
 operands p and q, u lies within DEPARTURE of FIRST_SLOPE u_p + SECOND_SLOPE u_q, and within
 REMAINDER of that plus OFFSET + CURVATURE (u_p u_q - d_p d_q), where d is u - a t. For a row, u lies
 within REMAINDER of its weights times the u that it reads. A CENTRE of NaN says that nothing is
-known. After a come the signal's `adjoints`.
+known. For a curved unit, u also lies within RESIDUE of the same with (a_p t) (a_q t) in the
+brackets. After a come the signal's `adjoints`.
 """
 
 CONSTANT, DOUBT, GRADIENT = range(3)
@@ -60,8 +61,10 @@ class Context(NamedTuple):
     outputs: Any  # the signal of each
     ends: Any  # by output: the number of instructions up to its own
     partial: Any  # the signals of units that may be undefined
+    fixed: Any  # the constant signals that the other instructions read, or that are outputs
     records: Any
     quadratics: Any  # one for each output, and then scratch space
+    cubic: Any  # the third-order terms of a backward pass
     vectors: Any  # scratch space for vectors of length n
     free: Any  # the input that each axis is
     finest: Any  # by input: the width at which splitting stops
@@ -81,8 +84,10 @@ class Context(NamedTuple):
     instructions: int
     output_count: int
     partial_count: int
+    fixed_count: int
     axes: int  # n
     curved_axes: int  # n, or 0 if H is not kept
+    cubic_axes: int  # n, or 0 if the third-order terms are not kept
     stride: int  # of a record
     length: int  # of a quadratic
     gamma: float  # four times the relative rounding error of the longest sum

@@ -62,6 +62,8 @@ from lyapcert.engines.search.walks import (
 
 MAX_CURVED_AXES = 16
 """With more free coordinates than this, the bounds are planes."""
+MAX_CUBIC_AXES = 8
+"""With more than this, third-order terms are bounded unit by unit."""
 MAX_BYTES = 2**30
 """The most memory for the records of one walk."""
 _MAX_OPEN = 2**12
@@ -259,6 +261,7 @@ def _context(abort: Any, program: Instructions, box: Box, room: int) -> Context:
     free, inputs = np.flatnonzero(box.lower < box.upper), len(box.lower)
     axes, signals, outputs = len(free), len(program.numbers), len(program.outputs)
     curved = axes if axes <= MAX_CURVED_AXES else 0
+    cubic = axes if axes <= MAX_CUBIC_AXES else 0
     # An odd stride spreads one field of many records over the whole of the processor's cache.
     stride, length = (LINEAR + axes + 1 + curved) | 1, GRADIENT + (2 + curved) * axes
     if 8 * WIDTH * stride * signals > MAX_BYTES:
@@ -275,8 +278,11 @@ def _context(abort: Any, program: Instructions, box: Box, room: int) -> Context:
         outputs=program.outputs,
         ends=program.ends,
         partial=program.partial,
+        fixed=program.fixed,
+        fixed_count=len(program.fixed),
         records=aligned(stride * signals),
         quadratics=aligned(length * (outputs + SCRATCH_QUADRATICS)),
+        cubic=aligned(cubic**3),
         vectors=aligned(VECTORS * axes),
         free=np.ascontiguousarray(free),
         finest=program.finest,
@@ -298,6 +304,7 @@ def _context(abort: Any, program: Instructions, box: Box, room: int) -> Context:
         partial_count=len(program.partial),
         axes=axes,
         curved_axes=curved,
+        cubic_axes=cubic,
         stride=stride,
         length=length,
         gamma=4 * (program.longest_sum + 2 * axes + outputs + 16) * ROUNDOFF,

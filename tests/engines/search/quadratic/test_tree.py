@@ -30,7 +30,7 @@ def formulas(*texts, box=((-1, -1), (1, 1))):
 
 def some_graph(seed, outputs=1):
     rng = np.random.default_rng(seed)
-    inputs = (1, 2, 3, 5, 18)[seed % 5]
+    inputs = (1, 2, 3, 5, 2, 9, 18)[seed % 7]
     graph = smooth_tangle(rng, inputs, width=(3, 11)[seed % 2], outputs=outputs)
     call = (None, call_with_tangent, call_with_secant)[seed % 3]
     return rng, changing(graph, rng, call) if call else graph
@@ -200,3 +200,17 @@ def test_a_sheared_search_finds_a_witness_of_the_query_as_asked():
     query = tilted_ellipsoid("0.001*exp(-(1e3*(x + 0.3))^2) - 0.0009")
     x = search.decide([query], Budget().within(60)).witness.x.astype(float)
     assert query.domain.contains(x) and query.graph(x)[0] > 0 >= query.graph(x)[1]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_third_order_terms_are_bounded_in_full(seed):
+    """With the lower orders taken away, nothing else can hide a fault in them."""
+    rng = np.random.default_rng(seed)
+
+    def line():
+        return "({} * x + {} * y + {} * z)".format(*rng.normal(size=3) * (rng.random(3) < 0.7))
+
+    text = " + ".join(f"{line()} * ({line()} * {line()} + {line()}^2)" for _ in range(1 + seed % 3))
+    graph = Scope(["x", "y", "z"], [], [], {}).lower({"f": text})
+    box = Box(-np.ones(3), np.ones(3))
+    assert graph(probes(rng, box, 2000)).max() < walk(graph, box, np.inf, 1).ceiling
