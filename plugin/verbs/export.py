@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lyapcert.adapters.files import write_atomically
+from lyapcert.adapters.networks import cross_check_loop
 from lyapcert.analyses.export.encoding import CONDITIONS, encode_condition
 from lyapcert.analyses.export.instances import LISTS, vnnlib_instances
 from lyapcert.core.budget import Budget
@@ -69,6 +70,7 @@ def export(
     with session(timeout, threads, progress) as budget:
         system = load_problem(problem)
         lyapunov = load_lyapunov(network, system)
+        cross_check_loop(system, lyapunov)
         if format == "vnnlib":
             contents, summary = vnnlib_instances(system, lyapunov, budget, checked_level(level))
         else:

@@ -15,7 +15,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from lyapcert.adapters.onnx import model_from_graph, read_network, updated_model
-from lyapcert.analyses.training.constraints import EquilibriumConstraints, kinks_through
+from lyapcert.analyses.training.constraints import (
+    EquilibriumConstraints,
+    kinks_through,
+    stationary_at,
+)
 from lyapcert.analyses.training.design import tensor_scales
 from lyapcert.analyses.training.growth.backpropagation import Differentiable
 from lyapcert.core.arrays import Floats, Ints
@@ -40,27 +44,26 @@ class Model:
 
     Attributes:
         scales: How far a step of size 1 moves each parameter.
-        kinks: For a piecewise linear V, what keeps its kinks on x*.
+        constraints: For a V, what keeps its kinks on x*, or its gradient there at zero.
+        degree: The power of the distance from x* as which a V grows.
     """
 
     network: Network
     scales: Floats
     centre: Floats
     frame: Floats | None = None
-    kinks: EquilibriumConstraints | None = None
+    constraints: EquilibriumConstraints | None = None
+    degree: int = 2
 
     @classmethod
     def given_lyapunov(cls, network: Network, centre: Floats) -> Model:
         scales = tensor_scales(network)
-        if network.graph.smooth or not len(through := kinks_through(network, centre)):
-            return cls(network, scales, centre)
-        kinks = EquilibriumConstraints.of(network, centre, scales, np.empty(0), through)
-        return cls(network, scales, centre, kinks=kinks.by_biases())
-
-    @property
-    def degree(self) -> int:
-        """The power of the distance from x* as which a V grows."""
-        return 2 if self.kinks is None else 1
+        if len(through := kinks_through(network, centre)):
+            kinks = EquilibriumConstraints.of(network, centre, scales, np.empty(0), through)
+            degree = 1 if len(through) >= len(centre) else 2
+            return cls(network, scales, centre, constraints=kinks.by_biases(), degree=degree)
+        flat = stationary_at(network, centre, scales) if network.graph.smooth else None
+        return cls(network, scales, centre, constraints=flat)
 
     @property
     def dtype(self) -> DTypeLike:
@@ -68,17 +71,18 @@ class Model:
         return np.float64 if self.frame is None else np.float32
 
     def reduced_gradient(self, gradient: Floats, parameters: Floats) -> Floats:
-        return self.kinks.reduced_gradient(gradient, parameters) if self.kinks else gradient
+        held = self.constraints
+        return held.reduced_gradient(gradient, parameters) if held else gradient
 
     def restored(self, parameters: Floats) -> Floats:
-        return self.kinks.restore(parameters) if self.kinks else parameters
+        return self.constraints.restore(parameters) if self.constraints else parameters
 
     def inputs(self, x: Floats) -> Floats:
         """Return what the network reads for the columns `x`."""
         return x if self.frame is None else self.frame @ (x - self.centre[:, None])
 
     def with_parameters(self, parameters: Floats) -> Model:
-        stored = self.kinks.stored if self.kinks else self.network.with_parameters
+        stored = self.constraints.stored if self.constraints else self.network.with_parameters
         return replace(self, network=stored(parameters))
 
     @property

@@ -12,6 +12,7 @@ import numpy as np
 
 from lyapcert.analyses.system.basin import Basin, Envelope
 from lyapcert.analyses.training.cegis import Trained
+from lyapcert.analyses.training.constraints import kinks_through, with_kinks_moved_to
 from lyapcert.analyses.training.design import tensor_scales
 from lyapcert.analyses.training.growth.networks import (
     Model,
@@ -49,6 +50,7 @@ _ROUNDS = [
 _FROM_SCRATCH = 4
 """The round at which a new network starts."""
 _WIDTHS = (24, 24)
+_KINKS_PER_STATE = 3
 _SAMPLES = 20_000
 _GENERATIONS = 100
 _CORRECTIONS = 3
@@ -101,7 +103,7 @@ def train_to_proof(
             P / np.median((offsets @ P * offsets).sum(1)), x, frame, widths or _WIDTHS, rng
         )
     else:
-        model = Model.given_lyapunov(network, x)
+        model = Model.given_lyapunov(_with_a_corner(network, x), x)
     policy = start.controller(frame, rng) if tune_controller else None
     trainer = Trainer(
         loop,
@@ -143,6 +145,13 @@ def train_to_proof(
         if budget.expired:
             break
     return trained
+
+
+def _with_a_corner(network: Network, x: np.ndarray) -> Network:
+    """Give a piecewise linear V enough kinks at `x` to have its minimum there."""
+    if network.graph.smooth or len(kinks_through(network, x)) >= len(x):
+        return network
+    return with_kinks_moved_to(network, x, tensor_scales(network), _KINKS_PER_STATE * len(x))
 
 
 def _claimed_states(

@@ -200,3 +200,19 @@ def test_repairing_a_file_never_imports_torch():
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout.split() == ["proved", "False"]
+
+
+def test_a_smooth_network_is_repaired_at_a_level(tmp_path):
+    class Quadratic(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x).square().sum(1, keepdim=True)
+
+    V = Quadratic(2, 2, bias=False)
+    V.weight.data = torch.tensor([[1.0, -0.01], [0, 1]])
+    dynamics = {"a": "b", "b": "-sin(a) - b"}
+    loop = lyapcert.Problem(time="continuous", dynamics=dynamics, region=(-2, 2))
+    assert lyapcert.verify(loop, V, level=1).verdict == "refuted"
+    found = lyapcert.finetune(loop, V, level=1, output=tmp_path / "V.onnx", threads=1)
+    assert (found.verdict, found.level, found.box.upper.tolist()) == ("proved", 1, [2, 2])
+    assert 0 < found.moved.weights < 0.3
+    assert lyapcert.verify(loop, found.output, level=1).verdict == "proved"

@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 
 import numpy as np
@@ -216,3 +217,24 @@ def test_a_chain_of_twelve_states_is_proved_and_checked(tmp_path):
     chain = lyapcert.Problem(time="continuous", modes=modes, eps1=0.01, eps2=0.01)
     found = lyapcert.synthesize(chain, certificate=tmp_path / "proof", timeout=60)
     assert lyapcert.check(chain, found.model, tmp_path / "proof", timeout=60).verdict == "proved"
+
+
+def swinging(gain=2.5, reach=0.4, **keys):
+    dynamics = {"a": "b", "b": f"sin(a) - 0.2*b - clip({gain}*a + 1.5*b, -0.7, 0.7)"}
+    return lyapcert.Problem(time="continuous", dynamics=dynamics, region=(-reach, reach), **keys)
+
+
+def test_a_smooth_loop_with_a_disturbance_gets_a_network_that_verify_proves(tmp_path):
+    loop = swinging(disturbance=([0, -0.002], [0, 0.002]))
+    found = lyapcert.synthesize(loop, widths=(4,), output=tmp_path / "V.onnx", threads=1)
+    assert found.verdict == "proved" and 0 < found.floor < 0.1 * found.level
+    assert lyapcert.verify(loop, found.output).verdict == "proved"
+
+
+@pytest.mark.parametrize(
+    ("loop", "words"),
+    [(swinging(reach=2), "another equilibrium.*attraction PROBLEM -o"), (swinging(0.2), "grows")],
+)
+def test_a_smooth_loop_that_can_have_no_network_says_why_at_once(loop, words):
+    found = lyapcert.synthesize(loop)
+    assert found.verdict == "unknown" and re.search(words, str(found), re.DOTALL)
