@@ -95,10 +95,10 @@ def _state_names(keys: schema.ProblemKeys, formulas: dict[str, dict[str, Any]]) 
     for key, listed in formulas.items():
         if not names:
             names, source = list(listed), key
-        elif list(listed) != names:
+        elif set(listed) != set(names):
             raise InputError(
                 f"{key} has the states {', '.join(listed):.200}, but {source} has "
-                f"{', '.join(names):.200}. List the same states in the same order."
+                f"{', '.join(names):.200}. List the same states."
             )
     return names
 
@@ -244,7 +244,7 @@ def _lowered(
             )
         scope = Scope(states, inputs, ranged, keys.parameters or {})
         for key, listed in formulas.items():
-            graph = scope.lower({f"{key}.{state}": text for state, text in listed.items()})
+            graph = scope.lower({f"{key}.{state}": listed[state] for state in states})
             plants[key] = Network(graph, FORMULAS)
     read = np.zeros(len(inputs) + len(ranged), bool)
     for graph in (plant.graph for plant in plants.values()):

@@ -194,9 +194,10 @@ def test_formulas_matrices_a_gain_and_uncertainty_make_one_loop():
     keys = {
         "time": "discrete",
         "inputs": ["u"],
+        "state_names": ["a", "b"],
         "parameters": {"m": {"lower": 1, "upper": 2}, "push": "u/m"},
         "modes": [
-            {"dynamics": {"a": "b", "b": "sin(a) + push"}, "P": [[1, 0]]},
+            {"dynamics": {"b": "sin(a) + push", "a": "b"}, "P": [[1, 0]]},
             {"A": [[1, 2], [3, 4]], "B": [[0], [1]], "P": [[-1, 0]]},
         ],
         "controller": {"gain": [[1, 2]], "offset": 0.5, "upper": 0.25},
@@ -224,7 +225,7 @@ def test_formulas_matrices_a_gain_and_uncertainty_make_one_loop():
         ({"controller": {"gain": 1}, "inputs": ["u"]}, "no formula reads u"),
         ({"inputs": ["u"]}, "there is no 'controller'"),
         ({"controller": {"offset": 1}, "inputs": ["u"]}, "'offset' belongs to 'gain'"),
-        ({"state_names": ["y"]}, "same states in the same order"),
+        ({"state_names": ["y"]}, "List the same states"),
         ({"dynamics": {"x": None}}, r"dynamics\.x: expected a formula"),
         ({"equilibrium": "closest"}, "or 'nearest'"),
     ],
