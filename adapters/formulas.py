@@ -11,9 +11,10 @@ from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from functools import cache, reduce
 from itertools import batched
+from typing import Any
 
 import numpy as np
-from lark import Lark, Token, Transformer_NonRecursive, UnexpectedInput, v_args
+from lark import Lark, Token, Transformer_NonRecursive, Tree, UnexpectedInput, v_args
 from lark.exceptions import VisitError
 from scipy.sparse import csr_array
 
@@ -138,7 +139,7 @@ class Scope(Transformer_NonRecursive):
             hint = "Write exp(...) for a power of Euler's number."
         raise _Fault(token.start_pos, f"unknown name {str(token)[:60]!r}. {hint}")
 
-    def sum(self, first: Expression, *rest: Token | Expression) -> Expression:
+    def sum(self, first: Expression, *rest: Any) -> Expression:
         terms = [first, *(self.signed(*pair) for pair in batched(rest, 2, strict=True))]
         while len(terms) > 1:  # In pairs, or a long sum would take quadratic time.
             pairs = batched(terms, 2, strict=False)
@@ -148,7 +149,7 @@ class Scope(Transformer_NonRecursive):
     def signed(self, sign: Token, value: Expression) -> Expression:
         return value if sign.type == "PLUS" else self._checked(-value, sign)
 
-    def product(self, value: Expression, *rest: Token | Expression) -> Expression:
+    def product(self, value: Expression, *rest: Any) -> Expression:
         for sign, factor in batched(rest, 2, strict=True):
             if sign.type == "OVER":
                 factor = self._apply("reciprocal", factor, sign)
@@ -256,7 +257,7 @@ def _parser() -> Lark:
     return Lark(_GRAMMAR, start="sum", parser="lalr", lexer="basic")
 
 
-def _parse(text: str) -> object:
+def _parse(text: str) -> Tree[Token]:
     if len(text) > MAX_LENGTH:
         raise _Fault(None, f"a formula may have {MAX_LENGTH:,} characters at most.")
     opened = []

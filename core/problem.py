@@ -7,11 +7,11 @@ from typing import Any, Literal
 import numpy as np
 
 from lyapcert.core.arrays import Floats
-from lyapcert.core.builder import Builder, affine_graph
 from lyapcert.core.errors import InputError
-from lyapcert.core.graph import Graph
+from lyapcert.core.graph import Graph, Stage
 from lyapcert.core.network import Network
 from lyapcert.core.sets import NO_AXES, Box, Polytope
+from lyapcert.core.units import TwoSlope
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,7 +116,7 @@ class Problem:
         if isinstance(mode, FormulaMode):
             return mode.dynamics.graph
         ignored = np.zeros((self.states, len(self.range_names)))
-        return affine_graph(np.hstack([mode.A, mode.B, ignored]), mode.c)
+        return _affine(np.hstack([mode.A, mode.B, ignored]), mode.c)
 
     @property
     def plain(self) -> Problem:
@@ -152,7 +152,7 @@ class Problem:
         """The problem in which to look for x*. A gain acts on x - x*, so there u is its offset."""
         if self.controller is None or self.controller.offset is None:
             return self
-        constant = affine_graph(np.zeros((self.controls, self.states)), self.controller.offset)
+        constant = _affine(np.zeros((self.controls, self.states)), self.controller.offset)
         return replace(self.plain, controller=replace(self.controller, network=Network(constant)))
 
 
@@ -160,8 +160,16 @@ def with_last_inputs(graph: Graph, values: Floats) -> Graph:
     """Return `graph` as a function of its other inputs, with the last ones fixed at `values`."""
     if not len(values):
         return graph
-    builder = Builder(graph.inputs - len(values))
-    return builder.finish(builder.call(graph, np.append(builder.input, builder.constant(values))))
+    # A first stage of constants takes over the signal numbers of those inputs.
+    constants = _affine(np.empty((len(values), 0)), np.asarray(values, float)).stages
+    return Graph(graph.inputs - len(values), constants + graph.stages, graph.outputs)
+
+
+def _affine(weight: Floats, bias: Floats) -> Graph:
+    """Return weight @ x + bias without `Builder`, which the checker must not import."""
+    rows, inputs = weight.shape
+    stage = Stage(np.arange(inputs), weight, bias, TwoSlope.identity(rows))
+    return Graph(inputs, (stage,), inputs + np.arange(rows))
 
 
 class EquilibriumOutside(InputError):

@@ -32,7 +32,8 @@ class UnsafeSet:
 
     def depth(self, x: Floats) -> Floats:
         """Return how far the states (..., n) lie in this set, in float64; negative outside."""
-        outside = np.min([(x @ s.P.T - s.q).max(-1, initial=-1e300) for s in self.sets], axis=0)
+        heights = [(x @ s.P.T - s.q).max(-1, initial=-1e300) for s in self.sets]
+        outside: Floats = np.array(heights).min(0)
         return -outside if self.inside else outside
 
 

@@ -213,7 +213,8 @@ def _check_dynamics(network: Network, states: int, controls: int) -> None:
 
 def _ranges(keys: schema.ProblemKeys) -> dict[str, tuple[float, float]]:
     """Return the parameters that have a range. One of no width becomes its number."""
-    ranges, parameters = {}, keys.parameters or {}
+    ranges = {}
+    parameters: dict[str, Any] = keys.parameters or {}
     for name, value in parameters.items():
         if isinstance(value, dict):
             lower, upper = value["lower"], value["upper"]

@@ -171,7 +171,7 @@ class _Tree:
         """Split cells until `work` is spent in all. Return whether any is left to split."""
         system, faces = self._system, self._faces
         while self._spent < work and not budget.expired:
-            cells = self._open[:]
+            cells = self._open
             np.minimum(cells.supports, faces.proved, out=cells.supports)
             worst, steps = cells.worst(faces.attained, system.states)
             loose = worst > tolerance

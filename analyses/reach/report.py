@@ -94,7 +94,7 @@ def report(
         sets=tuple(sets),
         boxes=boxes,
         avoid=verdicts.get("avoid"),
-        goal=verdicts.get("goal", problem.goal and Verdict.PROVED),
+        goal=None if problem.goal is None else verdicts.get("goal", Verdict.PROVED),
         counterexample=decisive.violation,
         simulations=clouds[:, :_SHOWN_RUNS].copy(),
     )

@@ -112,7 +112,7 @@ def _centred(points: Floats) -> Floats:
     known = np.isfinite(points).all(1, keepdims=True)
     points = np.where(known, points, 0.0)
     points = points / (np.abs(points).max() or 1.0)
-    centred = known * (points - points.sum(0) / max(known.sum(), 1))
+    centred = known * (points - points.sum(0) / max(int(known.sum()), 1))
     return centred / (np.abs(centred).max() or 1.0)
 
 

@@ -139,9 +139,10 @@ def _is_enclosed_in(
     unsafe: UnsafeSet, system: ReachProblem, modes: Sequence[int], inputs: Floats, budget: Budget
 ) -> bool:
     """Whether enclosures show that the trajectory can take `modes`, and then lies in `unsafe`."""
+    stored = [domain for _, domain in system.problem.plants]
     x = Zonotopes.of_points(inputs[: system.states, None])
     for mode, w in zip(modes, system.w_in(inputs, len(modes)), strict=True):
-        if budget.expired or not x.placed(system.domains[mode])[1].all():
+        if budget.expired or not x.placed(stored[mode])[1].all():
             return False
         x, _ = image(system.flows[mode].field, x.beside(Zonotopes.of_points(w[:, None]), 0))
         x = x.reduced(0, 2 * system.states)

@@ -167,6 +167,7 @@ def image(
     error_shares = np.zeros((tracked, x.terms.shape[2]))
     domain = _ZonotopeDomain(errors, intervals, fresh, x.width, error_shares)
     inputs = x.beside(constants, 0) if len(constants.terms) else x
+    values: Any
     _, values = propagate(lean.graph, domain, inputs, domain.enter)
     outputs = values[lean.graph.outputs]
     # Neither a bounded function nor a weight of zero may hide that a unit can be undefined.

@@ -13,13 +13,13 @@ from tests.support.searches import long_proof
 
 # Dask leaves the sockets of a killed worker for the garbage collector.
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
+LOCAL = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 100}
 
 
 @pytest.fixture(scope="module")
 def client():
-    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 100}
     with (
-        LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
+        LocalCluster(n_workers=2, threads_per_worker=1, **LOCAL) as cluster,
         Client(cluster) as client,
     ):
         yield client
@@ -67,8 +67,8 @@ def test_a_closed_client_is_bad_input(client):
 
 
 def test_work_goes_on_here_when_the_last_worker_is_gone():
-    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 100}
-    with LocalCluster(n_workers=1, processes=False, **options) as cluster, Client(cluster) as only:
+    options = {"n_workers": 1, "processes": False, "protocol": "tcp://", **LOCAL}
+    with LocalCluster(**options) as cluster, Client(cluster, set_as_default=False) as only:
         leave = at_report(1, lambda: cluster.scale(0))
         result = lyapcert.verify(*long_proof(), scheduler=only, progress=leave, timeout=60)
     assert result.verdict == "proved" and "The last Dask worker died" in result.summary

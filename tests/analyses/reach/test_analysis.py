@@ -281,3 +281,13 @@ def test_the_one_step_methods_refuse_what_they_cannot_obey():
     result = reach(pendulum(parameters={"m": 1}, steps=2), Budget(), "lipschitz")
     x = probes(np.random.default_rng(0), pendulum().initial, 500)
     assert result.sets[1].contains(swing(swing(x, 1), 1)).all()
+
+
+def test_a_gap_as_thin_as_a_rounding_is_closed_but_no_wider_one():
+    def halves(gap):
+        low, high = {"P": [[1]], "q": [0.3]}, {"P": [[-1], [1]], "q": [-0.3 - gap, 2]}
+        return problem({"A": [[0.5]]} | low, {"A": [[0.9]]} | high)
+
+    assert reach(halves(1e-16), Budget()).verdict == "proved"
+    with pytest.raises(lyapcert.InputError, match="no mode acts"):
+        reach(halves(1e-8), Budget())
