@@ -1,27 +1,26 @@
 """Turning a graph into the instructions of the smooth search."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise, repeat
 from typing import Any
 
 import numpy as np
 
 from lyapcert.core.arrays import Floats, Ints, entries, entry_rows
 from lyapcert.core.graph import Graph, Stage
-from lyapcert.core.units import Gated, Product, Secant, Smooth, TwoSlope, partners
+from lyapcert.core.units import Gated, Product, Secant, Smooth, TwoSlope, Unit, partners
 from lyapcert.engines.search.quadratic.elementary import CODES
 from lyapcert.engines.search.quadratic.layout import (
-    FIRST,
     FUNCTION,
     GATE,
     INSTRUCTION_FIELDS,
-    KIND,
     KINK,
     PANEL,
     PRODUCT,
     ROW,
     SECANT,
-    SECOND,
-    TARGET,
     TIGHTEN,
 )
 from lyapcert.engines.search.simd import WIDTH
@@ -30,6 +29,8 @@ _NARROW = 8
 _DEEP = 2
 """Errors are tightened where at most `_NARROW` signals feed a stage of nonlinear units, behind at
 least `_DEEP` such stages. Elsewhere it costs more than it saves."""
+_CONSTANT = -1
+"""The depth of a record that reads no input."""
 _MOST_FIXED = 64
 """Up to so many constants are tightened too, once for each walk."""
 _PANEL_DENSITY = 0.25
@@ -43,7 +44,6 @@ class Instructions:
     """A query graph in the layout of a `Context`, whose attributes these are.
 
     Attributes:
-        units: The unit of each signal in `partial`.
         longest_sum: The most terms that a pass adds up, forwards or backwards.
     """
 
@@ -58,7 +58,6 @@ class Instructions:
     fixed: Ints
     finest: Floats
     constants: int
-    units: tuple[Smooth, ...]
     longest_sum: int
 
     @property
@@ -69,204 +68,201 @@ class Instructions:
 
 def assemble(graph: Graph, finest: Floats) -> Instructions:
     """Return the instructions of `graph`, for boxes that are split down to the widths `finest`."""
-    assembler = _Assembler(graph)
-    needed = graph.needed(graph.outputs)
-    partial: dict[int, Smooth] = {}
+    assembler, partial = _Assembler(graph.inputs), np.zeros(graph.signals, bool)
     for stage, span in zip(graph.stages, graph.spans, strict=True):
-        assembler.add(stage, span)
-        if isinstance(unit := stage.unit, Smooth) and unit.function.partial:
-            partial |= dict.fromkeys(assembler.values[span][needed[span]].tolist(), unit)
-    fixed = assembler.fixed(graph.outputs)
-    code = np.concatenate([*assembler.constant_code, *assembler.code])
-    columns, weights = np.concatenate(assembler.columns), np.concatenate(assembler.weights)
-    rows = code[code[:, KIND] <= PANEL]
-    longest = (rows[:, SECOND] - rows[:, FIRST]).max(initial=0) + WIDTH * np.bincount(columns).max(
-        initial=0
-    )
-    outputs, ends = assembler.values[graph.outputs], np.zeros(assembler.signals, np.int64)
-    filling = np.flatnonzero(code[:, KIND] != TIGHTEN)
-    ends[code[filling, TARGET]] = filling + 1
-    panels = code[code[:, KIND] == PANEL, TARGET, None]
-    ends[panels + np.arange(WIDTH)] = ends[panels]
+        assembler.add(stage)
+        partial[span] = isinstance(stage.unit, Smooth) and stage.unit.function.partial
+    if partial.any():
+        partial &= graph.needed(graph.outputs)
+    values = np.array(assembler.values)
+    outputs = values[graph.outputs]
+    fixed = assembler.fixed(outputs.tolist())
+    code = np.array(assembler.constant_code + assembler.code, np.int64)
+    code, weights = code.reshape(-1, INSTRUCTION_FIELDS), np.concatenate(assembler.weights)
     return Instructions(
         code=code,
-        columns=columns,
+        columns=np.array(assembler.columns, np.int64),
         weights=weights,
         magnitudes=np.abs(weights),
-        numbers=np.concatenate(assembler.numbers),
+        numbers=np.array(assembler.numbers, float),
         outputs=outputs,
-        ends=ends[outputs],
-        partial=np.array(list(partial), np.int64),
-        fixed=fixed,
+        ends=len(assembler.constant_code) + np.array(assembler.ends)[outputs],
+        partial=values[partial],
+        fixed=np.array(fixed, np.int64),
         finest=finest,
-        constants=sum(map(len, assembler.constant_code)),
-        units=tuple(partial.values()),
-        longest_sum=int(longest) + 2 * assembler.signals,
+        constants=len(assembler.constant_code),
+        longest_sum=assembler.longest_sums + 2 * len(assembler.numbers),
     )
 
 
 class _Assembler:
     """Splits each stage into affine rows and units, and computes equal ones once.
 
-    `before` and `values` hold, for each signal of the graph, the record of its z and of its value.
+    Stages are small and many, so it works on lists.
+
+    Attributes:
+        before, values: For each signal of the graph, the record of its z and of its value.
+        depths: For each record, how many nonlinear units lie on its way from the inputs.
+        ends: For each record, the number of instructions in `code` up to its own.
+        longest_sums: A bound on the terms in a row, plus one on the rows that read a signal.
     """
 
-    def __init__(self, graph: Graph) -> None:
-        self.signals = graph.inputs
-        self.before, self.values = np.arange(graph.signals), np.arange(graph.signals)
-        self.varies = np.arange(graph.signals) < graph.inputs
-        self.code = [np.empty((0, INSTRUCTION_FIELDS), np.int64)]
-        self.constant_code: list[Ints] = []
-        self.columns, self.weights = [np.empty(0, np.int64)], [np.empty(0)]
-        self.numbers = [np.zeros((graph.inputs, 2))]
-        self.depth = np.zeros(graph.signals, int)
+    def __init__(self, inputs: int) -> None:
+        self.before, self.values = list(range(inputs)), list(range(inputs))
+        self.depths, self.ends = [0] * inputs, [0] * inputs
+        self.numbers = [(0.0, 0.0)] * inputs
+        self.code: list[tuple[int, ...]] = []
+        self.constant_code: list[tuple[int, ...]] = []
+        self.columns: list[int] = []
+        self.weights, self._stored = [np.empty(0)], 0
+        self._longest_row = 0
+        self._readers: Counter[int] = Counter()
+        self._fixed: set[int] = set()
         self._tightened: set[int] = set()
-        self._inputs = graph.inputs
-        self._read: list[Ints] = []
-        self._stored = [0, 0]
-        self._known: dict[Any, Ints] = {}
-        self._section: list[Ints] = self.code
+        self._known: dict[Any, Any] = {}
 
-    def add(self, stage: Stage, span: slice) -> None:
-        unit, other = stage.unit, partners(stage.unit)
-        varies = self.varies[stage.reads].any() or self.varies[other].any()
-        self.varies[span] = varies
-        self._section = self.code if varies else self.constant_code
-        bends, depth = stage.bends.any(), self.depth[np.append(stage.reads, other)].max(initial=0)
-        self.depth[span] = depth + (bends and varies)
-        if bends and len(stage.reads) <= _NARROW < stage.size:
-            self._tighten(self.values[stage.reads], depth)
-        self.before[span] = z = self._affine(stage)
-        if varies and isinstance(unit, Smooth | Product) and stage.size <= _NARROW:
-            self._tighten(
-                np.append(z, self.values[other]) if isinstance(unit, Product) else z, depth
-            )
-        match unit:
-            case TwoSlope():
-                self.values[span] = z
-                bent = np.flatnonzero((unit.left != 1) | (unit.right != 1))
-                if len(bent):
-                    slopes = unit.left[bent], unit.right[bent]
-                    self.values[span][bent] = self._units(KINK, (z[bent], z[bent]), slopes)
-            case Gated():
-                operands = z, self.before[unit.gates]
-                self.values[span] = self._units(GATE, operands, (unit.left, unit.right))
-            case Secant():
-                gates, count = self.before[unit.gates], stage.size
-                pairs = np.column_stack([z, gates]).ravel()
-                sums = self._rows(np.full(count, 2), pairs, np.ones(2 * count), np.zeros(count))
-                self.values[span] = self._units(SECANT, (z, gates, sums), (unit.left, unit.right))
-            case Product():
-                self.values[span] = self._units(PRODUCT, (z, self.values[unit.factors]))
-            case Smooth(function) if function.name == "square":
-                self.values[span] = self._units(PRODUCT, (z, z))
-            case Smooth(function):
-                which = z, z, CODES[function.name], function.turns is None
-                self.values[span] = self._units(FUNCTION, which, (function.least, function.most))
+    @property
+    def longest_sums(self) -> int:
+        return self._longest_row + max(self._readers.values(), default=0)
 
-    def fixed(self, outputs: Ints) -> Ints:
+    def add(self, stage: Stage) -> None:
+        unit, reads = stage.unit, [self.values[read] for read in stage.reads.tolist()]
+        if len(reads) <= _NARROW < stage.size and stage.bends.any():
+            self._tighten(reads)
+        inputs = self._affine(stage, reads)
+        self.before += inputs
+        if isinstance(unit, Smooth | Product):
+            factors = partners(unit).tolist()
+            others = [self.values[factor] for factor in factors] or inputs
+            if stage.size <= _NARROW:
+                self._tighten(inputs + others)
+            self.values += map(self._curved, repeat(unit), inputs, others)
+        elif isinstance(unit, TwoSlope) and unit.is_identity:
+            self.values += inputs
+        else:
+            gates = inputs if unit.gates is None else [self.before[g] for g in unit.gates.tolist()]
+            slopes = zip(unit.left.tolist(), unit.right.tolist(), strict=True)
+            self.values += map(self._sloped, repeat(unit), inputs, gates, slopes)
+
+    def fixed(self, outputs: list[int]) -> list[int]:
         """Return the constant records that varying ones or `outputs` read, and tighten them."""
-        code, constant = np.concatenate(self.code), np.ones(self.signals + WIDTH, bool)
-        kinds = code[:, KIND]
-        panels = code[kinds == PANEL, TARGET, None] + np.arange(WIDTH)
-        constant[: self._inputs] = constant[panels] = False
-        constant[code[kinds != TIGHTEN, TARGET]] = False
-        operands = code[(kinds > PANEL) & (kinds != TIGHTEN), FIRST : SECOND + 1].ravel()
-        read = np.concatenate([operands, self.values[outputs], *self._read])
-        fixed = np.unique(read[constant[read]])
-        self._section = self.constant_code
-        self._tightened.clear()
-        self._tighten(fixed if len(fixed) <= _MOST_FIXED else fixed[:0], _DEEP)
+        fixed = sorted(self._fixed.union(o for o in outputs if self.depths[o] == _CONSTANT))
+        if 0 < len(fixed) <= _MOST_FIXED:
+            self.constant_code.append((TIGHTEN, 0, *self._list(fixed), 0, 0))
         return fixed
 
-    def _tighten(self, signals: Ints, depth: int) -> None:
-        fresh = sorted(set(signals.tolist()) - self._tightened)
-        if fresh and depth >= _DEEP:
-            self._tightened.update(fresh)
-            start, _ = self._store(np.array(fresh), np.empty(0))
-            self._emit(TIGHTEN, np.zeros(1, np.int64), start, start + len(fresh))
+    def _curved(self, unit: Smooth | Product, z: int, other: int) -> int:
+        if isinstance(unit, Product) or unit.function.name == "square":
+            return self._unit(PRODUCT, (z, other))
+        function = unit.function
+        details = CODES[function.name], function.turns is None
+        return self._unit(FUNCTION, (z, z), details, (function.least, function.most))
 
-    def _units(self, kind: int, operands: tuple[Any, ...], numbers: tuple[Any, ...] = ()) -> Ints:
-        key = kind, *(np.asarray(part).tobytes() for part in (*operands, *numbers))
-        if key not in self._known:
-            targets = self._known[key] = self._records(len(operands[0]), *numbers)
-            self._emit(kind, targets, *operands)
+    def _sloped(self, unit: Unit, z: int, gate: int, slopes: tuple[float, float]) -> int:
+        if slopes[0] == slopes[1]:
+            return self._row((z,), (slopes[0],), 0.0)
+        if isinstance(unit, Secant):
+            return self._unit(SECANT, (z, gate), (self._row((z, gate), (1, 1), 0.0), 0), slopes)
+        return self._unit(GATE if isinstance(unit, Gated) else KINK, (z, gate), (0, 0), slopes)
+
+    def _unit(
+        self,
+        kind: int,
+        operands: tuple[int, int],
+        details: tuple[int, int] = (0, 0),
+        numbers: tuple[float, float] = (0.0, 0.0),
+    ) -> int:
+        if (key := (kind, operands, details, numbers)) not in self._known:
+            self._known[key] = self._emit(kind, (*operands, *details), operands, [numbers])
         return self._known[key]
 
-    def _affine(self, stage: Stage) -> Ints:
-        weight, reads = stage.weight, self.values[stage.reads]
-        dense = isinstance(weight, np.ndarray)
-        pattern = () if isinstance(weight, np.ndarray) else (weight.indices, weight.indptr)
-        arrays = reads, entries(weight), stage.bias, *pattern
-        key = *(array.tobytes() for array in arrays), *map(id, stage.exact.values())
-        if key in self._known:
-            return self._known[key]
-        numbers = entries(weight)
+    def _affine(self, stage: Stage, reads: list[int]) -> list[int]:
+        weight, numbers = stage.weight, entries(stage.weight)
         if "weight" in stage.exact:
             # A weight that underflows keeps its sign, on which a range may rest.
             lost = (numbers == 0) & (np.ravel(stage.exact["weight"]) != 0)
             numbers = np.where(lost, np.copysign(5e-324, numbers), numbers)
-        used, panels = np.flatnonzero(numbers), -(-stage.size // WIDTH)
-        if dense and len(used) > max(_PANEL_DENSITY * WIDTH * panels * len(reads), 2 * stage.size):
-            z = self._panels(reads, numbers.reshape(weight.shape), stage.bias)
+        # Rows with equal floats are equal only if they stand for the same true numbers.
+        source, used = tuple(map(id, stage.exact.values())), numbers.nonzero()[0]
+        if isinstance(weight, np.ndarray):
+            if len(used) > max(
+                _PANEL_DENSITY * max(stage.size, WIDTH) * len(reads), 2 * stage.size
+            ):
+                return self._panels(reads, numbers.reshape(weight.shape), stage.bias, source)
+            rows, columns = np.divmod(used, max(len(reads), 1))
         else:
-            if isinstance(weight, np.ndarray):
-                rows, columns = np.divmod(used, max(len(reads), 1))
-            else:
-                rows, columns = entry_rows(weight)[used], weight.indices[used]
-            counts, numbers = np.bincount(rows, minlength=stage.size), numbers[used]
-            copies = (counts == 1).all() and (numbers == 1).all() and not stage.bias.any()
-            if copies and not stage.exact:
-                z = reads[columns]
-            else:
-                z = self._rows(counts, reads[columns], numbers, stage.bias)
-        self._known[key] = z
-        return z
+            rows, columns = entry_rows(weight)[used], weight.indices[used]
+        signals = tuple(reads[column] for column in columns.tolist())
+        factors = tuple(numbers[used].tolist())
+        limits = pairwise(rows.searchsorted(np.arange(stage.size + 1)).tolist())
+        return [
+            self._row(signals[start:stop], factors[start:stop], bias, source and (source, index))
+            for index, (bias, (start, stop)) in enumerate(
+                zip(stage.bias.tolist(), limits, strict=True)
+            )
+        ]
 
-    def _rows(self, counts: Ints, columns: Ints, weights: Floats, bias: Floats) -> Ints:
-        first_column, first_weight = self._store(columns, weights)
-        ends, targets = np.cumsum(counts), self._records(len(bias), bias)
-        starts = ends - counts
-        self._emit(
-            ROW, targets, first_column + starts, first_column + ends, first_weight + starts, 1
-        )
-        return targets
+    def _row(
+        self, reads: tuple[int, ...], weights: tuple[float, ...], bias: float, source: Any = ()
+    ) -> int:
+        if weights == (1,) and not bias and not source:
+            return reads[0]
+        if (key := (reads, weights, bias, source)) not in self._known:
+            fields = *self._list(reads), self._store(weights), 1
+            self._known[key] = self._emit(ROW, fields, reads, [(bias, 0.0)])
+            self._readers.update(reads)
+        return self._known[key]
 
-    def _panels(self, reads: Ints, weight: Floats, bias: Floats) -> Ints:
+    def _panels(self, reads: list[int], weight: Floats, bias: Floats, source: Any) -> list[int]:
         """A panel's weights lie column by column. The last one is padded with rows of zeros."""
-        starts = np.arange(0, len(bias), WIDTH)
-        padded = np.zeros((WIDTH * len(starts), len(reads) + 1))
-        padded[: len(bias), :-1], padded[: len(bias), -1] = weight, bias
-        weights = padded[:, :-1].reshape(len(starts), WIDTH, -1).transpose(0, 2, 1).ravel()
-        first_column, first_weight = self._store(reads, weights)
-        targets, sizes = (
-            self._records(len(padded), padded[:, -1]),
-            np.minimum(len(bias) - starts, WIDTH),
-        )
-        columns = first_column, first_column + len(reads)
-        self._emit(PANEL, targets[::WIDTH], *columns, first_weight + starts * len(reads), sizes)
-        return targets[: len(bias)]
+        if (key := (tuple(reads), weight.tobytes(), bias.tobytes(), source)) in self._known:
+            return self._known[key]
+        size, columns, first = len(bias), self._list(reads), len(self.numbers)
+        padded = np.zeros((-size % WIDTH + size, len(reads) + 1))
+        padded[:size, :-1], padded[:size, -1] = weight, bias
+        for start in range(0, size, WIDTH):
+            panel = padded[start : start + WIDTH].T
+            fields = *columns, self._store(panel[:-1].ravel()), min(size - start, WIDTH)
+            self._emit(PANEL, fields, reads, [(entry, 0.0) for entry in panel[-1].tolist()])
+        for read in reads:
+            self._readers[read] += size
+        self._known[key] = list(range(first, first + size))
+        return self._known[key]
 
-    def _store(self, columns: Ints, weights: Floats) -> list[int]:
-        """Keep more columns and weights, and return where each starts."""
-        starts = self._stored
-        self._stored = [starts[0] + len(columns), starts[1] + len(weights)]
-        self.columns.append(columns)
-        if self._section is self.code:
-            self._read.append(columns)
+    def _tighten(self, signals: list[int]) -> None:
+        if fresh := sorted({s for s in signals if self.depths[s] >= _DEEP} - self._tightened):
+            self._tightened.update(fresh)
+            self.code.append((TIGHTEN, 0, *self._list(fresh), 0, 0))
+
+    def _list(self, signals: Sequence[int]) -> tuple[int, int]:
+        """Add `signals` to the columns, and return their range."""
+        self.columns += signals
+        self._longest_row = max(self._longest_row, len(signals))
+        return len(self.columns) - len(signals), len(self.columns)
+
+    def _store(self, weights: Any) -> int:
+        """Keep more weights, and return where they start."""
         self.weights.append(weights)
-        return starts
+        self._stored += len(weights)
+        return self._stored - len(weights)
 
-    def _records(self, count: int, first: Any = 0.0, second: Any = 0.0) -> Ints:
-        numbers = np.empty((count, 2))
-        numbers[:, 0], numbers[:, 1] = first, second
-        self.numbers.append(numbers)
-        self.signals += count
-        return np.arange(self.signals - count, self.signals)
-
-    def _emit(self, kind: int, targets: Ints, *operands: Any) -> None:
-        code = np.zeros((len(targets), INSTRUCTION_FIELDS), np.int64)
-        code[:, KIND], code[:, TARGET] = kind, targets
-        for field, operand in enumerate(operands, FIRST):
-            code[:, field] = operand
-        self._section.append(code)
+    def _emit(
+        self,
+        kind: int,
+        fields: tuple[int, ...],
+        reads: Sequence[int],
+        numbers: list[tuple[float, float]],
+    ) -> int:
+        """Add an instruction, and a record for each of its `numbers`. Return the first."""
+        target, depths = len(self.numbers), [self.depths[read] for read in reads]
+        if (depth := max(depths, default=_CONSTANT)) == _CONSTANT:
+            self.constant_code.append((kind, target, *fields))
+        else:
+            self.code.append((kind, target, *fields))
+            depth += kind > PANEL
+            if _CONSTANT in depths:
+                self._fixed.update(read for read in reads if self.depths[read] == _CONSTANT)
+        self.numbers += numbers
+        self.depths += [depth] * len(numbers)
+        self.ends += [len(self.code)] * len(numbers)
+        return target
