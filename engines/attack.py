@@ -20,7 +20,8 @@ from lyapcert.engines.witnesses import replay
 
 QUICK_REPLAY, LONGEST_REPLAY = 2**16, 2**21
 """Past the first number of weights a state is tried in intervals, and past the second only so."""
-_STEPS = 30
+_STEPS, _REVIEW = 30, 6
+"""The steps of an ascent, and those between two looks at its progress."""
 _SAMPLES, _STARTS = 1024, 16
 """The random states of the first round, and how many of the best climb for each goal."""
 _PASS_WEIGHTS = 2**24
@@ -82,7 +83,7 @@ def best_states(
             break
     for first in range(0, len(x), batch // starts):
         goals = slice(first, first + batch // starts)
-        _ascend(graph, box, conditions[goals], x[goals], margins[goals], budget)
+        _ascend(graph, box, conditions[goals], x[goals], margins[goals], budget, not level)
     best = np.arange(len(x)), margins.argmax(1)
     return x[best], margins[best]
 
@@ -118,15 +119,28 @@ def _fittest(
 
 
 def _ascend(
-    graph: Graph, box: Box, conditions: Floats, best: Floats, margins: Floats, budget: Budget
+    graph: Graph,
+    box: Box,
+    conditions: Floats,
+    best: Floats,
+    margins: Floats,
+    budget: Budget,
+    hurried: bool,
 ) -> None:
-    """Improve `best` and `margins` in place. A coordinate's step halves when its gradient turns."""
+    """Improve `best` and `margins` in place. A step shrinks where the gradient turns."""
     x, heading = best.copy(), np.zeros_like(best)
     longest = box.radius
     pace = np.broadcast_to(0.25 * longest, x.shape)
-    for _ in range(_STEPS):
+    earlier = margins.max(1)
+    for step in range(1, _STEPS + 1):
         if budget.expired:
             return
+        if step % _REVIEW == 0:
+            # Give up once no goal would be reached in twice the steps, even at its recent pace.
+            now, reviews = margins.max(1), 2 * _STEPS // _REVIEW
+            if hurried and (now + reviews * (now - earlier) < 0).all():
+                return
+            earlier = now
         linear = Linearisation(graph, x.reshape(-1, graph.inputs))
         rows = linear.outputs.T.reshape(*margins.shape, -1) @ conditions.mT
         better = rows.min(2) > margins
