@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from scipy.sparse import csr_array, diags_array, hstack, vstack
+from scipy.sparse import csr_array, hstack, vstack
 
-from lyapcert.core.arrays import Bools, Floats, Ints, Matrix, dense
+from lyapcert.core.arrays import Bools, Floats, Ints, Matrix, dense, diagonals
 from lyapcert.core.graph import Graph, Stage
 from lyapcert.core.propagate import poll
 from lyapcert.core.rounding import growth, longest_row, matrix_magnitude, stage_magnitudes
@@ -15,6 +15,7 @@ from lyapcert.core.units import Product, Smooth, TwoSlope, Unit, partners, renum
 _DENSE_SHARE = 0.25
 _DENSE_SIZE = 4096
 """A matrix is held densely if more than that share of it is filled, or it has this few entries."""
+_DENSE_WIDTH = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,10 +39,13 @@ class Folded:
 
 @dataclass(frozen=True, eq=False)
 class _Forms:
-    """Affine functions of the kept signals, one a row. The last column is the constant."""
+    """Affine functions of the kept signals, one a row. The last column is the constant.
 
-    value: csr_array
-    error: csr_array
+    With few columns they are dense, since sparse operations are slow to start.
+    """
+
+    value: Matrix
+    error: Matrix
 
     def rows(self, which: Ints | Bools) -> _Forms:
         return _Forms(self.value[which], self.error[which])
@@ -125,11 +129,16 @@ def _unchanged(stage: Stage, numbers: Ints) -> tuple[Stage, Matrix, Floats]:
     """Return `stage` with no error. It shares its weight, unless that is dense but mostly zero."""
     weight = _without_zeros(stage).weight
     same = Stage(numbers[stage.reads], compact(weight), stage.bias, renumbered(stage.unit, numbers))
-    return same, compact(csr_array(weight.shape)), np.zeros(stage.size)
+    errors = (
+        np.zeros(weight.shape) if np.prod(weight.shape) <= _DENSE_SIZE else csr_array(weight.shape)
+    )
+    return same, errors, np.zeros(stage.size)
 
 
 def _identities(columns: Ints, width: int) -> _Forms:
     count = len(columns)
+    if width <= _DENSE_WIDTH:
+        return _Forms(1.0 * (columns[:, None] == np.arange(width)), np.zeros((count, width)))
     value = csr_array((np.ones(count), columns, np.arange(count + 1)), shape=(count, width))
     return _Forms(value, csr_array((count, width)))
 
@@ -138,6 +147,8 @@ def _stacked(blocks: list[_Forms]) -> _Forms:
     if len(blocks) == 1:
         return blocks[0]
     values, errors = [block.value for block in blocks], [block.error for block in blocks]
+    if isinstance(values[0], np.ndarray):
+        return _Forms(np.vstack(values), np.vstack(errors))
     return _Forms(vstack(values, format="csr"), vstack(errors, format="csr"))
 
 
@@ -165,7 +176,7 @@ def _value_forms(z: _Forms, slopes: Floats, stays: Bools, numbers: Ints) -> _For
         return own
     linear = z.rows(~stays)
     if (slopes[~stays] != 1).any():
-        scaling = diags_array(slopes[~stays], format="csr")
+        scaling = diagonals(slopes[None, ~stays])
         linear = _product(scaling, matrix_magnitude(scaling), linear)
     order = np.concatenate([np.flatnonzero(stays), np.flatnonzero(~stays)])
     return _stacked([own, linear]).rows(np.argsort(order))
@@ -178,15 +189,19 @@ def _product(weight: Matrix, sizes: Matrix, operand: _Forms) -> _Forms:
     return _Forms(_times(weight, operand.value), _times(sizes, matrix_magnitude(spread)))
 
 
-def _times(weight: Matrix, forms: csr_array) -> csr_array:
+def _times(weight: Matrix, forms: Matrix) -> Matrix:
     """Multiply on the columns in use, so that dense factors meet in BLAS."""
+    if isinstance(forms, np.ndarray):
+        return weight @ forms
     columns = _columns(forms)
     product = csr_array(weight @ compact(forms[:, columns]))
     shape = (weight.shape[0], forms.shape[1])
     return csr_array((product.data, columns[product.indices], product.indptr), shape=shape)
 
 
-def _columns(forms: csr_array) -> Ints:
+def _columns(forms: Matrix) -> Ints:
+    if isinstance(forms, np.ndarray):
+        return np.flatnonzero(forms.any(0))
     return np.flatnonzero(np.bincount(forms.indices, minlength=1))
 
 
