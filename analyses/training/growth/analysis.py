@@ -220,10 +220,10 @@ class _Growth:
         Return True if it ended early since a proof was cheap, and `until_cheap` asks for that.
         """
         volume = 0.0
-        for _ in range(_MOST_ROUNDS):
+        for number in range(_MOST_ROUNDS):
             before, (volume, in_time) = volume, self._round(trainer, schedule, subject)
             cheap = self._proof_seconds < _CHEAP * min(self._budget.remaining, _LONGEST_PROOF)
-            if self._finished or (in_time and 0 < volume < _WORTHWHILE * before):
+            if self._finished or (number and in_time and volume <= _WORTHWHILE * before):
                 break
             if cheap and in_time and until_cheap:
                 return True
