@@ -6,9 +6,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from lyapcert.analyses.attraction.analysis import Attraction
-from lyapcert.analyses.training.growth.analysis import Prover, control_change, grow
+from lyapcert.analyses.attraction.analysis import Attraction, attraction
+from lyapcert.analyses.handover.analysis import attraction_with_handover
+from lyapcert.analyses.training.growth.analysis import control_change, grow
 from lyapcert.analyses.verification.guarantees import with_grace
+from lyapcert.analyses.verification.trials import Engine
 from lyapcert.core.budget import Budget
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
@@ -43,7 +45,7 @@ class GrownAttraction(Attraction):
 def grown_attraction(
     problem: Problem,
     given: Network | None,
-    prove: Prover,
+    engine: Engine,
     destination: Destination,
     budget: Budget,
     *,
@@ -56,6 +58,18 @@ def grown_attraction(
     Args:
         reserve: The seconds of `budget` that the caller needs afterwards.
     """
+
+    def prove(loop: Problem, network: Network, share: Budget, level: float | None) -> Attraction:
+        result = (
+            attraction(loop, network, share, start=level, engine=engine)
+            if level or not given
+            else None
+        )
+        if result is None or (given and result.verdict != Verdict.PROVED):
+            # The user's V may fail next to x*, where a second function can take over.
+            return attraction_with_handover(loop, network, share, engine)
+        return result
+
     compared = tune_controller and problem.controller is not None
     reserve = min(reserve + _CHANGE_SECONDS * compared, _RESERVE * budget.remaining)
     working = budget.within(budget.remaining - reserve)

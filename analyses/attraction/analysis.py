@@ -102,7 +102,7 @@ def attraction(
     engine: Engine = search.decide,
     patience: float = math.inf,
 ) -> Attraction:
-    """Prove the `Claim` at the highest level, to 1%. The level `start` is tried first.
+    """Prove the `Claim` at the highest level, to 1%, or at the first from `start` downwards.
 
     If the smooth proof next to x* takes more than `patience` nodes, the answer is `TOO_THIN`.
     """
@@ -221,7 +221,7 @@ def _result(levels: Levels, budget: Budget) -> Attraction:
     if upper and found:
         fault = _FAULTS[found.condition].format(found.mode)
         lines.append(f"Level {shortened(upper, 6, up=True)} fails: {fault} at {found.place}.")
-    if levels.upper > levels.lower * (1 + TOLERANCE) and not levels.whole:
+    if levels.upper > levels.lower * (1 + TOLERANCE) and not (levels.whole or levels.settled):
         if levels.reason or levels.undefined is None:
             lines.append(f"A higher level may hold: {levels.reason or 'the search gave up'}.")
         else:

@@ -54,6 +54,7 @@ class Levels:
         best: The trial with the claim of the highest level proved.
         upper, obstacle: The lowest level that is known to fail, and the state that makes it fail.
         smaller: If the search ended early, a box that cuts off a far dip of V and allows more.
+        settled: Whether the caller asked for no higher level.
         reason: Why a level was left undecided, if one was.
         undefined: The error of a formula that has no value just above the level, if one has none.
     """
@@ -66,6 +67,7 @@ class Levels:
         self.obstacle: Failure | None = None
         self.smaller: Box | None = None
         self.reason: str | None = None
+        self.settled = False
         self.undefined: Undefined | None = None
         self._budget, self._engine, self._may_cut = budget, engine, may_cut
         self._exits = exit_conditions(loop, box, loop.problem.avoid)
@@ -86,7 +88,7 @@ class Levels:
         return self.lower >= self._top
 
     def search(self, start: float | None = None) -> None:
-        """Close the bracket on the highest level. `start` is tried first."""
+        """Close the bracket on the highest level, or prove just one from `start` downwards."""
         guess = self._first_guess()
         if self.loop.handover:
             self._ceiling = self.loop.handover
@@ -107,6 +109,9 @@ class Levels:
                 if self._budget.expired:
                     self._salvage(level)
                 if self._budget.expired or self.smaller or trial.nearby or self.whole:
+                    return
+                if start and trial.claim is not None:
+                    self.settled = True
                     return
                 if trial.claim is None and trial.failure is None:
                     limit, step, undecided = level, 0.5, undecided + 1

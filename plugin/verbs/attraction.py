@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from lyapcert.adapters.networks import cross_check_loop
-from lyapcert.analyses.attraction import analysis
 from lyapcert.analyses.attraction.analysis import Attraction
 from lyapcert.analyses.attraction.volume import with_simulated_basin
 from lyapcert.analyses.handover.analysis import attraction_with_handover
@@ -87,9 +86,7 @@ def attraction(
             system, lyapunov, result = grown_attraction(
                 system,
                 lyapunov,
-                lambda loop, V, share, level: analysis.attraction(
-                    loop, V, share, start=level, engine=search
-                ),
+                search,
                 Destination.checked(output, controller_out, problem=system, inputs=given),
                 budget,
                 seed=checked_seed(seed),

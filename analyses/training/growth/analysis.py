@@ -44,7 +44,7 @@ from lyapcert.encoders.dynamics import control_law
 from lyapcert.engines import search
 
 type Prover = Callable[[Problem, Network, Budget, float | None], Attraction]
-"""Proves the highest level of a V, and tries the given level first."""
+"""Proves a level of a V: the first that holds from the given one downwards, or else the highest."""
 
 _SMALL, _LARGE = (24,), (32, 32)
 """The hidden layers of the two networks."""
@@ -166,6 +166,8 @@ class _Growth:
         offsets, frame = basin.inside - x, _INPUT_SCALE * round_frame(basin.inside, x)
         quadratic = self._trainer(lyapunov_model(P, x, frame, (), self._rng), 1.0, basin, False)
         self._round(quadratic, _QUADRATIC, "a quadratic")
+        if not self.best.rank[0] and _may_have_corners(start.problem):
+            return  # Next to x* a smooth network is a quadratic too.
         # A network starts with half of the basin in its set.
         P = P / np.median((offsets @ P * offsets).sum(1))
         for widths in (_SMALL, _LARGE):
@@ -273,7 +275,7 @@ class _Growth:
         wanted = problem.initial is not None and not self.best.result.covers_initial
         if volume <= self.best.rank[2] and not wanted:
             return volume, True
-        first = shortened(0.995 * factor * level, 4, up=False) if 0 < level < math.inf else None
+        first = shortened(0.99 * factor * level, 4, up=False) if 0 < level < math.inf else None
         result, in_time = self._prove(
             problem, network, first, 0.5 if schedule.steps <= _FIRST_ROUND.steps else 1.0
         )

@@ -20,11 +20,11 @@ CORE = 0.01
 
 _NEWCOMERS, _REPLACED = 256, 8
 """Each generation tries so many fresh points. Its worst climbers give way, and some at random."""
-_STEP_DECADES = (-2.5, -0.5)
+_STEP_DECADES = (-3.0, -0.5)
 """The range of a mutation's length, relative to the distance from x*."""
 _KEEP_TO_FACE = 0.7
 """The chance that a point on a face of the region stays on it."""
-_COPIES = 16
+_RECALLED = 48
 _STOCK = 100_000
 
 
@@ -37,22 +37,22 @@ class Falsifier:
         self.loop, self.core, self._rng = loop, core, rng
         self._size, self._centre = loop.problem.states, loop.problem.equilibrium[:, None]
         self._axes = np.linalg.inv(loop.frame)
+        self._remembered = np.empty((len(loop.points.lower), 0))
         self.restock(envelope)
         self.population = drawn(self.stock, POPULATION, rng)
 
     def add(self, found: Counterexample) -> None:
-        """Let climbers start from a counterexample of the verifier, under every mode there."""
-        points = drawn(self.stock, _COPIES, self._rng).copy()
-        known = np.append(found.x, found.w)
-        points[: len(known)] = known[:, None]
-        points[:, 1:] += 1e-3 * (self._mutated(points[:, 1:]) - points[:, 1:])
-        self.population = np.hstack([self._confined(points), self.population[:, :-_COPIES]])
+        """Remember a counterexample of the verifier. Every generation then tries points near it."""
+        point = np.concatenate([found.x, found.w, [0.0]])
+        self._remembered = np.column_stack([self._remembered, point])
 
     def climb(self, lyapunov: Lyapunov, score: Callable[[Change], Floats]) -> Floats:
         """Run one generation, and return the scores of the new population."""
         rng, count = self._rng, POPULATION
         newcomers = drawn(self.stock, _NEWCOMERS, rng)
-        points = np.hstack([self.population, self._mutated(self.population), newcomers])
+        points = np.hstack(
+            [self.population, self._mutated(self.population), newcomers, self._recalled()]
+        )
         scores = score(lyapunov.along(self.loop(points))[0])
         chosen = np.arange(count) + count * (scores[count : 2 * count] > scores[:count])
         best = 2 * count + np.argsort(-scores[2 * count :])
@@ -81,11 +81,23 @@ class Falsifier:
         points[size:-1] += 2 * (points[size:-1] - box.centre[size:-1, None])
         self.stock = self._confined(points)
 
+    def _recalled(self) -> Floats:
+        """Return points at all distances from those remembered, under any mode that holds there."""
+        rng, known = self._rng, self._remembered.shape[1]
+        if not known:
+            return self._remembered
+        points = self._remembered[:, rng.integers(known, size=_RECALLED)]
+        points += 10 ** rng.uniform(-4, 0, _RECALLED) * (self._mutated(points) - points)
+        points[-1] = rng.random(_RECALLED)
+        return self._confined(points)
+
     def _mutated(self, points: Floats) -> Floats:
         rng, size, box, count = self._rng, self._size, self.loop.points, points.shape[1]
         noise = rng.standard_normal(points.shape) * 10 ** rng.uniform(*_STEP_DECADES, count)
         distance = np.linalg.norm(self.loop.frame @ (points[:size] - self._centre), axis=0)
         noise[:size] = self._axes @ noise[:size] * distance / math.sqrt(size)
+        # Violations next to x* fill cones, which a step along the ray stays in.
+        noise[:size] += noise[-1] * (points[:size] - self._centre)
         noise[size:] *= 10 * box.radius[size:, None]
         on_face = (points == box.lower[:, None]) | (points == box.upper[:, None])
         noise[on_face & (rng.random(count) < _KEEP_TO_FACE)] = 0

@@ -36,7 +36,7 @@ from lyapcert.core.sets import Box
 from lyapcert.encoders.conditions.lyapunov import vanishing_at
 
 _ROUNDS = [
-    Schedule(steps, pace, (30.0, 300.0), margin, decay=0.03)
+    Schedule(steps, pace, (30.0, 300.0), margin, decay=0.03, grows=False)
     for steps, pace, margin in [
         (100, 1e-4, 0.003),
         (200, 3e-4, 0.003),

@@ -51,6 +51,7 @@ class Schedule:
         weights: The hinge's weight at the start and at the end.
         margin: How fast V must fall, as a share of the loop's typical rate. Proofs need some.
         decay: The weight decay, which keeps V smooth and so its proof short.
+        grows: If not, states are pulled only once they have left the set.
     """
 
     steps: int
@@ -58,6 +59,7 @@ class Schedule:
     weights: tuple[float, float] = (3.0, 100.0)
     margin: float = 0.03
     decay: float = 0.1
+    grows: bool = True
 
 
 class Trainer:
@@ -140,7 +142,11 @@ class Trainer:
                     break
                 report(done)
                 pace = schedule.pace * min(1.0, (step + 1) / _WARM_UP, 1.6 * (1 - done) + 0.005)
-                self._update(self._gradients(first * (last / first) ** done), pace, schedule.decay)
+                self._update(
+                    self._gradients(first * (last / first) ** done, schedule.grows),
+                    pace,
+                    schedule.decay,
+                )
 
     @np.errstate(all="ignore")
     def attacked_level(self, generations: int, budget: Budget) -> float:
@@ -185,7 +191,7 @@ class Trainer:
     def _gap(self, change: Change) -> Floats:
         return _GAP - change.height + (np.inf if self._everywhere else 0.0)
 
-    def _gradients(self, weight: float) -> list[Floats]:
+    def _gradients(self, weight: float, grows: bool) -> list[Floats]:
         """Run one generation of the falsifier, and return the loss's gradient for each model."""
         scores = self.falsifier.climb(
             self.lyapunov, lambda c: np.minimum(self._violation(c, self._margin), self._gap(c))
@@ -195,7 +201,7 @@ class Trainer:
         groups = self._pulled_states()
         change, values, activations = self.lyapunov.along(motion, *groups)
         weight *= max(1.0, len(failing) / _BATCH) / POPULATION
-        on_values = [*self._hinge(change, weight), self._pull(values, groups)]
+        on_values = [*self._hinge(change, weight), self._pull(values, groups, grows)]
         gradients = [np.zeros_like(parameters) for parameters in self._parameters]
         on_states = self.lyapunov.backward(activations, np.concatenate(on_values), gradients[0])
         if len(gradients) > 1:
@@ -232,7 +238,7 @@ class Trainer:
             edge,
         ]
 
-    def _pull(self, values: Floats, groups: list[Floats]) -> Floats:
+    def _pull(self, values: Floats, groups: list[Floats], grows: bool) -> Floats:
         """Return the gradient in `values` of the terms that shape the set."""
         heights = np.log(np.maximum(values, 1e-30))
         inside, outside, initial, edge = np.split(
@@ -240,7 +246,7 @@ class Trainer:
         )
 
         def inwards(heights: Floats) -> Floats:
-            edge = 0.5 + 0.5 * np.tanh((heights / _EDGE + 1) / 2)
+            edge = 0.5 + 0.5 * np.tanh((heights / _EDGE + 1) / 2) if grows else heights > 0
             return edge / (1 + np.maximum(heights, 0) / _REACH) ** 2
 
         if len(self._models) > 1:
