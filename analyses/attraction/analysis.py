@@ -116,7 +116,7 @@ def attraction(
     except OutOfReach as limit:
         return _unknown(str(limit))
     box = first_box(problem)
-    nearby = Trials(loop, box, budget)
+    nearby = Trials(loop, box, budget, engine=engine)
     if (trial := _failing_nearby(nearby)) is not None:
         return _not_proved(not_proved(loop, trial, box, math.inf, budget, nodes=nearby.nodes))
     if loop.stored and nearby.nodes > patience:

@@ -38,8 +38,9 @@ _LOWEST = 1e-15
 """The share of the first level tried at which the search gives up."""
 _EXIT_SECONDS = 20.0
 """How long the search for the ways out of a box may take."""
-_DIRECT_SECONDS = 15.0
-"""How long the proof of a whole level may take, before it is begun again in shells."""
+_DIRECT_SECONDS = 30.0
+"""How long the proof of a whole level may take, before it is begun again in shells. Of a
+short run it gets a share instead."""
 _SHELLS = np.array([0.01, 0.15, 0.4, 0.65, 0.85])
 """The shares of a level that are proved on the way to it, if its proof takes long."""
 _SALVAGED = np.array([1e-4, 1e-2, 0.1])
@@ -169,7 +170,7 @@ class Levels:
         if self.best is not None and level <= self.lower:
             return self.best
         if not self._slow:
-            trial = self._attempt(level, share := self._share(_DIRECT_SECONDS, 0.7))
+            trial = self._attempt(level, share := self._share(_DIRECT_SECONDS, 0.4))
             self._slow = share.expired and trial.claim is None and trial.failure is None
             if not self._slow or self._budget.expired:
                 return trial

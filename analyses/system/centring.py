@@ -7,10 +7,11 @@ rounding alone is set to zero: the loop is *recentred*. Any other loop is proved
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from lyapcert.analyses.local.neighbourhood import Near, Neighbourhood
+from lyapcert.analyses.local.neighbourhood import Near
 from lyapcert.analyses.local.point import Point
 from lyapcert.analyses.system.equilibria import diagnosis
 from lyapcert.analyses.system.snapping import SnappedFlow, lowered, snap_flow, snap_kinks
@@ -70,8 +71,11 @@ class Centred:
         return Near(self.problem, self.lyapunov, self.flows, self.network.roundoff)
 
     @cached_property
-    def neighbourhoods(self) -> dict[tuple[Name, int | None, float | None], Neighbourhood]:
-        """What `near` has proved so far, by the name, the mode and the eps of the condition."""
+    def proved_nearby(self) -> dict[tuple[Name, int | None, float | None], Any]:
+        """The proofs next to x* so far, by the name, the mode and the eps of their conditions.
+
+        Each is a `Neighbourhood`, or for a cone the engine's proof, if it kept one.
+        """
         return {}
 
     @property

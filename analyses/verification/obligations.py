@@ -184,11 +184,12 @@ def exit_conditions(loop: Centred, box: Box, avoid: Iterable[Polytope] = ()) -> 
     inwards (Nagumo). It may run along the wall only if it is Lipschitz: one piecewise linear mode.
     """
     discrete, conditions = loop.problem.discrete, []
-    flows = loop.flows + tuple(flow.stored for flow in loop.originals if flow.residual)
-    if loop.widening:
-        guards = {flow.mode: flow.guard for flow in loop.flows}
-        flows += tuple(replace(f, guard=guards[f.mode]) for f in flows[len(loop.flows) :])
-    for flow in flows:
+    # It is the stored field that must not leave: on the proof's domain, and on its own if wider.
+    flows = [
+        replace(f, field=o.stored.field) for f, o in zip(loop.flows, loop.originals, strict=False)
+    ]
+    flows += [original.stored for original in loop.originals if (original.offsets < 0).any()]
+    for flow in flows or loop.flows:
         lipschitz = not flow.field.smooth and not len(flow.guard.outputs) and len(loop.flows) == 1
         for wall, (graph, face) in enumerate(
             zip(outflows(flow, box, discrete), walls(box), strict=True)

@@ -181,7 +181,7 @@ class Trials:
 
     def decide(self, conditions: Sequence[Condition], nearby: bool = False) -> Trial:
         """Decide `conditions` as they are. With `nearby`, only the states next to x* count."""
-        loop, asked = self.loop, []
+        loop, asked, known = self.loop, [], []
         owners: list[Condition] = []
         near = dict(self.inner.neighbourhoods if self.inner else {})
         for condition in conditions:
@@ -193,14 +193,23 @@ class Trials:
                     decision = Decision(Verdict.UNKNOWN, reason=found.reason)
                     return Trial(condition, decision, nearby=True)
                 near[condition.name, condition.mode] = found
-            parts = cover(loop, condition, self.level, near, self.above)
-            asked += [part for part in parts if not nearby or part.origin is not None]
-            owners += [condition] * (len(asked) - len(owners))
-        decision = self.engine([obligation.query for obligation in asked], self.budget)
+            for part in cover(loop, condition, self.level, near, self.above):
+                if part.origin is not None and _key(condition) in loop.proved_nearby:
+                    known.append((part, loop.proved_nearby[_key(condition)]))
+                elif part.origin is not None or not nearby:
+                    asked.append(part)
+                    owners.append(condition)
+        queries = [obligation.query for obligation in asked]
+        decision = self.engine(queries, self.budget) if queries else Decision(Verdict.PROVED)
         self.nodes += decision.nodes
         self.observe(conditions[0].name, conditions[0].eps, decision)
         if decision.verdict == Verdict.PROVED:
-            proofs = tuple(zip(asked, decision.proofs, strict=False))
+            kept = decision.proofs or [None] * len(asked)
+            for part, condition, proof in zip(asked, owners, kept, strict=True):
+                if part.origin is not None:
+                    loop.proved_nearby[_key(condition)] = proof
+            pairs = (*known, *zip(asked, kept, strict=True))
+            proofs = pairs if all(proof is not None for _, proof in pairs) else ()
             return Trial(conditions[0], decision, neighbourhoods=near, proofs=proofs)
         obligation, condition = asked[decision.index or 0], owners[decision.index or 0]
         if decision.witness is None:
@@ -211,13 +220,13 @@ class Trials:
         return refuted(self.attack.worsened(failure) if self._costly else failure)
 
     def _neighbourhood(self, condition: Condition) -> Neighbourhood:
-        loop, key = self.loop, (condition.name, condition.mode, condition.eps)
-        if key in loop.neighbourhoods:
-            return loop.neighbourhoods[key]
+        loop, key = self.loop, _key(condition)
+        if key in loop.proved_nearby:
+            return loop.proved_nearby[key]
         found = loop.near.prove(condition, explored(loop, self.box), self.budget, self.level)
         self.nodes += found.nodes
         if found.verdict == Verdict.PROVED:
-            loop.neighbourhoods[key] = found
+            loop.proved_nearby[key] = found
         return found
 
     def _drawn_in(self, failure: Failure) -> Failure:
@@ -336,6 +345,10 @@ class Trials:
                 size = condition.scale(x + offsets)[:, 0] if condition.scale else 1.0
                 allowed.append((-rows[:, 0] / size)[(rows[:, 1:] <= 0).all(1)])
         return float(np.concatenate(allowed).min(initial=math.inf))
+
+
+def _key(condition: Condition) -> tuple[Name, int | None, float | None]:
+    return condition.name, condition.mode, condition.eps
 
 
 def _short(value: float, digits: int) -> float:

@@ -12,7 +12,7 @@ from lyapcert.analyses.verification.resuming import Checkpoint
 from lyapcert.core.budget import Budget
 from lyapcert.engines import search
 from lyapcert.engines.search.walks import CLOSED, OPEN, SPLIT, STALLED
-from lyapcert.inputs import load_network
+from lyapcert.inputs import load_lyapunov, load_network
 from tests.support.searches import long_proof
 
 
@@ -36,6 +36,20 @@ def test_stopped_runs_add_up_to_the_whole_proof(tmp_path, record):
             kinds = np.bincount(tree & 7, minlength=6)
             assert kinds[OPEN] == 0 and kinds[CLOSED] + kinds[STALLED] == kinds[SPLIT] + 1
             assert np.array_equal(tree, expected)
+
+
+def test_a_stopped_smooth_proof_is_taken_up(tmp_path):
+    names, path, runs = ["a", "b", "c", "d", "e"], tmp_path / "search.checkpoint", []
+    pairs = zip(names, [*names[1:], "a"], strict=True)
+    dynamics = {x: f"-{x} + 0.9*sin(3*{y})*cos({x}*{y})/3" for x, y in pairs}
+    keys = {"dynamics": dynamics, "region": {"lower": -2, "upper": 2}, "eps1": 0.1, "eps2": 0.15}
+    problem = lyapcert.Problem(time="continuous", **keys).plain
+    network = load_lyapunov(np.eye(5), problem)
+    whole = verify(problem, network, Budget(threads=2), level=4)
+    while not runs or runs[-1].verdict == "unknown":
+        runs.append(verify(problem, network, stopped_after(3), level=4, engine=Checkpoint(path)))
+    assert len(runs) > 1 and runs[-1].verdict == whole.verdict == "proved"
+    assert runs[-1].nodes < whole.nodes
 
 
 def test_the_checkpoint_of_another_problem_is_not_used(tmp_path):
