@@ -32,7 +32,8 @@ from lyapcert.engines import search
 
 _SAMPLES = 1024
 _NEAREST, _NEAREST_DISTURBED = 5e-3, 1e-7
-"""The share of the set that is left alone about x*, where rounding may move the equilibrium."""
+"""The share of the set that is left alone about x*, where rounding may move the equilibrium or
+the minimum of V. The steps of a disturbed loop are followed further in, to find the floor."""
 _CLIMBED = 2
 """Of how many modes the worst samples are improved."""
 _CONFIRMING_SECONDS = 1.0
@@ -167,7 +168,6 @@ class Attack:
     ) -> None:
         self.loop, self.budget, self.level, self.above = loop, budget, level, above
         self.outline = Outline.of(loop.lyapunov, loop.problem.equilibrium, box, level)
-        self._nearest = _NEAREST_DISTURBED if loop.disturbed else _NEAREST
 
     def worst(self, conditions: Sequence[Condition]) -> tuple[float, Failure | None]:
         """Return the largest violation found, over what eps multiplies, and any failure."""
@@ -234,7 +234,7 @@ class Attack:
         if self.above:
             counts &= values >= self.above
         if condition.degree:
-            counts &= self.outline.sizes(x) >= self._nearest
+            counts &= self.outline.sizes(x) >= self._nearest(condition)
         excess = rows[:, 0]
         if condition.scale is not None:
             scale = values if condition.scale is self.loop.lyapunov else condition.scale(x)[:, 0]
@@ -244,10 +244,14 @@ class Attack:
     def samples(self, condition: Condition) -> Floats:
         """Return random points (x, w) of the set, or of its shadow on the condition's domain."""
         rng, domain = np.random.default_rng(0), self._domain(condition)
-        x = self.outline.sample(rng, _SAMPLES, self._nearest)
+        x = self.outline.sample(rng, _SAMPLES, self._nearest(condition))
         x[: _SAMPLES // 8] = self.outline.box.sample(rng, _SAMPLES // 8)
         points = np.hstack([x, draw(condition.uncertainty, rng, _SAMPLES)])
         return points.clip(domain.lower, domain.upper)
+
+    def _nearest(self, condition: Condition) -> float:
+        pushed = self.loop.disturbed and condition.mode is not None
+        return _NEAREST_DISTURBED if pushed else _NEAREST
 
     def _relative(self, condition: Condition) -> Score:
         return lambda points: self.survey(condition, points)[0]

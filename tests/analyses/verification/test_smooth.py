@@ -158,6 +158,19 @@ def test_no_disturbed_run_leaves_the_set_or_stays_above_the_floor():
     assert result.share > 0.5 and result.floor < 0.05 * result.level
 
 
+@pytest.mark.parametrize("disturbance", [None, {"lower": -0.01, "upper": 0.01}])
+def test_a_minimum_of_v_that_rounding_moves_off_the_equilibrium_refutes_nothing(disturbance):
+    problem = loop("discrete", x="0.5*x", disturbance=disturbance)
+    rows = np.float32([[0.3], [-0.3]])
+    model = mlp_model(
+        [rows, [[1.0, 1.0]]],
+        [[0.7, np.nextafter(np.float32(0.7), 1)], None],
+        activation="Softplus",
+        dtype=np.float32,
+    )
+    assert verify(problem, model).verdict == "proved"
+
+
 def test_a_disturbance_that_leaves_no_room_refutes():
     problem = loop("discrete", x="0.5*x", disturbance={"lower": -0.1, "upper": 0.1})
     found = verify(problem, "abs(x)", level=0.15).counterexample
