@@ -113,7 +113,12 @@ class InnerSearch:
         extent = self._extent(level)
         near = intersection(Box(2 * extent.lower - x, 2 * extent.upper - x), self.box)
         budget = self.budget.within(min(_SYNTHESIS_SECONDS, self.budget.remaining / 2))
-        if not (built := construct(replace(problem, region=near), budget, 0, False)).proved:
+        try:
+            built = construct(replace(problem, region=near), budget, 0, False)
+        except InputError:
+            # In so small a box, what rounding misses x* by no longer counts as slight.
+            return None
+        if not built.proved:
             return None
         whole = replace(problem, region=self.box)
         result = attraction(whole, built.network, self.budget, engine=self.engine)

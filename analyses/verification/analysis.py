@@ -15,7 +15,7 @@ from lyapcert.analyses.verification.obligations import (
     exit_conditions,
     explored,
 )
-from lyapcert.analyses.verification.sampling import Outline
+from lyapcert.analyses.verification.sampling import set_extent
 from lyapcert.analyses.verification.trials import Engine, Observer, Trial, Trials
 from lyapcert.core.budget import Budget
 from lyapcert.core.network import Network
@@ -225,7 +225,7 @@ def with_guarantees[Answer: Verification](result: Answer, budget: Budget) -> Ans
     budget, x = guarantees.with_grace(budget), loop.problem.equilibrium
     extent = None if box is None else Box(x, x)
     if box is not None and level:
-        extent = Outline.of(loop.as_stored.lyapunov, x, box, level).extent
+        extent = set_extent(loop.as_stored.lyapunov, x, box, level)
     final = guarantees.with_radius(claim, extent, budget)
     if not guarantees.small(final, extent) or _blurred(result):
         return _lost_to_rounding(result, final)

@@ -115,6 +115,18 @@ class Outline:
         return self.centre + shares[:, None] * ((1 - blend) * offsets[0] + blend * offsets[1])
 
 
+@np.errstate(all="ignore")
+def set_extent(lyapunov: Graph, centre: Floats, box: Box, level: float) -> Box:
+    """Estimate the box around the states of `box` with V <= `level`.
+
+    Rays find a small or thin set, and uniform samples the parts of a bent one that rays miss.
+    """
+    states = draw(box, np.random.default_rng(0), _BATCH)
+    edge = Outline.of(lyapunov, centre, box, level).edge
+    states = np.vstack([edge, states[lyapunov(states)[:, 0] <= level]])
+    return Box(states.min(0), states.max(0))
+
+
 def draw(box: Box, rng: np.random.Generator, count: int) -> Floats:
     """Return points of `box`, half of whose coordinates lie at an end, as the worst often do."""
     points = box.centre + 2 * box.radius * rng.uniform(-1, 1, (count, len(box.lower)))

@@ -39,15 +39,15 @@ def test_stopped_runs_add_up_to_the_whole_proof(tmp_path, record):
 
 
 def test_a_stopped_smooth_proof_is_taken_up(tmp_path):
-    names, path, runs = ["a", "b", "c", "d", "e"], tmp_path / "search.checkpoint", []
+    names, path, runs = ["a", "b", "c", "d", "e", "f"], tmp_path / "search.checkpoint", []
     pairs = zip(names, [*names[1:], "a"], strict=True)
     dynamics = {x: f"-{x} + 0.9*sin(3*{y})*cos({x}*{y})/3" for x, y in pairs}
     keys = {"dynamics": dynamics, "region": {"lower": -2, "upper": 2}, "eps1": 0.1, "eps2": 0.19}
     problem = lyapcert.Problem(time="continuous", **keys).plain
-    network = load_lyapunov(np.eye(5), problem)
-    whole = verify(problem, network, Budget(threads=2), level=4)
+    network = load_lyapunov(np.eye(6), problem)
+    whole = verify(problem, network, Budget(threads=2), level=12)
     while not runs or runs[-1].verdict == "unknown":
-        runs.append(verify(problem, network, stopped_after(2), level=4, engine=Checkpoint(path)))
+        runs.append(verify(problem, network, stopped_after(2), level=12, engine=Checkpoint(path)))
     assert len(runs) > 1 and runs[-1].verdict == whole.verdict == "proved"
     assert runs[-1].nodes < whole.nodes
 
