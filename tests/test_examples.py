@@ -6,6 +6,7 @@ import onnxruntime
 import pytest
 
 import lyapcert
+from lyapcert.inputs import load_network
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -21,3 +22,12 @@ def test_the_script_makes_the_bundled_networks(tmp_path, monkeypatch, name, verd
     x = np.random.default_rng(0).normal(size=(100, 2))
     assert evaluate(name, x) == pytest.approx(evaluate(EXAMPLES / name, x), rel=1e-4)
     assert lyapcert.verify(EXAMPLES / "system.yaml", EXAMPLES / name).verdict == verdict
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # torch's older, quicker exporter.
+def test_the_script_trains_the_bundled_policy(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(EXAMPLES / "train_pendulum.py")
+    x = np.random.default_rng(0).uniform(-0.3, 0.3, (20, 2))
+    ours, bundled = (load_network(at / "pendulum_policy.onnx").graph for at in (tmp_path, EXAMPLES))
+    assert ours(x) == pytest.approx(bundled(x), abs=0.1)

@@ -29,7 +29,9 @@ def canvas(path: PathLike, title: str, size: tuple[float, float] = (7, 6.5)) -> 
     suffix = plot_format(path)
     figure = Figure(size, dpi=130, layout="constrained")
     # Titles hold file names, which may have dollar signs or bytes that are not text.
-    figure.suptitle(title.encode(errors="replace").decode(), parse_math=False, usetex=False)
+    figure.suptitle(
+        title.encode(errors="replace").decode(), parse_math=False, usetex=False, wrap=True
+    )
     with np.errstate(all="ignore"):
         yield figure
         entries = {
@@ -37,7 +39,13 @@ def canvas(path: PathLike, title: str, size: tuple[float, float] = (7, 6.5)) -> 
             for axes in figure.axes
             for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
         }
-        figure.legend(entries.values(), entries, loc="outside lower center", ncols=4, frameon=False)
+        figure.legend(
+            entries.values(),
+            entries,
+            loc="outside lower center",
+            ncols=int(size[0] / 2.3),
+            frameon=False,
+        )
         image = io.BytesIO()
         figure.savefig(image, format=suffix)
     write_atomically(path, image.getvalue())

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
@@ -14,6 +15,7 @@ from lyapcert.adapters.files import PathLike
 from lyapcert.analyses.attraction.analysis import Attraction
 from lyapcert.analyses.system.basin import converges, drawn_into
 from lyapcert.analyses.system.simulation import simulate, time_step
+from lyapcert.analyses.training.growth.linear import LinearLoop
 from lyapcert.analyses.verification.analysis import Verification
 from lyapcert.core.arrays import Bools, Floats
 from lyapcert.core.budget import Budget
@@ -157,7 +159,7 @@ def plot_stability(request: Request, scene: Scene, budget: Budget) -> None:
     problem, planes = scene.problem, _planes(request, scene)
     title = f"{Path(scene.network.name).name} on {Path(problem.name).name}"
     if scene.has_set:
-        title = f"Region of attraction: V(x) ≤ {scene.level:.6g} for {title}"
+        title = f"Region of attraction: V(x) ≤ {scene.level:.6g}\n{title}"
     rows = max(plane.shown[-1] for plane in planes) if len(planes) > 1 else 1
     if rows > 1:
         title += "\nSlices through x*; trajectories are projected."
@@ -277,10 +279,16 @@ def _trajectories(scene: Scene, starts: Floats, budget: Budget) -> tuple[Floats,
     problem, window, flows = scene.problem, scene.window, closed_loop(scene.problem)
     allowed = problem.region or padded(window, 1.5)
     times, states, rng = [np.zeros(1)], [starts[None]], np.random.default_rng(0)
-    going = allowed.contains(starts)
+    going, longest = allowed.contains(starts), math.inf
+    with suppress(
+        InputError
+    ):  # Runge-Kutta's steps must resolve the fastest mode, if there is one.
+        longest = 2 / np.abs(LinearLoop.of(problem, window).exponents).max()
     while going.any() and len(states) * _STEPS_PER_LOOK < _MOST_STEPS and not budget.expired:
         x = states[-1][-1][going]
-        dt = None if problem.discrete else 2 * time_step(flows, x, problem.equilibrium)
+        dt = (
+            None if problem.discrete else min(2 * time_step(flows, x, problem.equilibrium), longest)
+        )
         run = simulate(flows, x, _STEPS_PER_LOOK, dt=dt, seed=rng).states[1:]
         near = (np.abs(run - problem.equilibrium) < _ARRIVED * window.radius).all(-1)
         if scene.floor is not None:
