@@ -16,7 +16,7 @@ import numpy as np
 from lyapcert.analyses.system.centring import Centred
 from lyapcert.analyses.training.growth.linear import LinearLoop
 from lyapcert.analyses.verification.sampling import Outline, draw
-from lyapcert.core.arrays import Floats
+from lyapcert.core.arrays import Floats, Ints
 from lyapcert.core.budget import Budget
 from lyapcert.core.builder import Builder, affine_graph, compose
 from lyapcert.core.expressions import Expression
@@ -35,6 +35,9 @@ _GAP, _LEVEL = 1.6, 1.25
 """W is at least the first on the outer edge, and is proved up to the second. The room on both sides
 is for what the samples miss."""
 _EDGE_SLACK = 0.02
+"""By how much a sample of either edge may miss its bound."""
+_LEAST_GROWTH = 0.01
+"""A quartic must be at least this times the square of a state's size."""
 _DILATION = 3.0
 """The last outer set is a ball so many times as large as the inner set."""
 _SAMPLES_PER_STATE, _NEAREST = 512, 1e-3
@@ -85,9 +88,8 @@ class Fit:
         self._active = np.arange(0, len(self._rows), 4)
         states = outer.sample(self._rng, _SAMPLES_PER_STATE * loop.problem.states, _NEAREST)
         settled = _settled(loop, linear, states[::2], self._rng)
-        states[::2] = np.where(
-            (outer.sizes(settled) <= outer.sizes(states[::2]))[:, None], settled, states[::2]
-        )
+        closer = outer.sizes(settled) <= outer.sizes(states[::2])
+        states[::2][closer] = settled[closer]
         self._add(np.vstack([outer.edge, states]))
 
     def cover(self, state: Floats) -> None:
@@ -108,7 +110,7 @@ class Fit:
         values = draw(self._loop.flows[0].uncertainty, self._rng, len(states))
         points = np.hstack([states, values if w is None else np.tile(w, (len(states), 1))])
         squares = self._inner.sizes(states)[:, None] ** 2
-        rows = [_rows(-self._terms(states) / squares, 0.0, 0.01)] * (self._degree > 2)
+        rows = [_rows(-self._terms(states) / squares, 0.0, _LEAST_GROWTH)] * (self._degree > 2)
         for change in self._changes:
             terms, guard = np.split(change(points), [len(self._terms.outputs)], 1)
             rows.append(_rows(terms / (self._pace * squares), 1.0, 0.0)[(guard <= 0).all(1)])
@@ -168,9 +170,7 @@ def _settled(loop: Centred, linear: LinearLoop, states: Floats, rng: np.random.G
     In a stiff loop W fails first in a thin layer about it, which random states would miss.
     """
     identity, speeds = np.eye(len(linear.A)), np.abs(linear.exponents).clip(1e-12)
-    steps = np.exp(
-        -rng.uniform(*np.log([10 * speeds.min(), 10 * speeds.max()]), (len(states), 1, 1))
-    )
+    steps = 0.1 / speeds.max() * (speeds.max() / speeds.min()) ** rng.random((len(states), 1, 1))
     drift = linear.A - linear.discrete * identity
     damping = steps * np.linalg.inv(identity - steps * drift)
     flows = [flow.at(flow.uncertainty.centre) for flow in loop.flows]
@@ -192,12 +192,9 @@ def fits(
     outline = cache(lambda level: Outline.of(loop.lyapunov, x, box, level))
     matrices = list(linear.ellipsoids()) if linear.slowest_rate > 0 else []
     least = _HEADROOM * low
-    outers = [
-        outer for outer in high / _STEP ** np.arange(_MOST_STEPS) if outer > _HEADROOM * least
-    ]
-    pairs: list[tuple[float, float | None]] = [
-        (max(outer / _SPAN, least), outer) for outer in outers
-    ]
+    outers = high / _STEP ** np.arange(_MOST_STEPS)
+    outers = outers[outers > _HEADROOM * least]
+    pairs: list[tuple[float, float | None]] = [(max(o / _SPAN, least), o) for o in outers]
     pairs += [(least, outer) for outer in outers[:4] if _SPAN < outer / least < _SPAN**4]
     pairs.append((max(least, high / _SPAN**3), None))
     for degree in (2, 4) if states <= _MOST_QUARTIC_STATES else (2,):
@@ -213,12 +210,11 @@ def _dilated(inner: Outline) -> Outline:
     scale, rng = _DILATION * sizes.max(), np.random.default_rng(0)
     rays = rng.normal(size=inner.edge.shape) @ inner.shape.T
     edge = centre + scale * rays / inner.sizes(centre + rays)[:, None]
-    return replace(
-        inner, edge=edge.clip(inner.box.lower, inner.box.upper), shape=scale * inner.shape
-    )
+    edge = edge.clip(inner.box.lower, inner.box.upper)
+    return replace(inner, edge=edge, shape=scale * inner.shape)
 
 
-def _coordinates(builder: Builder, centre: Floats, rows: Floats) -> np.ndarray:
+def _coordinates(builder: Builder, centre: Floats, rows: Floats) -> Ints:
     """Add rows @ (x - centre), in two steps so that it is exactly zero at the centre."""
     return builder.affine(builder.combine((1.0, builder.input), bias=-centre), rows)
 
@@ -227,7 +223,7 @@ def _monomials(centre: Floats, whitening: Floats, degree: int) -> Graph:
     """Return the monomials of degrees 2 to `degree` in whitening @ (x - centre)."""
     builder = Builder(len(centre))
     y, outputs = _coordinates(builder, centre, whitening), []
-    signals = {(axis,): signal for axis, signal in enumerate(y)}
+    signals: dict[tuple[int, ...], int] = {(axis,): signal for axis, signal in enumerate(y)}
     for power in range(2, degree + 1):
         terms = list(combinations_with_replacement(range(len(y)), power))
         halves = [(signals[term[: power // 2]], signals[term[power // 2 :]]) for term in terms]

@@ -143,9 +143,10 @@ class InnerSearch:
             if decision.verdict == Verdict.PROVED:
                 self.box, self.inner_level = box, level
                 return query, next(iter(decision.proofs), None)
-            self._outlier = outlier = decision.witness and decision.witness.x.astype(float)
-            if outlier is None:
+            if decision.witness is None:
+                self._outlier = None
                 return None
+            self._outlier = outlier = decision.witness.x.astype(float)
             far = candidate.graph(outlier)[0] > _FAR * candidate.level
             if far and (smaller := fence(lyapunov, self._problem.equilibrium, box, outlier)):
                 box = smaller

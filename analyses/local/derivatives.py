@@ -63,7 +63,7 @@ class Interval:
     def T(self) -> Interval:
         return Interval(self.mid.swapaxes(-1, -2), self.rad.swapaxes(-1, -2))
 
-    def widened(self, amount: ArrayLike) -> Interval:
+    def widened(self, amount: Floats | float) -> Interval:
         return Interval(self.mid, (self.rad + amount) * (1 + _ERROR))
 
     def beside(self, columns: Floats) -> Interval:

@@ -186,13 +186,10 @@ class _Pass:
             self.twins[span] = self._twin(stage, TwoSlope(slope, slope))
         elif self.expansion.varying[span].any():
             steps = self.ranges.change(z) + self.input_errors[span, 1]
-            self._line(
-                span, slopes.size, curvature(unit.function, self.ranges.range(z)).size * steps
-            )
-            value = Expression.of(self.builder, self.resting[span])
-            derivative = unit.function.derivative(
-                functions(unit.label), self._at_rest(stage), value
-            )
+            bends = curvature(unit.function, self.ranges.range(z)).size
+            self._line(span, slopes.size, bends * steps)
+            value, f = Expression.of(self.builder, self.resting[span]), functions(unit.label)
+            derivative = unit.function.derivative(f, self._at_rest(stage), value)
             self.twins[span] = self._twin(stage, Product(derivative.signals))
         else:
             self.twins[span] = self.builder.constant(np.zeros(stage.size))
@@ -200,6 +197,7 @@ class _Pass:
     def _two_slope(
         self, stage: Stage, unit: TwoSlope | Gated, span: slice, slopes: Interval
     ) -> None:
+        """A kink through x* stays in h. Any other unit takes its slope at x*."""
         if not unit.bends.any():
             self.errors[span] = self.input_errors[span] * magnitude(unit.right)[:, None, None]
             self.twins[span] = self._twin(stage, TwoSlope(unit.right, unit.right))
@@ -217,13 +215,12 @@ class _Pass:
         jumps = np.broadcast_to(stays[:, None], slopes.rad.shape)
         if unit.gates is not None:
             jumps = jumps | (slopes.rad > 0)
-            self.errors[units[stays], 0] += np.where(
-                self.input_errors[gates[stays]].any(1), np.inf, 0
-            )
+            inexact = self.input_errors[gates[stays]].any(1)
+            self.errors[units[stays], 0] += np.where(inexact, np.inf, 0)
+        # Where a unit may switch slopes, an input that is not zero at x* leaves an offset.
         moved = jumps.any(1)
-        heights = np.abs(unit.right - unit.left)[moved] * self.expansion.point.input_miss(
-            units[moved]
-        )
+        misses = self.expansion.point.input_miss(units[moved])
+        heights = np.abs(unit.right - unit.left)[moved] * misses
         self.errors[units[moved], 1] += np.where(jumps[moved], heights[:, None], 0.0)
         left, right = (np.where(stays, side, slope) for side in (unit.left, unit.right))
         if unit.gates is None:

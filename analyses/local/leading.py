@@ -19,7 +19,7 @@ from lyapcert.analyses.local.derivatives import Derivatives, Interval, hessians
 from lyapcert.analyses.local.expansion import CLOSE, SCALES, Expansion, Frame, cut_at
 from lyapcert.analyses.local.point import Point
 from lyapcert.analyses.local.sectors import Lure
-from lyapcert.core.arrays import Floats
+from lyapcert.core.arrays import Floats, Ints
 from lyapcert.core.builder import Builder
 from lyapcert.core.expressions import Expression
 from lyapcert.core.graph import Graph
@@ -176,9 +176,8 @@ class Quadratic:
         # By the Cauchy-Schwarz inequality, |d|_1^2 <= sum(shape) * sum(d^2 / shape).
         norm = self.eps1 * shape.sum() / shape * (1 + 2.0**-40)
         form[:states, :states] += Interval.exact(np.diag(norm))
-        return form, lure.inputs.beside(
-            np.zeros((len(lure.inputs.mid), size - lure.inputs.mid.shape[1]))
-        )
+        unread = np.zeros((len(lure.inputs.mid), misses.shape[1] + tilts.shape[1]))
+        return form, lure.inputs.beside(unread)
 
     def term(self) -> LeadingTerm:
         """Return the leading term, which keeps the kinks through x* that `form` cannot."""
@@ -196,11 +195,11 @@ class Quadratic:
 
             def error(a: Floats, a_error: Floats, b: Floats, b_error: Floats) -> float:
                 """Bound the distance of a' H b from its leading term."""
-                return a @ spread @ b + a_error @ steep @ b + (a + a_error) @ steep @ b_error
+                return float(a @ spread @ b + a_error @ steep @ b + (a + a_error) @ steep @ b_error)
 
             change = error(s, s_error, v + self.half * s, v_error + self.half * s_error)
             tilt = curvature.tilt @ (s + abs(self.weight) * v) / core
-            return change + abs(self.weight) / 2 * error(v, v_error, v, v_error) + tilt
+            return change + abs(self.weight) / 2 * error(v, v_error, v, v_error) + float(tilt)
 
         exact = self.exact and not (offsets > 0).any()
         return LeadingTerm(self._form(model.derivative, central), remainder, exact)
@@ -210,7 +209,7 @@ class Quadratic:
         builder, states = Builder(derivative.inputs), len(self.curvature.frame.x)
         v, s = np.split(builder.call(derivative, builder.input), 2)
 
-        def form(first: np.ndarray, second: np.ndarray) -> Expression:
+        def form(first: Ints, second: Ints) -> Expression:
             products = Expression.of(builder, builder.affine(second, hessian))
             products *= Expression.of(builder, first)
             return Expression.of(builder, builder.affine(products.signals, np.ones((1, len(v)))))
@@ -218,8 +217,6 @@ class Quadratic:
         total = form(s, builder.combine((1, v), (self.half, s))) + self.weight * form(v, v) / 2
         if self.eps1:
             distances = builder.combine((1.0, v[:states]), left=-1.0)
-            total += (
-                self.eps1
-                * Expression.of(builder, builder.affine(distances, np.ones((1, states)))) ** 2
-            )
+            norm = Expression.of(builder, builder.affine(distances, np.ones((1, states))))
+            total += self.eps1 * norm**2
         return builder.finish(total.signals)

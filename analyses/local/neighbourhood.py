@@ -18,12 +18,7 @@ import numpy as np
 
 from lyapcert.analyses.local.derivatives import Derivatives, Interval
 from lyapcert.analyses.local.expansion import CLOSE, SCALES, Expansion, Frame
-from lyapcert.analyses.local.leading import (
-    Curvature,
-    LeadingTerm,
-    Quadratic,
-    first_order_term,
-)
+from lyapcert.analyses.local.leading import Curvature, LeadingTerm, Quadratic, first_order_term
 from lyapcert.analyses.local.sectors import always_negative, lure_form
 from lyapcert.core.arrays import Floats
 from lyapcert.core.balls import ball_trace, lower_end
@@ -112,7 +107,7 @@ class Near:
         self, problem: Problem, lyapunov: Graph, flows: Sequence[Flow], roundoff: float
     ) -> None:
         self.problem, self.lyapunov = problem, lyapunov
-        self.flows = {flow.mode: flow for flow in flows}
+        self.flows: dict[int | None, Flow] = {flow.mode: flow for flow in flows}
         self.frame = Frame.of(problem, roundoff)
         self.curvature = Curvature(lyapunov, self.frame)
         self._motions: dict[int | None, tuple[Expansion, Floats]] = {}
@@ -137,11 +132,11 @@ class Near:
     def motion(self, mode: int | None) -> tuple[Expansion, Floats]:
         """Return the expansion of `Curvature.motion`, and bounds on its s at x*."""
         if mode not in self._motions:
-            flow = None if mode is None else self.flows[mode]
+            flow = self.flows.get(mode)
             graph = self.curvature.motion(flow, self.problem.discrete)
             motion = Expansion(graph, self.frame, flow.uncertainty if flow else NO_AXES)
             steps = np.split(graph.outputs, 2)[1]
-            self._motions[mode] = motion, motion.point.miss(steps) if flow else 0.0 * steps
+            self._motions[mode] = motion, motion.point.miss(steps) if flow else np.zeros(len(steps))
         return self._motions[mode]
 
     def _proved(self, fit: _Fit, flow: Flow | None) -> Neighbourhood:
@@ -173,10 +168,9 @@ class Near:
         if failure.peak is None:
             return None
         direction, w = np.split(failure.peak, [len(self.frame.x)])
-        turns = (
-            np.random.default_rng(0).normal(size=(len(_TURNS), len(direction))) * _TURNS[:, None]
-        )
-        rays = direction + turns[: None if failure.positive else 1]
+        turns = _TURNS[: None if failure.positive else 1, None]
+        rng = np.random.default_rng(0)
+        rays = direction + turns * rng.normal(size=(len(turns), len(direction)))
         found = (self._along(graph, ray, w, failure.positive, box, level) for ray in rays)
         return next(filter(None, found), None)
 
@@ -265,7 +259,8 @@ class _Attempt:
         graph, least_core = self._guarded(term.graph)
         faces = Directions(len(self.near.frame.x)).faces()
         faces = [face.times(expansion.uncertainty) for face in faces]
-        noise = least + _NOISE * np.abs(term.graph([face.centre for face in faces])).max()
+        size = np.abs(term.graph([face.centre for face in faces])).max()
+        noise = least + _NOISE * size
         queries = [Query(graph, face) for face in faces]
         peak = search.maximize(queries, self.budget, absolute=noise, relative=0.5)
         self.nodes += peak.nodes
@@ -273,10 +268,9 @@ class _Attempt:
         def holds(i: int, core: float, slack: float) -> bool:
             return core >= least_core and slack * term.remainder(i, core) < -peak.upper
 
-        found = _largest_fit(holds, term.exact and not least_core)
-        if found:
+        if found := _largest_fit(holds, term.exact and not least_core):
             return found
-        reason = _JUMP if least > CLOSE * abs(peak.lower) > 0 and expansion.graph.gated else None
+        reason = _JUMP if least > CLOSE * size and expansion.graph.gated else None
         return _Failure(reason or self._no_margin(), peak.x, peak.lower > 2 * noise)
 
     def _guarded(self, term: Graph) -> tuple[Graph, float]:

@@ -56,7 +56,7 @@ class Point:
                 continue
             if gap.is_finite() and 0 in gap and self._forms[side][signal] == _constant(target):
                 continue
-            distances[index] = max(FLOOR, upward(np.float64(gap.abs_upper())))
+            distances[index] = upward(np.array(float(gap.abs_upper()) + FLOOR))
         return distances
 
     @cached_property
@@ -87,8 +87,8 @@ class _Algebra:
         for row, signal in enumerate(range(first, first + stage.size)):
             if not self.before[signal].is_exact():
                 span = slice(starts[row], starts[row + 1])
-                terms = zip(numbers[span].tolist(), operands[span], strict=True)
-                terms = [term for term in (*terms, (bias[row], {0: Fraction(1)})) if all(term)]
+                pairs = zip(numbers[span].tolist(), operands[span], strict=True)
+                terms = [term for term in (*pairs, (bias[row], {0: Fraction(1)})) if all(term)]
                 # Numbers that are only approximate cannot be shown to cancel.
                 if not (stage.irrational and terms):
                     self.inputs[signal] = _sum(terms)

@@ -8,15 +8,17 @@ import numpy as np
 
 from lyapcert.core.arrays import Bools, Floats, Rationals
 from lyapcert.core.builder import Builder
-from lyapcert.core.graph import Graph
+from lyapcert.core.graph import Graph, piecewise_linear
 from lyapcert.core.rational import integer_product, integers, rationals
 from lyapcert.core.sets import Directions
+from lyapcert.core.units import Sloped
 from lyapcert.encoders.dynamics import Flow
 from lyapcert.encoders.transforms.localise import localise
 
-_PROBES = 512
-_MOST_PIECES = 32
+_PROBES, _MOST_PIECES = 512, 32
+"""How many random directions look for the linear pieces of a flow, and how many pieces are kept."""
 _ON_BOUNDARY = 1e-9
+"""The angle by which a direction may miss a cone through rounding."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,15 +84,15 @@ def local_system(flows: tuple[Flow, ...], equilibrium: Floats) -> LocalSystem:
         local = localise(replace(joint, outputs=np.append(field[0], guard)), equilibrium)
         everywhere &= local.radius == np.inf
         if local.cone is not None:
-            parts = (replace(local.cone, outputs=o) for o in (field, local.cone.outputs[1:]))
-            found.append(Flow(flow.mode, *parts))
+            boundaries = replace(local.cone, outputs=local.cone.outputs[1:])
+            found.append(Flow(flow.mode, replace(local.cone, outputs=field), boundaries))
     cones = tuple(cone for flow in found for cone in _pieces(flow))
     return LocalSystem(tuple(found), cones, everywhere)
 
 
 def _pieces(flow: Flow) -> list[Cone]:
     """Return the pieces of a localised flow that random directions hit most often."""
-    graph = flow.field
+    graph = piecewise_linear(flow.field)
     directions = Directions(graph.inputs).sample(np.random.default_rng(0), _PROBES)
     bends = graph.bends
     below = (graph.trace(directions)[0] < 0).T & bends
@@ -106,7 +108,7 @@ def _pieces(flow: Flow) -> list[Cone]:
     return cones
 
 
-def _jacobians(graph: Graph, below: Bools) -> tuple[Rationals, Rationals]:
+def _jacobians(graph: Graph[Sloped], below: Bools) -> tuple[Rationals, Rationals]:
     """Return each signal's input and value as an exact row, with the units `below` bent left."""
     inputs = np.empty((graph.signals, graph.inputs), object)
     values = np.empty_like(inputs)

@@ -1,7 +1,11 @@
-"""The positively homogeneous function that a graph equals next to a state."""
+"""The positively homogeneous function that a piecewise linear graph equals next to a state.
+
+It is the one-sided directional derivative there, and is exact within a radius that is proved.
+"""
 
 import math
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
@@ -9,6 +13,9 @@ from lyapcert.core.arrays import Floats, Ints, Rationals
 from lyapcert.core.graph import Graph, Stage, piecewise_linear
 from lyapcert.core.rational import exact_trace
 from lyapcert.core.rounding import magnitude, stage_magnitudes
+from lyapcert.core.units import Secant, Sloped
+
+type _Bent = Sloped | Secant
 
 _SAFETY = 1 - 2.0**-20
 """Covers the rounding of the sums of positive numbers behind a radius."""
@@ -39,6 +46,11 @@ def localise(graph: Graph, x: Floats, shape: Floats | None = None) -> Localised:
     """
     if graph.smooth:
         piecewise_linear(graph)
+    # That view would refuse a secant form too, whose units settle like any other.
+    return _localised(cast(Graph[_Bent], graph), x, shape)
+
+
+def _localised(graph: Graph[_Bent], x: Floats, shape: Floats | None) -> Localised:
     if not x.any() and not graph.biased:
         return Localised(graph, math.inf)
     before, values = exact_trace(graph, x)
@@ -67,7 +79,7 @@ def localise(graph: Graph, x: Floats, shape: Floats | None = None) -> Localised:
     return Localised(Graph(graph.inputs, stages, outputs), radius)
 
 
-def _settled(stage: Stage, sides: Ints) -> Stage:
+def _settled(stage: Stage[_Bent], sides: Ints) -> Stage[_Bent]:
     """Drop the bias, and keep one slope of each unit whose side is not zero."""
     return stage.with_numbers(
         bias=np.zeros(stage.size),
@@ -79,7 +91,7 @@ def _settled(stage: Stage, sides: Ints) -> Stage:
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def _rates(graph: Graph, shape: Floats) -> tuple[Floats, Floats]:
+def _rates(graph: Graph[_Bent], shape: Floats) -> tuple[Floats, Floats]:
     """Bound each signal's input and value, in a graph without biases, where |d| <= `shape`.
 
     A signal is `linear` @ d, plus what came through kinks. Column 0 of `sizes` bounds the latter,
