@@ -337,7 +337,7 @@ class Bounds:
             passed, offset = _substituted(unit, weight)
             _pass_back(weights, block, passed)
             constant += (offset + np.abs(weight) * relaxed.pad + (1 + folded.gamma) * extra).sum(0)
-            shares = (np.abs(weight) * unit.error + extra) / (z.spread + SMALLEST)
+            shares = (np.abs(weight) * unit.error + extra) / z.radius
             slack += np.einsum("aub,aunb->nb", shares, np.abs(z.slopes))
         linear = np.einsum("cb,cnb->nb", weights[: 1 + size], self._terms[: 1 + size])
         constant = np.where(self._void[output], np.inf, constant + linear[0])

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from lyapcert.checker.bounds import Bounds, Folded
-from lyapcert.checker.circuits import Violation
+from lyapcert.checker.circuits import SMALLEST, Violation
 from lyapcert.checker.duality import excluded
 from lyapcert.checker.exact import Flat, excluded_exactly
 from lyapcert.checker.outcomes import Rejected, require, require_time
@@ -31,8 +31,8 @@ _BATCH_NUMBERS = 2**19
 """The size of a batch's affine forms. It should about fit a core's cache."""
 _FEW = 48
 """A smaller batch takes no less time, so fewer boxes than this are cut more than once."""
-_TURN = 8
-"""One cut in this many goes to the axes in turn, so that none is left out for good."""
+_DAMPING = 0.5
+"""Each cut of an axis scales its later scores by this, so that no other axis is left out."""
 _PROBES, _PROBED_FROM = 8, 4
 """So many boxes of a batch, once halved so often, are also bounded at their centres."""
 
@@ -65,18 +65,22 @@ class Boxes:
     Attributes:
         corners: (2, n, boxes), the lower and the upper one.
         word: The place in the trees of the word that each box has, or descends from.
-        halvings: How often the checker has halved it since.
+        cuts: (n, boxes), how often the checker has halved each axis since.
     """
 
     corners: Floats
     word: Ints
-    halvings: Ints
+    cuts: Ints
+
+    @property
+    def halvings(self) -> Ints:
+        return self.cuts.sum(0)
 
     def __len__(self) -> int:
         return len(self.word)
 
     def __getitem__(self, which: Any) -> Boxes:
-        return Boxes(self.corners[..., which], self.word[which], self.halvings[which])
+        return Boxes(self.corners[..., which], self.word[which], self.cuts[:, which])
 
     def box(self, index: int) -> Box:
         return Box(*self.corners[..., index])
@@ -120,7 +124,7 @@ def _leaves(roots: Sequence[Box], trees: Sequence[Tree], words: Tree) -> Iterato
         np.empty(len(words), np.int32),
     )
     second[order[:-1]] = order[1:]
-    stack = [Boxes(corners, starts, np.zeros(len(roots), int))]
+    stack = [Boxes(corners, starts, np.zeros(free.shape, np.int16))]
     while stack:
         boxes = _taken(stack, 2**14)
         step = words[boxes.word] & 7
@@ -219,18 +223,15 @@ def _described(box: Box) -> str:
 
 @np.errstate(all="ignore")
 def _halved(boxes: Boxes, scores: Floats) -> Boxes:
-    """Cut each box where its score is highest. Deep boxes also take each axis in its turn."""
-    size = len(scores)
+    """Cut each box where its score is highest."""
+    scores = (np.nan_to_num(scores) + SMALLEST) * _DAMPING**boxes.cuts
     while len(boxes):
         lower, upper = boxes.corners
         middle = lower / 2 + upper / 2
-        scores = np.where((lower < middle) & (middle < upper), np.nan_to_num(scores), -1.0)
-        turn = boxes.halvings // _TURN % size
-        forced = (boxes.halvings % _TURN == _TURN - 1) & (scores[turn, np.arange(len(boxes))] >= 0)
-        axis = np.where(forced, turn, scores.argmax(0))
-        scores[axis, np.arange(len(boxes))] /= 2
-        boxes = _joined(replace(boxes, halvings=boxes.halvings + 1).cut(axis, 0.5))
-        scores = np.tile(scores, 2)
+        axis = np.where((lower < middle) & (middle < upper), scores, -1.0).argmax(0)
+        chosen = np.arange(len(scores))[:, None] == axis
+        boxes = _joined(replace(boxes, cuts=boxes.cuts + chosen).cut(axis, 0.5))
+        scores = np.tile(np.where(chosen, scores * _DAMPING / 2, scores), 2)
         if 2 * len(boxes) > _FEW:
             break
     return boxes
