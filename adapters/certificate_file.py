@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from lyapcert.adapters.files import PathLike, write_atomically
 from lyapcert.adapters.onnx import model_from_graph, read_network
+from lyapcert.core.arrays import Floats
 from lyapcert.core.certificate import (
     Certificate,
     Condition,
@@ -21,6 +22,7 @@ from lyapcert.core.certificate import (
     Cover,
     Inner,
     Neighbourhood,
+    Slab,
     Sublevel,
     Tree,
 )
@@ -66,6 +68,7 @@ class _Sublevel(_Box):
 
 class _Slab(_Box):
     tree: str
+    basis: _Vector | None = None
 
 
 class _Cone(_Keys):
@@ -142,7 +145,11 @@ def _claim_keys(certificate: Certificate) -> dict[str, Any]:
 
 
 def _cover_keys(cover: Cover) -> dict[str, Any]:
-    slabs = [{**_box_keys(box), "tree": _packed(tree)} for box, tree in cover.slabs]
+    slabs = [
+        {**_box_keys(slab.box), "tree": _packed(slab.tree)}
+        | ({} if slab.basis is None else {"basis": slab.basis.ravel().tolist()})
+        for slab in cover.slabs
+    ]
     cone = cover.cone and {
         "basis": cover.cone.basis.ravel().tolist(),
         "faces": [_packed(tree) for tree in cover.cone.faces],
@@ -202,6 +209,10 @@ def read_certificate(path: PathLike) -> Certificate:
     raise InputError(f"{path}: not a certificate, or a damaged one ({cause}). {_REMEDY}")
 
 
+def _square(entries: list[float]) -> Floats:
+    return np.reshape(entries, (math.isqrt(len(entries)),) * 2)
+
+
 def _certificate(document: _Document) -> Certificate:
     room = MAX_WORDS
 
@@ -217,9 +228,13 @@ def _certificate(document: _Document) -> Certificate:
         return np.frombuffer(data, _WORD)
 
     def cover(keys: _Cover) -> Cover:
-        slabs, cone = tuple((slab.box, unpacked(slab.tree)) for slab in keys.slabs), None
+        slabs = tuple(
+            Slab(slab.box, unpacked(slab.tree), _square(slab.basis) if slab.basis else None)
+            for slab in keys.slabs
+        )
+        cone = None
         if keys.cone is not None:
-            basis = np.reshape(keys.cone.basis, (math.isqrt(len(keys.cone.basis)),) * 2)
+            basis = _square(keys.cone.basis)
             cone = Cone(basis, tuple(map(unpacked, keys.cone.faces)), np.array(keys.cone.shares))
         near = keys.neighbourhood
         neighbourhood = near and Neighbourhood(np.array(near.reach), near.core)

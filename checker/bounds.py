@@ -297,8 +297,12 @@ class Bounds:
                     _pass_back(weights, relaxed.block, relaxed.model.slopes[:, :, None] * weight)
         return (1 + self.folded.gamma) * total.reshape(*block.layer.reads.shape, -1)
 
+    def quadratics(self) -> list[Quadratic]:
+        """Bound every output from above."""
+        return [self._quadratic(output) for output in range(len(self._void))]
+
     @np.errstate(all="ignore")
-    def quadratic(self, output: int) -> Quadratic:
+    def _quadratic(self, output: int) -> Quadratic:
         """Bound one output from above. The constant is infinite where it may be undefined.
 
         An argument is its affine form a plus an error e, so a quadratic term has the parts a a,
@@ -346,11 +350,11 @@ class Bounds:
 
 def _substituted(unit: Model, weight: Floats) -> tuple[Floats, Floats]:
     """Return the slopes and the offset of a plane above `weight` times the unit, less its curve."""
-    if unit.lines is None:
+    if not unit.planes:
         return weight * unit.slopes, weight * unit.offset + np.abs(weight) * unit.error
-    above, rise, below, drop = unit.lines
+    (above, rise), (below, drop) = unit.planes
     positive, negative = np.maximum(weight, 0.0), np.minimum(weight, 0.0)
-    return (positive * above + negative * below)[None], positive * rise + negative * drop
+    return positive * above + negative * below, positive * rise + negative * drop
 
 
 def _pass_back(weights: Floats, block: Block, passed: Floats) -> None:

@@ -6,17 +6,18 @@ from dataclasses import replace
 import numpy as np
 from flint import fmpq_mat
 
-from lyapcert.checker.circuits import Numbers, Violation
+from lyapcert.checker.bounds import Folded
+from lyapcert.checker.circuits import Circuit, Numbers, Reals, Violation, each
 from lyapcert.checker.claims import Claim
 from lyapcert.checker.exact import Flat, excluded_exactly
-from lyapcert.checker.local import BlowUp, TooLarge
+from lyapcert.checker.local import NEEDS_REGION, BlowUp, TooLarge
 from lyapcert.checker.outcomes import Rejected, require, require_time
 from lyapcert.checker.reals import ZERO, exact, rounded_up
 from lyapcert.checker.shallow import dominated, holds_on_rays, shallow_form
 from lyapcert.checker.trees import Walker
 from lyapcert.core.arrays import Floats
-from lyapcert.core.certificate import LEAF, Cone, Cover, Neighbourhood, Tree
-from lyapcert.core.sets import Box, Directions
+from lyapcert.core.certificate import LEAF, Cone, Cover, Tree
+from lyapcert.core.sets import NO_AXES, Box, Directions
 
 _SHRINKINGS = 64
 """How often the box about x* may be made smaller."""
@@ -51,18 +52,23 @@ class Prover:
         if cover.cone is not None and not whole_cone and not cover.cone.faces:
             cover = replace(cover, cone=None)
         try:
-            violation, hints = claim.violation(cover.secant), list(cover.slabs)
+            violation = claim.violation(cover.secant)
             rest = claim.domain and claim.domain.times(claim.uncertainty)
-            for slab, _ in hints:
+            for slab in cover.slabs:
                 if rest is None:
                     raise Rejected("a slab lies outside the domain")
-                rest = _peeled(rest, slab)
+                rest = _peeled(rest, slab.box)
             if claim.degree and (rest is not None or claim.domain is None):
                 boxes = self._prove_centre(claim, violation, cover, rest)
             else:
                 require(claim.domain is not None, "it needs a region")
                 boxes = [] if rest is None else [rest]
+            hints = [(slab.box, slab.tree) for slab in cover.slabs if slab.basis is None]
             self._walker.close(violation, hints + [(box, LEAF) for box in boxes])
+            for slab in cover.slabs:
+                if slab.basis is not None:
+                    turned, root = _in_basis(violation, slab.box, slab.basis)
+                    self._walker.close(turned, [(root, slab.tree)])
         except Rejected as failure:
             raise Rejected(f"{claim}: {failure}") from None
 
@@ -70,22 +76,20 @@ class Prover:
         self, claim: Claim, violation: Violation, cover: Cover, rest: Box | None
     ) -> list[Box]:
         """Close a box about x* by the blow-up. Return boxes that cover what is left of `rest`."""
+        curved = cover.neighbourhood or violation.circuit.smooth or len(claim.uncertainty.lower)
         if rest is None:
-            require(
-                not violation.circuit.smooth and not claim.system.problem.uncertain,
-                "it needs a region",
-            )
-            self._prove_cone(claim, violation, cover, None)
+            if curved:
+                self._prove_scaling(claim, violation, cover)
+            else:
+                self._prove_cone(claim, violation, cover, None)
             return []
         x, hole, retries = claim.system.problem.equilibrium, rest, 0
         if not within(Box(x, x), Box(rest.lower[: len(x)], rest.upper[: len(x)])):
             return [rest]
         for _ in range(_SHRINKINGS):
             try:
-                if cover.neighbourhood or violation.circuit.smooth or len(rest.lower) > len(x):
-                    closed = self._prove_neighbourhood(claim, violation, cover, hole)
-                else:
-                    closed = self._prove_cone(claim, violation, cover, hole)
+                prove = self._prove_neighbourhood if curved else self._prove_cone
+                closed = prove(claim, violation, cover, hole)
                 return _around(rest, hole) if closed else [rest]
             except TooLarge:
                 hole = _shrunk(hole, x, 0.5)
@@ -105,11 +109,10 @@ class Prover:
         size, budget = len(claim.system.centre), self._walker.budget
         cone = cover.cone or Cone(np.eye(size), (LEAF,) * 2 * size)
         basis = cone.basis if cone.faces else np.eye(size)
-        sizes = basis.shape == (size, size) and len(cone.faces) in (0, 2 * size)
-        require(sizes, "a cone has the wrong size")
-        require(fmpq_mat(Numbers(basis).exact.tolist()).det() != 0, "a basis is singular")
+        require(len(cone.faces) in (0, 2 * size), "a cone has the wrong size")
+        _inverse(basis, size)
         require(claim.degree == 1, "a piecewise linear condition has degree 1")
-        local = BlowUp(violation, claim.system.centre, basis, hole).violation(1)
+        local = BlowUp(violation, claim.system.centre, basis, hole, NO_AXES).violation(1)
         if local is None:
             return False
         if cone.faces or not local.circuit.rational:
@@ -125,43 +128,84 @@ class Prover:
             require(holds, "the condition fails next to the equilibrium")
         return True
 
+    def _prove_scaling(self, claim: Claim, violation: Violation, cover: Cover) -> None:
+        """Close every state. The blow-up must not depend on r, so that any one r stands for all."""
+        centre, w = claim.system.centre, claim.uncertainty
+        blow_up = BlowUp(violation, centre, _scales(cover, np.ones(len(centre))), None, w)
+        if (local := blow_up.violation(claim.degree)) is not None:
+            if blow_up.radial:
+                require(
+                    not Folded(local.circuit, local.rows)
+                    .depends[:, len(local.circuit.inputs)]
+                    .any(),
+                    NEEDS_REGION,
+                )
+                w = w.times(_interval(0.0, 0.0))
+            self._walker.close(local, [(f.times(w), LEAF) for f in Directions(len(centre)).faces()])
+
     def _prove_neighbourhood(
         self, claim: Claim, violation: Violation, cover: Cover, hole: Box
     ) -> bool:
         """Close `hole` outside its core, and bound V in the core. Return as `_prove_cone` does."""
         centre, w = claim.system.centre, claim.uncertainty
         size, cube = len(centre), Box(-np.ones(len(centre)), np.ones(len(centre)))
-        near = cover.neighbourhood or Neighbourhood(hole.radius[:size], 0.0)
-        require(
-            near.reach.shape == (size,) and bool((near.reach > 0).all()), "a reach is not positive"
-        )
-        basis, reach = np.diag(near.reach), Numbers(near.reach).exact
+        basis, core = _scales(cover, hole.radius[:size]), 0.0
+        if cover.neighbourhood is not None:
+            core = cover.neighbourhood.core
+        reach = Numbers(basis.diagonal()).exact
         corners = Numbers([hole.lower[:size], hole.upper[:size]]).exact
         widest = rounded_up((abs(corners - centre) / reach).max())
-        if widest > near.core:
-            blow_up = BlowUp(violation, centre, basis, hole, (near.core / widest, near.core))
+        if widest > core:
+            blow_up = BlowUp(violation, centre, basis, hole, w, (core / widest, core))
             if (local := blow_up.violation(claim.degree)) is None:
                 return False
-            others = w.times(_interval(near.core, widest)) if blow_up.radial else w
+            others = w.times(_interval(core, widest)) if blow_up.radial else w
             self._walker.close(local, [(f.times(others), LEAF) for f in Directions(size).faces()])
         if claim.core is None:
-            self.core = exact(near.core) * reach.sum()
-        elif near.core:
+            self.core = exact(core) * reach.sum()
+        elif core:
             violation = claim.core.violation()
             x, extent = (
                 claim.system.problem.equilibrium,
-                np.nextafter(near.core * near.reach, np.inf),
+                np.nextafter(core * basis.diagonal(), np.inf),
             )
             box = Box(np.nextafter(x - extent, -np.inf), np.nextafter(x + extent, np.inf)).times(w)
             try:
-                local = BlowUp(violation, centre, basis, box, (1.0, near.core)).violation(
+                local = BlowUp(violation, centre, basis, box, w, (1.0, core)).violation(
                     claim.degree
                 )
-                root = cube.times(w).times(_interval(near.core, near.core))
+                root = cube.times(w).times(_interval(core, core))
                 self._walker.close(local or violation, [(root if local else box, LEAF)])
             except Rejected:
                 self._walker.close(violation, [(box, LEAF)])
         return True
+
+
+def _scales(cover: Cover, default: Floats) -> Floats:
+    """Return the diagonal basis of a blow-up."""
+    reach = default if cover.neighbourhood is None else cover.neighbourhood.reach
+    require(reach.shape == default.shape and bool((reach > 0).all()), "a reach is not positive")
+    return np.diag(reach)
+
+
+def _inverse(basis: Floats, size: int) -> Reals:
+    require(basis.shape == (size, size), "a basis has the wrong size")
+    matrix = fmpq_mat(Numbers(basis).exact.tolist())
+    require(matrix.det() != 0, "a basis is singular")
+    return np.array(matrix.inv().tolist(), object)
+
+
+def _in_basis(violation: Violation, box: Box, basis: Floats) -> tuple[Violation, Box]:
+    """Return the violations in `box` in terms of y, where x = basis @ y, and a box around them."""
+    inverse = _inverse(basis, len(box.lower))
+    ends = np.array([inverse * Numbers(corner).exact for corner in (box.lower, box.upper)])
+    lower, upper = (each(rounded_up, end.sum(1), float) for end in (-ends.min(0), ends.max(0)))
+    circuit, slanted = Circuit(len(basis)), (basis != 0).sum(1) > 1
+    x = circuit.affine(circuit.inputs, basis)
+    rows = [circuit.inline(violation.circuit, x)[violation.rows]]
+    rows.append(circuit.sum((1.0, x[slanted]), bias=-box.lower[slanted]))
+    rows.append(circuit.sum((-1.0, x[slanted]), bias=box.upper[slanted]))
+    return Violation(circuit, np.concatenate(rows), violation.at_zero), Box(-lower, upper)
 
 
 def _interval(lower: float, upper: float) -> Box:

@@ -37,23 +37,25 @@ class _Rows:
 
 
 @np.errstate(all="ignore")
-def excluded(bounds: list[Quadratic]) -> tuple[Bools, Floats]:
-    """Mark the boxes on which the `bounds` are nowhere all >= 0, and score a cut of each axis.
+def excluded(bounds: list[Quadratic]) -> tuple[Bools, Floats, Floats]:
+    """Mark the boxes on which the `bounds` are nowhere all >= 0.
 
+    For the others, return a score for cutting each axis, and a t at which a violation is likely.
     One row leads the sum, with weight 1: first the objective, then the tightest constraint.
     """
     size, count = bounds[0].slopes.shape
     gamma = 8 * (size**2 + len(bounds) + 8) * ROUNDOFF
     rows, closed = _scaled(bounds, gamma)
-    scores, nearest = np.zeros((size, count)), np.full(count, np.inf)
+    (scores, points), nearest = np.zeros((2, size, count)), np.full(count, np.inf)
     for attempt in range(1 + (len(bounds) > 2)):
         if len(rest := np.flatnonzero(~closed)):
             leaders = 1 + rows.constants[1:, rest].argmin(0) if attempt else 0 * rest
-            closed[rest], bound, found = _weighted(rows[rest], leaders, gamma)
+            closed[rest], bound, found, t = _weighted(rows[rest], leaders, gamma)
             distance = bound / found.sum(0)
             better = ~(distance >= nearest[rest]) if attempt else slice(None)
             scores[:, rest[better]], nearest[rest] = found[:, better], distance
-    return closed, scores
+            points[:, rest[better]] = t[:, better]
+    return closed, scores, np.nan_to_num(points)
 
 
 def _scaled(bounds: list[Quadratic], gamma: float) -> tuple[_Rows, Bools]:
@@ -81,8 +83,8 @@ def _scaled(bounds: list[Quadratic], gamma: float) -> tuple[_Rows, Bools]:
     return _Rows(constants, slopes * scale, slacks, curvatures), closed
 
 
-def _weighted(rows: _Rows, leaders: Ints, gamma: float) -> tuple[Bools, Floats, Floats]:
-    """Search for weights that close each box. Return also the first bound, and its scores.
+def _weighted(rows: _Rows, leaders: Ints, gamma: float) -> tuple[Bools, Floats, Floats, Floats]:
+    """Search for weights that close each box. Return also the first bound, its scores and its t.
 
     The weights that suit the linear parts are improved by Polyak's subgradient steps.
     """
@@ -97,7 +99,7 @@ def _weighted(rows: _Rows, leaders: Ints, gamma: float) -> tuple[Bools, Floats, 
         closed[rest] = (-np.inf < bound) & (bound < 0)
         if not attempt:
             slack = np.einsum("rb,rnb->nb", weights + _HEED * (rows.constants < 1), rows.slacks)
-            first = bound, slack + _HEED_SLOPE * (shifts + np.abs(slope))
+            first = bound, slack + _HEED_SLOPE * (shifts + np.abs(slope)), t
         planes = planes if bends is None else planes + (bends * t).sum(2)
         values = rows.constants + (planes * t).sum(1)
         values = np.where(~leads & ((weights > 0) | (values < 0)), values, 0.0)

@@ -39,6 +39,7 @@ from lyapcert.checker.rules import table
 from lyapcert.core.arrays import Bools, Floats, Ints
 from lyapcert.core.sets import Box
 
+NEEDS_REGION = "it is not positively homogeneous about the equilibrium, and has no region"
 _NEAR = 16
 """A kink or a face counts as through x* if it passes within this many times the core."""
 _PARAMETER_CELLS = 64
@@ -63,6 +64,7 @@ class BlowUp:
         centre: Reals,
         basis: Floats,
         box: Box | None,
+        uncertainty: Box,
         core: tuple[float, float] = (0.0, 0.0),
     ) -> None:
         self._violation, self._box, (self._share, self._core) = violation, box, core
@@ -77,8 +79,8 @@ class BlowUp:
         self._values = np.resize(centre, source.signals)
         self._t, self._base = np.zeros((2, source.signals), int)
         self._t[:size] = circuit.affine(circuit.inputs[:size], basis)
-        if box is not None and len(w):
-            ends = zip(box.lower[size:], box.upper[size:], strict=True)
+        if len(w):
+            ends = zip(uncertainty.lower, uncertainty.upper, strict=True)
             self._values[w] = [unknown_in(arb(low).union(arb(high)), True) for low, high in ends]
             self._t[w] = circuit.constant(np.zeros(len(w)))
             self._base[source.inputs] = np.append(circuit.constant(centre), w)
@@ -96,7 +98,7 @@ class BlowUp:
         through = self._through(constraints)
         failing = constraints[~through & (each(sign, self._values[constraints], int) < 0)]
         if len(failing):
-            require(self._box is not None or not self._moves[failing].all(), _NEEDS_REGION)
+            require(self._box is not None or not self._moves[failing].all(), NEEDS_REGION)
             return None
         row = self._scaled(objective) if degree == 1 else self._scaled_twice(objective)
         rows = np.append(row, self._scaled(constraints[through]))
@@ -111,23 +113,34 @@ class BlowUp:
         if isinstance(layer, Affine):
             return layer_values(layer, self._values), circuit.change(layer, t, t, finite=False)
         if isinstance(layer, Product):
-            gains, rest = z[::-1] * (3 - len(z)), circuit.product(*t)
-        elif isinstance(layer, Difference):
-            before, after = (smooth_values(layer, end, 1) for end in z[1:])
-            gains, (bend, twist) = np.array([after, after - before]), self._remainders(layer)
-            both = circuit.product(t[0], circuit.sum((1.0, t[1]), (1.0, t[2])))
-            rest = circuit.sum((bend, both), (twist, circuit.product(t[1])))
+            gains, curves = z[::-1] * (3 - len(z)), self._moves[layer.reads].all(0)
         elif isinstance(layer, Smooth):
-            gains = smooth_values(layer, z, 1)
-            rest = circuit.sum((self._remainders(layer)[0], circuit.product(t[0])))
+            gains, curves = smooth_values(layer, z[-2:], 1), self._moves[layer.reads].any(0)
+            if isinstance(layer, Difference):
+                gains = np.array([gains[1], gains[1] - gains[0]])
         else:
             raise TypeError(f"There is no blow-up of a {type(layer).__name__} layer.")
-        curved = circuit.product(self._r, rest)
-        self._second_order.update(zip(curved.tolist(), rest.tolist(), strict=True))
-        terms = list(zip(gains, t, strict=False))
         if any(map(varies, gains.flat)) and not isinstance(layer, Difference):
-            terms = [(1.0, circuit.change(layer, self._base[layer.reads], t, finite=False))]
-        return layer_values(layer, self._values), circuit.sum(*terms, (1.0, curved))
+            total = circuit.change(layer, self._base[layer.reads], t, finite=False)
+        else:
+            total = circuit.sum(*zip(gains, t, strict=False))
+        if curves.any():
+            rest = self._second_order_term(replace(layer, reads=layer.reads[:, curves]))
+            curved = circuit.product(self._r, rest)
+            self._second_order.update(zip(curved.tolist(), rest.tolist(), strict=True))
+            total[curves] = circuit.sum((1.0, total[curves]), (1.0, curved))
+        return layer_values(layer, self._values), total
+
+    def _second_order_term(self, layer: Layer) -> Ints:
+        """Return what is left of s - s* after its linear part, over r^2."""
+        circuit, t = self._circuit, self._t[layer.reads]
+        if not isinstance(layer, Smooth):
+            return circuit.product(*t)
+        bend, twist = self._remainders(layer)
+        if not isinstance(layer, Difference):
+            return circuit.sum((bend, circuit.product(t[0])))
+        both = circuit.product(t[0], circuit.sum((1.0, t[1]), (1.0, t[2])))
+        return circuit.sum((bend, both), (twist, circuit.product(t[1])))
 
     def _expand_kinks(self, layer: Piecewise) -> tuple[Reals, Ints]:
         """A unit through x* stays, with s* = 0. The others must keep their slopes on the box."""
@@ -165,13 +178,14 @@ class BlowUp:
             return values == 0
         lower, upper = self._ranges[:, signals]
         sizes = each(lambda value: float(ball(value).abs_upper()), values, float)
-        return (values == 0) | (sizes <= _NEAR * self._share * (upper - lower))
+        near = sizes <= _NEAR * self._share * (upper - lower)
+        return (values == 0) | (near & self._moves[signals])
 
     def _sides(self, signals: Ints) -> Ints:
         """Return the sign that each signal keeps on the box."""
         if self._box is None:
             sides = each(sign, self._values[signals], int)
-            require(bool(sides.all()) and not self._moves[signals].any(), _NEEDS_REGION)
+            require(bool(sides.all()) and not self._moves[signals].any(), NEEDS_REGION)
             return sides
         lower, upper = self._ranges[:, signals]
         if not ((lower > 0) | (upper < 0)).all():
@@ -247,7 +261,7 @@ class BlowUp:
     def _ranges(self) -> Floats:
         """The least and the greatest value of each argument and row on the box."""
         if self._box is None:
-            raise Rejected(_NEEDS_REGION)
+            raise Rejected(NEEDS_REGION)
         (folded, signals), corners = self._folded, np.array([self._box.lower, self._box.upper])
         corners, axes = corners[..., None], range(self._states, corners.shape[1])
         while axes and corners.shape[2] < _PARAMETER_CELLS:
@@ -261,6 +275,3 @@ class BlowUp:
         ranges = np.full((2, len(self._t)), np.nan)
         ranges[:, signals] = lower.min(1), upper.max(1)
         return ranges
-
-
-_NEEDS_REGION = "it is not positively homogeneous about the equilibrium, and has no region"

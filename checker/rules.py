@@ -8,6 +8,7 @@ import math
 import threading
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from flint import arb
@@ -25,7 +26,7 @@ from lyapcert.checker.circuits import (
     Smooth,
 )
 from lyapcert.checker.reals import SERIES, taylor_coefficients
-from lyapcert.core.arrays import Floats, Ints
+from lyapcert.core.arrays import Bools, Floats, Ints
 
 _TERMS = 10
 """The terms of a cell's polynomial. The last is Lagrange's remainder, enclosed on the cell."""
@@ -36,7 +37,16 @@ _CELLS = 32
 _LARGEST = 2.0**64
 _ROUNDING = 2.0**-46
 """128 roundings: those of Horner's rule, or of any one formula here."""
+_LEAN = 6
+"""How fast the line through a kink turns to the slope of its longer side."""
 _BINOMIALS = np.array([[math.comb(k, j) for k in range(_TERMS)] for j in range(_ORDERS)], float)
+
+
+class Plane(NamedTuple):
+    """offset + the sum of slopes[i] z[i], over a unit's first arguments z."""
+
+    slopes: Floats
+    offset: Floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,15 +58,15 @@ class Model:
 
     Attributes:
         error: Infinite or NaN where the unit may be undefined.
-        lines: The slopes and offsets, in z[0], of a line above and a line below. Each is closer on
-            its own side than the polynomial is.
+        planes: For a piecewise linear unit, one above it and one below. Each is closer on its own
+            side than the polynomial is.
     """
 
     slopes: Floats
     offset: Floats
     error: Floats
     curvature: tuple[tuple[Floats, int, int], ...] = ()
-    lines: tuple[Floats, Floats, Floats, Floats] | None = None
+    planes: tuple[Plane, ...] = ()
 
 
 def model(layer: Layer, centre: Floats, radius: Floats) -> Model:
@@ -98,40 +108,51 @@ def _kink(slopes: Floats, lower: Floats, upper: Floats) -> Model:
     (left, right), (share, height) = slopes, _chord(lower, upper)
     bend = right - left
     chord, offset = left + bend * share, (bend / 2) * height
-    tangent, error = left + bend * (6 * share - 2.5).clip(0, 1), np.abs(offset)
-    above, below = np.where(bend > 0, chord, tangent), np.where(bend > 0, tangent, chord)
-    return Model(chord[None], offset, error, lines=(above, offset + error, below, offset - error))
-
-
-def _between(slopes: Floats, lower: Floats, upper: Floats) -> tuple[Floats, Floats]:
-    """Return the middle and the half-width of the slopes that a kink has on each interval."""
-    left, right = slopes
-    side = np.subtract(lower > 0, upper < 0, dtype=float)
-    return (left + right) / 2 + side * ((right - left) / 2), (side == 0) * (abs(right - left) / 2)
+    tangent, error = left + bend * (0.5 + _LEAN * (share - 0.5)).clip(0, 1), np.abs(offset)
+    above = Plane(np.where(bend > 0, chord, tangent)[None], offset + error)
+    below = Plane(np.where(bend > 0, tangent, chord)[None], offset - error)
+    return Model(chord[None], offset, error, planes=(above, below))
 
 
 def _gated(slopes: Floats, lower: Floats, upper: Floats) -> Model:
-    """It is middle * d, give or take spread * |d|, and |d| = 2 relu(d) - d."""
-    middle, spread = _between(slopes, lower[1], upper[1])
-    share, height = _chord(lower[0], upper[0])
+    """d times a slope that the kink has over the other arguments: middle * d +- spread * |d|."""
+    left, right = slopes
+    side = np.subtract(lower[1:].min(0) > 0, upper[1:].max(0) < 0, dtype=float)
+    middle = (left + right) / 2 + side * ((right - left) / 2)
+    spread, (share, height) = (side == 0) * (abs(right - left) / 2), _chord(lower[0], upper[0])
+    # |d| = 2 relu(d) - d.
     tilt, rise = spread * (2 * share - 1), 2 * spread * height
+    planes = Plane((middle + tilt)[None], rise), Plane((middle - tilt)[None], -rise)
     error = spread * np.maximum(-lower[0], upper[0])
-    return Model(middle[None], 0 * error, error, lines=(middle + tilt, rise, middle - tilt, -rise))
+    return Model(middle[None], 0 * error, error, planes=planes)
 
 
 def _secant(slopes: Floats, lower: Floats, upper: Floats) -> Model:
-    """Take d times a slope between those at its ends, or else the chords of the two kinks."""
-    middle, spread = _between(slopes, lower[1:].min(0), upper[1:].max(0))
-    error = spread * np.maximum(-lower[0], upper[0])
-    bend, (shares, heights) = slopes[1] - slopes[0], _chord(lower[1:], upper[1:])
-    apart = abs(bend / 2) * heights.sum(0)
-    chords = apart < error
-    gains = (
-        np.where(chords, slopes[0] + bend * shares[1], middle),
-        bend * np.diff(shares, axis=0)[0],
-    )
-    offset = chords * (bend / 2) * (heights[1] - heights[0])
-    return Model(np.array([gains[0], chords * gains[1]]), offset, np.minimum(apart, error))
+    """Take the model of a gated unit or the difference of two kinks', whichever is closer."""
+    gated = _gated(slopes, lower, upper)
+    before, after = (_kink(slopes, lower[end], upper[end]) for end in (1, 2))
+
+    def chosen(apart: Bools, step: Plane | Model, change: Plane) -> Plane:
+        gains = np.where(apart, change.slopes, np.concatenate([step.slopes, 0 * step.slopes]))
+        return Plane(gains, np.where(apart, change.offset, step.offset))
+
+    def difference(end: Plane | Model, start: Plane | Model) -> Plane:
+        gains = np.concatenate([end.slopes, end.slopes - start.slopes])
+        return Plane(gains, end.offset - start.offset)
+
+    def peak(plane: Plane, side: int) -> Floats:
+        ends = (side * plane.slopes * end[: len(plane.slopes)] for end in (lower, upper))
+        return side * plane.offset + np.maximum(*ends).sum(0)
+
+    # A plane above the change takes one below the kink before it, and the other way round.
+    sides = zip((1, -1), gated.planes, after.planes, before.planes[::-1], strict=True)
+    planes = []
+    for side, step, end, start in sides:
+        change = difference(end, start)
+        planes.append(chosen(peak(change, side) < peak(step, side), step, change))
+    error = before.error + after.error
+    middle = chosen(error < gated.error, gated, difference(after, before))
+    return Model(*middle, np.minimum(error, gated.error), planes=tuple(planes))
 
 
 def _smooth(function: Table, centre: Floats, radius: Floats) -> Model:

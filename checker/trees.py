@@ -33,8 +33,8 @@ _FEW = 48
 """A smaller batch takes no less time, so fewer boxes than this are cut more than once."""
 _DAMPING = 0.5
 """Each cut of an axis scales its later scores by this, so that no other axis is left out."""
-_PROBES, _PROBED_FROM = 8, 4
-"""So many boxes of a batch, once halved so often, are also bounded at their centres."""
+_PROBES, _PROBED_FROM = 16, 8
+"""So many open boxes of a batch, once halved so often, are also bounded at their worst point."""
 
 
 def require_whole(tree: Tree) -> None:
@@ -187,19 +187,20 @@ class Walker:
     ) -> tuple[Boxes, int]:
         """Return the parts that stay open, and how many leaves are cut for the first time.
 
-        A box whose centre alone does not close is stuck: no cut can help it.
+        A box in which even a single point does not close is stuck: no cut can help it.
         """
-        probed = np.argsort(boxes.halvings)[-_PROBES:]
-        probed = probed[boxes.halvings[probed] >= _PROBED_FROM]
-        centres = (boxes.corners[..., probed] / 2).sum(0)
-        bounds = Bounds(folded, *np.concatenate([boxes.corners, [centres, centres]], -1))
-        closed, scores = excluded([bounds.quadratic(row) for row in range(len(violation.rows))])
-        stuck, remaining = np.zeros(len(boxes), bool), ~closed[: len(boxes)]
-        stuck[probed] = ~closed[len(boxes) :]
+        bounds = Bounds(folded, *boxes.corners)
+        closed, scores, t = excluded(bounds.quadratics())
+        stuck, remaining = np.zeros(len(boxes), bool), ~closed
+        if len(deep := np.flatnonzero(remaining & (boxes.halvings >= _PROBED_FROM))):
+            probed = deep[:: 1 + len(deep) // _PROBES]
+            (lower, upper), share = boxes.corners[..., probed], (1 + t[:, probed]) / 2
+            points = (lower * (1 - share) + upper * share).clip(lower, upper)
+            stuck[probed] = ~excluded(Bounds(folded, points, points).quadratics())[0]
         hopeless = boxes.halvings >= MAX_HALVINGS * folded.inputs
         if remaining.any() and violation.circuit.rational:
             kinks, asked = (
-                bounds.open_kinks()[: len(boxes)],
+                bounds.open_kinks(),
                 words[boxes.word] & 7 == Step.ENUMERATE,
             )
             affordable = np.where(stuck, MAX_KINKS, boxes.halvings // folded.inputs - 1)
@@ -214,7 +215,7 @@ class Walker:
         for index in np.flatnonzero(remaining & hopeless)[:1]:
             raise Rejected(f"the bounds do not close on {_described(boxes.box(index))}")
         refined = int((remaining & (boxes.halvings == 0)).sum())
-        return _halved(boxes[remaining], scores[:, : len(boxes)][:, remaining]), refined
+        return _halved(boxes[remaining], scores[:, remaining]), refined
 
 
 def _described(box: Box) -> str:

@@ -49,6 +49,15 @@ class Cone:
 
 
 @dataclass(frozen=True, eq=False)
+class Slab:
+    """A box and its tree. With a `basis` B, the tree is on the least box around B^-1 `box`."""
+
+    box: Box
+    tree: Tree
+    basis: Floats | None = None
+
+
+@dataclass(frozen=True, eq=False)
 class Neighbourhood:
     """Next to x* a condition holds where some |x_i - x*_i| is at least `core * reach[i]`."""
 
@@ -70,13 +79,13 @@ class Cover:
     mode: int | None
     wall: int | None
     secant: bool = False
-    slabs: tuple[tuple[Box, Tree], ...] = ()
+    slabs: tuple[Slab, ...] = ()
     cone: Cone | None = None
     neighbourhood: Neighbourhood | None = None
 
     @property
     def trees(self) -> list[Tree]:
-        return [*(tree for _, tree in self.slabs), *(self.cone.faces if self.cone else ())]
+        return [*(slab.tree for slab in self.slabs), *(self.cone.faces if self.cone else ())]
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,6 +23,7 @@ from lyapcert.core.certificate import (
     Cover,
     Inner,
     Neighbourhood,
+    Slab,
     Step,
     Sublevel,
     Tree,
@@ -30,6 +31,7 @@ from lyapcert.core.certificate import (
 from lyapcert.core.errors import LyapcertError
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
+from lyapcert.core.query import Query
 from lyapcert.core.result import Verdict
 from lyapcert.core.sets import Box
 from lyapcert.engines import search
@@ -62,7 +64,13 @@ def certify(
     statement = _statement(proved.claim, proved.level, proved.proofs, budget)
     if (inner := getattr(proved, "inner", None)) is not None:
         second = _statement(inner.claim, inner.claim.level, inner.proofs, budget)
-        statement = replace(statement, inner=Inner(inner.claim.loop.network, second))
+        query, proof = inner.containment
+        containment = _cover(("containment", None, None), [(query, proof)])
+        statement = replace(
+            statement,
+            covers=(*statement.covers, containment),
+            inner=Inner(inner.claim.loop.network, second),
+        )
     fingerprints = {
         "problem": problem_fingerprint(problem),
         "network": network_fingerprint(network),
@@ -97,7 +105,7 @@ def _covers(claim: Claim, proofs: _Proofs, budget: Budget) -> tuple[Cover, ...]:
     missing = [found for found in claim.obligations() if _key(found) not in known]
     groups = defaultdict(list)
     for obligation, proof in (*proofs, *_record(missing, budget)):
-        groups[_key(obligation)].append((obligation, proof))
+        groups[_key(obligation)].append((obligation.query, proof))
     covers = {key: _cover(key, group) for key, group in groups.items()}
     for (condition, mode), found in claim.neighbourhoods.items():
         if found.reach is not None:
@@ -124,18 +132,18 @@ def _record(proved: list[Obligation], budget: Budget) -> _Proofs:
     return [(obligation, None) for obligation in proved]
 
 
-def _cover(key: _Key, proofs: _Proofs) -> Cover:
+def _cover(key: _Key, proofs: Sequence[tuple[Query, search.Proof | None]]) -> Cover:
     slabs, cone = [], None
     # The recentred and the stored flow ask about the same wall, and one tree serves both.
-    for obligation, proof in proofs if key[2] is None else proofs[:1]:
-        trees, domain = tuple(map(_words, proof.trees if proof else ())), obligation.query.domain
+    for query, proof in proofs if key[2] is None else proofs[:1]:
+        trees, domain = tuple(map(_words, proof.trees if proof else ())), query.domain
         if isinstance(domain, Box):
             whole = np.array([Step.ENUMERATE], np.uint32) if proof else LEAF
-            slabs.append((domain, trees[0] if trees else whole))
+            slabs.append(Slab(domain, trees[0] if trees else whole, proof and proof.basis))
         elif proof is not None:
             basis = np.eye(domain.size) if proof.basis is None else proof.basis
             cone = Cone(basis, trees, np.empty(0) if proof.shares is None else proof.shares)
-    secant = any(obligation.query.secant is not None for obligation, _ in proofs)
+    secant = any(query.secant is not None for query, _ in proofs)
     return Cover(*key, secant, tuple(slabs), cone)
 
 

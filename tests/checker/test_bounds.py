@@ -42,7 +42,7 @@ def test_the_bound_lies_above_the_function_and_closes_in_on_it(time, secant, opt
     radii = np.tile(3.0 ** -np.arange(7), 12)
     centres = np.repeat(rng.normal(size=(12, 2)), 7, 0)
     folded = Folded(violation.circuit, violation.rows)
-    bound = Bounds(folded, centres.T - radii, centres.T + radii).quadratic(0)
+    bound = Bounds(folded, centres.T - radii, centres.T + radii).quadratics()[0]
     t, gaps = rng.uniform(-1.3, 1.3, (300, 2)).clip(-1, 1), []
     for box, (centre, radius) in enumerate(zip(centres, radii, strict=True)):
         gaps.append(heights(bound, box, t) - violations(network.graph, time, centre + radius * t))
@@ -57,7 +57,7 @@ def test_rounding_is_included(scale):
     terms = circuit.affine(circuit.inputs, scale * np.array([[2.0**60], [1.0], [-(2.0**60)]]))
     total = circuit.sum((1.0, circuit.affine(terms[:2], np.ones((1, 2)))), (1.0, terms[2:]))
     bounds = Bounds(Folded(circuit, total), np.ones((1, 1)), np.ones((1, 1)))
-    assert bounds.ranges()[1] >= scale and bounds.quadratic(0).constant >= scale
+    assert bounds.ranges()[1] >= scale and bounds.quadratics()[0].constant >= scale
 
 
 @pytest.mark.parametrize("curved", [False, True])

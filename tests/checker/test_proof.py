@@ -6,12 +6,13 @@ import pytest
 import lyapcert
 from lyapcert.checker import OutOfTime, check_proof
 from lyapcert.core.budget import Budget
-from lyapcert.core.certificate import Cone, Step, Sublevel
+from lyapcert.core.certificate import Cone, Slab, Step, Sublevel
 from lyapcert.core.rational import round_down
 from lyapcert.core.sets import Box
 from lyapcert.inputs import load_network
 from tests.support.certificates import (
     CENTRE,
+    at_level,
     certified,
     forged,
     random_words,
@@ -130,7 +131,7 @@ def test_a_piece_outside_the_region_counts_where_it_touches():
         certificate = forged(problem, 0.5, 0.5)
         for index in range(2):
             slab = Box(np.array([0.5]), np.array([float(upper)]))
-            certificate = with_cover(certificate, index, slabs=((slab, LEAF),))
+            certificate = with_cover(certificate, index, slabs=(Slab(slab, LEAF),))
         assert (rejection(problem, model, certificate) is None) == holds
 
 
@@ -185,14 +186,14 @@ def test_what_the_slabs_leave_is_checked_too():
     assert "open" in rejection(*case, certificate)
     assert "decrease" in rejection(*case, replace(certificate, covers=()))
     case, slabs = saturated(), certificate.covers[1].slabs
-    (box, first), *others = slabs
+    box, first, others = slabs[0].box, slabs[0].tree, slabs[1:]
     narrower = Box(box.lower, np.nextafter(box.upper, -np.inf))
     for kept in (slabs, slabs[:1], ()):
         assert rejection(*case, with_cover(certificate, 1, slabs=kept)) is None
     for changed, fault in (
         (slabs[1:], "leave part of the domain open"),
-        (((narrower, first), *others), "leave part of the domain open"),
-        (((Box(box.lower[:1], box.upper[:1]), first),), "wrong size"),
+        ((Slab(narrower, first), *others), "leave part of the domain open"),
+        ((Slab(Box(box.lower[:1], box.upper[:1]), first),), "wrong size"),
     ):
         assert fault in rejection(*case, with_cover(certificate, 1, slabs=changed))
     assert "outside" in rejection(case[0].replace(region=None), case[1], certificate)
@@ -214,7 +215,7 @@ def test_each_limit_of_a_controller_counts(lower, upper, holds):
     controller = {"onnx": mlp_model([[[-1.5]]]), "lower": [-0.75], "upper": [1.5]}
     keys = {"controller": controller, "region": {"lower": [lower], "upper": [upper]}}
     problem = linear("discrete", {"A": [[2]], "B": [[1]]}, **keys)
-    slabs = tuple((Box(*np.array([ends]).T), LEAF) for ends in ((lower, -0.25), (0.25, upper)))
+    slabs = tuple(Slab(Box(*np.array([ends]).T), LEAF) for ends in ((lower, -0.25), (0.25, upper)))
     certificate = with_cover(forged(problem, 1.0, 0.5), 1, slabs=slabs)
     assert (rejection(problem, norm_model([[1]]), certificate) is None) == holds
 
@@ -251,10 +252,6 @@ def test_a_drift_cannot_be_passed_off_as_rounding():
     problem = linear("discrete", {"A": [[0.999]], "c": [0.002]}, region={"lower": -1, "upper": 1})
     certificate = replace(forged(problem, 0.5, 0.0005), misses=frozenset({0.002}))
     assert "end only within" in rejection(problem, norm_model([[1]]), certificate)
-
-
-def at_level(certificate, level):
-    return replace(certificate, sublevel=replace(certificate.sublevel, level=level))
 
 
 @pytest.mark.parametrize("time", TIMES)

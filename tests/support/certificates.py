@@ -148,6 +148,10 @@ def forged(problem, eps1, eps2, cone=None, secant=False):
     return Certificate("", "", eps1, eps2, None, frozenset(), covers)
 
 
+def at_level(certificate, level):
+    return replace(certificate, sublevel=replace(certificate.sublevel, level=level))
+
+
 def with_cover(certificate, index, **changes):
     covers = list(certificate.covers)
     covers[index] = replace(covers[index], **changes)
