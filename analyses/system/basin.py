@@ -23,8 +23,12 @@ _MOST_STEPS = 20_000
 _STEPS_PER_LOOK = 8
 _STRAGGLERS = 0.002
 """The simulation ends once its second half has added less than this share to the arrivals."""
-_LONGEST_MOVE, _SHORTEST_MOVE = 0.03, 1e-4
-"""The length of a step in continuous time, as a share of the region's half-width."""
+_QUIET_STEPS = 2000
+"""It also ends if none arrives in this many."""
+_LONGEST_MOVE = 0.03
+"""The longest step in continuous time, as a share of the region's half-width."""
+_MOVES = (1e-3, 0.2)
+"""The range of its length as a share of the distance from x*."""
 _LARGEST_TURN = 0.1
 """The step shortens where the velocity changes by more than this share of itself in half a step."""
 _SCOUTS, _MOST_ENVELOPES, _INFLATION = 1000, 12, 1.3
@@ -130,7 +134,8 @@ def converges(problem: Problem, states: Floats, arrived: Membership, budget: Bud
         counts.append(good.sum())
         late = counts[-1] - counts[len(counts) // 2]
         settled = len(counts) > 16 and late < _STRAGGLERS * (counts[-1] - counts[0])
-        if not len(rows) or settled or budget.expired:
+        quiet = len(counts) * _STEPS_PER_LOOK > _QUIET_STEPS and not late
+        if not len(rows) or settled or quiet or budget.expired:
             break
         ends = rng.random((len(x), len(uncertainty.lower))) < 0.5
         w = np.where(ends, uncertainty.lower, uncertainty.upper)
@@ -138,6 +143,10 @@ def converges(problem: Problem, states: Floats, arrived: Membership, budget: Bud
             if problem.discrete:
                 x = _field(flows, x, w, rng)
             else:
+                distance = np.linalg.norm((x - problem.equilibrium) / scale, axis=1, keepdims=True)
+                moves = np.minimum(
+                    moves.clip(*(share * distance for share in _MOVES)), _LONGEST_MOVE
+                )
                 x, moves = _midpoint_step(flows, x, w, moves, scale, rng)
             x[~_allowed(problem, x)] = np.nan
     return good
@@ -172,5 +181,4 @@ def _midpoint_step(
     speed = np.linalg.norm(first / scale, axis=1, keepdims=True)
     second = _field(flows, x + 0.5 * moves / speed * first, w, rng)
     turn = np.linalg.norm((second - first) / scale, axis=1, keepdims=True) / speed
-    following = moves * np.clip(_LARGEST_TURN / turn, 0.3, 1.5)
-    return x + moves / speed * second, following.clip(_SHORTEST_MOVE, _LONGEST_MOVE)
+    return x + moves / speed * second, moves * np.clip(_LARGEST_TURN / turn, 0.3, 1.5)
