@@ -86,6 +86,9 @@ class Prover:
         x, hole, retries = claim.system.problem.equilibrium, rest, 0
         if not within(Box(x, x), Box(rest.lower[: len(x)], rest.upper[: len(x)])):
             return [rest]
+        rounded = cover.neighbourhood is not None and cover.neighbourhood.core > 0
+        if claim.flow is not None and not (rounded or claim.flow.holds(claim.system.centre)):
+            return [rest]
         for _ in range(_SHRINKINGS):
             try:
                 prove = self._prove_neighbourhood if curved else self._prove_cone

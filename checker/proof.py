@@ -226,11 +226,8 @@ class _Argument:
                 continue
             boxes = [ball := (system.centre - core, system.centre + core)]
             for flow, stored in pairs if system.problem.discrete else ():
-                lowest = (
-                    stored.rows @ np.append(1, system.centre)
-                    - abs(stored.rows[:, 1:]).sum(1) * core
-                )
-                boxes += [output_ranges(flow.field, *ball)] if (lowest <= 0).all() else []
+                if stored.holds(system.centre, core):
+                    boxes.append(output_ranges(flow.field, *ball))
             height = max(output_ranges(system.lyapunov, *box)[1][0] for box in boxes)
             return max(system.push / exact(rate / 2), height + system.push)
         raise Rejected(

@@ -8,6 +8,7 @@ that it leaves between the two loops is bounded here and has to fit the certific
 from dataclasses import dataclass, replace
 
 import numpy as np
+from flint import fmpq
 
 from lyapcert.checker.circuits import (
     Affine,
@@ -35,6 +36,11 @@ class Flow:
     field: Circuit
     rows: Reals
     angles: Reals
+
+    def holds(self, centre: Reals, within: fmpq = ZERO) -> bool:
+        """Whether no one row keeps the mode out of the cube that reaches `within` of x*."""
+        slopes = self.rows[:, 1:]
+        return bool((self.rows[:, 0] + slopes @ centre <= abs(slopes).sum(1) * within).all())
 
 
 class System:
@@ -126,7 +132,7 @@ class System:
         rows[:, 0] -= each(self._miss, rows @ point)
         field, successor, drift = self._moved(flow.field)
         motion = successor - self.centre if self.problem.discrete else successor
-        if (rows @ point <= 0).all() and any(motion):
+        if replace(flow, rows=rows).holds(self.centre) and any(motion):
             field.outputs = field.sum((1.0, field.outputs), bias=-motion)
             drift = drift + each(magnitude, motion)
             self.residual = max(self.residual, *map(magnitude, motion))

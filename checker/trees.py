@@ -31,8 +31,9 @@ _BATCH_NUMBERS = 2**19
 """The size of a batch's affine forms. It should about fit a core's cache."""
 _FEW = 48
 """A smaller batch takes no less time, so fewer boxes than this are cut more than once."""
-_DAMPING = 0.5
-"""Each cut of an axis scales its later scores by this, so that no other axis is left out."""
+_DAMPING, _LEAST_SCORE = 0.5, 0.03
+"""A cut scales down its axis's later scores, and no score is far under the best, so that no axis is
+left out for long."""
 _PROBES, _PROBED_FROM = 16, 8
 """So many open boxes of a batch, once halved so often, are also bounded at their worst point."""
 
@@ -225,7 +226,8 @@ def _described(box: Box) -> str:
 @np.errstate(all="ignore")
 def _halved(boxes: Boxes, scores: Floats) -> Boxes:
     """Cut each box where its score is highest."""
-    scores = (np.nan_to_num(scores) + SMALLEST) * _DAMPING**boxes.cuts
+    scores = np.nan_to_num(scores)
+    scores = (scores + _LEAST_SCORE * scores.max(0) + SMALLEST) * _DAMPING**boxes.cuts
     while len(boxes):
         lower, upper = boxes.corners
         middle = lower / 2 + upper / 2
