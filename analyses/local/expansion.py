@@ -37,7 +37,7 @@ SCALES = np.concatenate(
 _ROUNDINGS = 8
 """How many roundings of each stored number may explain a miss."""
 CLOSE = 2.0**-16
-"""The share of the shape beyond which rounding explains no miss of a kink or a minimum."""
+"""The share of the shape beyond which rounding explains no miss of a kink."""
 
 
 @dataclass(frozen=True, eq=False)

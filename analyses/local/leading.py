@@ -27,6 +27,9 @@ from lyapcert.core.sets import NO_AXES, Box
 from lyapcert.encoders.dynamics import Flow
 from lyapcert.encoders.transforms.tangent import call_with_tangent
 
+_BESIDE = 2.0**-10
+"""The share of the shape by which rounding may move the minimum of V, at most."""
+
 
 @dataclass(frozen=True, eq=False)
 class LeadingTerm:
@@ -84,7 +87,7 @@ class Curvature:
         blurred = self.frame.blurred(self.outer, self._centre, NO_AXES).jacobian[0, 0]
         if not blurred.holds_zero.all():
             return False
-        return bool((self._gradient.size <= CLOSE * self.hessians[-1].size @ self._shape).all())
+        return bool((self._gradient.size <= _BESIDE * self.hessians[-1].size @ self._shape).all())
 
     @cached_property
     def _gradient(self) -> Interval:

@@ -192,8 +192,18 @@ class Near:
         gaps = np.flatnonzero(allowed & ~failing & np.greater_equal(SCALES, _SMALL))
         failing[: gaps.max(initial=0)] = False
         largest = np.flatnonzero(failing)[np.argsort(-rows[failing, 0])]
-        tried = points[np.append(largest[:2], np.flatnonzero(allowed)[::-3])]
-        return next(filter(None, (_replay(graph, point) for point in tried)), None)
+        starts = np.append(largest[:2], np.flatnonzero(allowed)[::-3])
+        start = next((i for i in starts if _replay(graph, points[i])), None)
+        if start is None:
+            return None
+        # Next to x* floats show only noise, so balls decide how far out the violation still grows.
+        best = None
+        for point in points[: start + 1][allowed[: start + 1]][::-1]:
+            found = _replay(graph, point)
+            if found is None or (best is not None and found.value <= best.value):
+                break
+            best = found
+        return best
 
 
 class _Attempt:
