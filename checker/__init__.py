@@ -5,8 +5,8 @@ Read it in this order:
 - What is claimed: `proof`, `claims` and `system`, on the numbers of `reals` and the functions of
   `circuits`.
 - How a claim's domain is covered: `covering`, `local` (next to x*) and `trees`.
-- How a box is closed: `bounds`, `rules` and `duality` in float64, and `exact` and `shallow` in
-  rational arithmetic.
+- How a box is closed: `folding`, `rules`, `bounds` and `duality` in float64, and `exact` and
+  `shallow` in rational arithmetic.
 """
 
 from lyapcert.checker.outcomes import OutOfTime, Rejected

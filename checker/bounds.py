@@ -4,127 +4,26 @@ A box is centre + radius * t, for t in [-1, 1]^n. Going forward, each signal get
 t and an error (affine arithmetic), from which each unit gets its model. Going back, the models are
 substituted into an output, as in CROWN, and their quadratic terms are collected.
 
-Rounding is bounded in advance (Higham, "Accuracy and stability of numerical algorithms", ch. 3): a
-sum of k products, in any order, is off by at most k 2**-53 times the sum of their sizes. Every
-such sum of sizes is charged `gamma`, which is over four times that for the longest sum here.
+Every sum is charged for its rounding as `folding` describes.
 """
 
-from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import permutations
 
 import numpy as np
 
-from lyapcert.checker.circuits import SMALLEST, Affine, Circuit, Gated, Layer, Piecewise
+from lyapcert.checker.circuits import SMALLEST, Gated, Piecewise
+from lyapcert.checker.folding import Block, Folded, Rows
 from lyapcert.checker.rules import Model, model
-from lyapcert.core.arrays import ROUNDOFF, Bools, Floats, Ints
+from lyapcert.core.arrays import ROUNDOFF, Floats, Ints
 
 _LARGEST = 2.0**200
 """While all sizes are below this, `SMALLEST` covers underflow. Above it, nothing is bounded."""
+_MOST_CUBIC_AXES = 8
+"""With more axes than this, terms of third order cost too much to collect."""
 _NARROW = 8
 """The errors of a deep block with at most so many arguments are traced back to their sources."""
-
-
-def _gamma(terms: int) -> float:
-    return 4 * (terms + 32) * ROUNDOFF
-
-
-@dataclass(frozen=True, eq=False)
-class Rows:
-    """Affine functions weight @ columns[reads], each weight known to within its `doubt`."""
-
-    reads: Ints
-    weight: Floats
-    doubt: Floats
-
-
-@dataclass(frozen=True, eq=False)
-class Block:
-    """Units of one kind that do not read each other, with their `arguments` and their `columns`.
-
-    At `depth` 1 the arguments are affine in the inputs.
-    """
-
-    layer: Layer
-    arguments: Rows
-    columns: slice
-    depth: int
-
-
-class Folded:
-    """A circuit with its affine layers multiplied out, and only the units that `outputs` need.
-
-    Its *columns* are the constant 1, the inputs, and then the units of the `blocks`.
-
-    Attributes:
-        depends: (outputs, columns), what each output is computed from.
-    """
-
-    @np.errstate(all="ignore")
-    def __init__(self, circuit: Circuit, outputs: Ints) -> None:
-        weight, doubt, layers = _multiply_out(circuit)
-        depends = doubt[outputs] != 0
-        for layer, columns in reversed(layers):
-            depends |= depends[:, columns] @ (doubt[layer.reads] != 0).any(0).astype(float) > 0
-        needed, depths = depends.any(0), np.zeros(weight.shape[1], int)
-        self.inputs = len(circuit.inputs)
-        groups = defaultdict(list)
-        for layer, columns in layers:
-            depths[columns] = depth = 1 + depths[(doubt[layer.reads] != 0).any((0, 1))].max(
-                initial=0
-            )
-            if needed[columns].any():
-                settings = [v for name, v in vars(layer).items() if name not in ("reads", "slopes")]
-                kind = int(depth), type(layer).__name__, len(layer.reads), *settings
-                groups[kind].append((layer, columns))
-        order, self.blocks = np.arange(1 + self.inputs), []
-
-        def rows(signals: Ints) -> Rows:
-            reads = np.flatnonzero((doubt[signals][:, order] != 0).any(0))
-            weights, doubts = (array[signals][:, order[reads]] for array in (weight, doubt))
-            return Rows(reads, weights, doubts + self.gamma * np.abs(weights))
-
-        self.gamma = _gamma(4 * int(needed.sum()) + self.inputs**2)
-        for kind in sorted(groups):
-            columns = np.concatenate([columns for _, columns in groups[kind]])
-            layer = _joined([layer for layer, _ in groups[kind]], needed[columns])
-            span = slice(len(order), len(order) + layer.size)
-            self.blocks.append(Block(layer, rows(layer.reads.ravel()), span, kind[0]))
-            order = np.append(order, columns[needed[columns]])
-        self.outputs, self.depends, self.columns = rows(outputs), depends[:, order], len(order)
-
-
-def _multiply_out(circuit: Circuit) -> tuple[Floats, Floats, list[tuple[Layer, Ints]]]:
-    """Return each signal's weights on all columns, their radii, and the other layers' columns."""
-    width, layers = 1 + len(circuit.inputs), []
-    count = width + sum(layer.size for layer in circuit.layers if not isinstance(layer, Affine))
-    weight, doubt = np.zeros((2, circuit.signals, count))
-    own = circuit.inputs, 1 + circuit.inputs
-    weight[own], doubt[own] = 1.0, SMALLEST
-    for layer, span in circuit:
-        if not isinstance(layer, Affine):
-            own = np.arange(span.start, span.stop), width + np.arange(layer.size)
-            weight[own], doubt[own], width = 1.0, SMALLEST, width + layer.size
-            layers.append((layer, own[1]))
-            continue
-        (factors, radii), (bias, bias_radius) = layer.weight.floats, layer.bias.floats
-        gamma = _gamma(factors.shape[1])
-        radii = radii + gamma * np.abs(factors)
-        read, spread = weight[layer.reads, :width], doubt[layer.reads, :width]
-        weight[span, :width] = np.vecmat(factors, read) if read.ndim == 3 else factors @ read
-        factors = np.hstack([np.abs(factors) + radii, radii])
-        read = np.concatenate([spread, np.abs(read)], -2)
-        spread = np.vecmat(factors, read) if read.ndim == 3 else factors @ read
-        weight[span, 0] += bias
-        spread[:, 0] += bias_radius + gamma * np.abs(bias)
-        doubt[span, :width] = spread * (1 + gamma) + SMALLEST * (spread != 0)
-    return weight, doubt, layers
-
-
-def _joined(layers: list[Layer], kept: Bools) -> Layer:
-    names = ("reads", "slopes") if isinstance(layers[0], Piecewise) else ("reads",)
-    arrays = {name: np.hstack([getattr(layer, name) for layer in layers]) for name in names}
-    return replace(layers[0], **{name: array[:, kept] for name, array in arrays.items()})
 
 
 @dataclass(frozen=True, eq=False)
@@ -303,49 +202,97 @@ class Bounds:
 
     @np.errstate(all="ignore")
     def _quadratic(self, output: int) -> Quadratic:
-        """Bound one output from above. The constant is infinite where it may be undefined.
-
-        An argument is its affine form a plus an error e, so a quadratic term has the parts a a,
-        a e and e e. The first is collected, and the last is bounded at once. The second is an error
-        with a weight that is linear in t, which `cross` traces back as `_traced_errors` does.
-        """
-        folded, rows, size = self.folded, self.folded.outputs, self.folded.inputs
-        weights, cross = np.zeros((folded.columns, self.count)), None
-        weights[rows.reads] = rows.weight[output, :, None]
-        constant = rows.doubt[output] @ self._sizes[rows.reads] + SMALLEST
-        curvature, slack = None, np.zeros((size, self.count))
+        """Bound one output from above. The constant is infinite where it may be undefined."""
+        folded, rows = self.folded, self.folded.outputs
+        total = _Sum(folded, rows.doubt[output] @ self._sizes[rows.reads] + SMALLEST)
+        total.weights[rows.reads] = rows.weight[output, :, None]
         for relaxed in reversed(self._relaxed):
-            block, unit, z = relaxed.block, relaxed.model, relaxed.arguments
-            if not folded.depends[output, block.columns].any():
-                continue
-            weight, extra = weights[block.columns], np.zeros_like(unit.error)
-            if cross is not None:
-                extra += np.abs(cross[block.columns]).sum(1) * relaxed.departure
-            if cross is None and unit.curvature and block.depth > 1:
-                cross = np.zeros((folded.columns, size, self.count))
-            traced = None
-            if cross is not None and block.depth > 1:
-                traced = unit.slopes[:, :, None] * cross[block.columns]
-            for factor, i, j in unit.curvature:
-                scale = weight * factor
-                first = scale[:, None] * z.slopes[i]
-                square = np.einsum("uib,ujb->ijb", first, z.slopes[j])
-                curvature = square if curvature is None else curvature + square
-                rounding = z.spread[i] * z.rounding[j] + z.spread[j] * z.rounding[i]
-                extra += np.abs(scale) * (z.error[i] * z.error[j] + 2 * rounding)
-                if traced is not None:
-                    traced[j] += first
-                    traced[i] += first if i == j else scale[:, None] * z.slopes[j]
-            if traced is not None and cross is not None:
-                _pass_back(cross, block, traced)
-            passed, offset = _substituted(unit, weight)
-            _pass_back(weights, block, passed)
-            constant += (offset + np.abs(weight) * relaxed.pad + (1 + folded.gamma) * extra).sum(0)
-            shares = (np.abs(weight) * unit.error + extra) / z.radius
-            slack += np.einsum("aub,aunb->nb", shares, np.abs(z.slopes))
-        linear = np.einsum("cb,cnb->nb", weights[: 1 + size], self._terms[: 1 + size])
-        constant = np.where(self._void[output], np.inf, constant + linear[0])
-        return Quadratic(constant, linear[1:], curvature, slack)
+            if folded.depends[output, relaxed.block.columns].any():
+                total.substitute(relaxed)
+        bound = total.bound(self._terms[: 1 + folded.inputs])
+        return replace(bound, constant=np.where(self._void[output], np.inf, bound.constant))
+
+
+class _Sum:
+    """An upper bound on an output, from which the blocks are eliminated one by one, last first.
+
+    It is a polynomial in t, plus `weights` times the columns, plus `tilts` . t times the columns'
+    errors. The last arises since an argument is its affine form a plus an error e. Of the parts of
+    a quadratic term, a a joins the polynomial, e e is bounded at once, and a e goes into `tilts`.
+    """
+
+    def __init__(self, folded: Folded, constant: Floats) -> None:
+        self._gamma, self._constant = folded.gamma, constant
+        self._slopes, self._slack = np.zeros((2, folded.inputs, len(constant)))
+        self.weights = np.zeros((folded.columns, len(constant)))
+        self._tilts: Floats | None = None
+        self._square: Floats | None = None
+        self._cube: Floats | None = None
+
+    def substitute(self, relaxed: _Relaxed) -> None:
+        block, unit, z = relaxed.block, relaxed.model, relaxed.arguments
+        weight, extra, tilted = self.weights[block.columns], np.zeros_like(unit.error), None
+        if self._tilts is not None and (tilt := self._tilts[block.columns]).any():
+            extra += self._tilted_departures(relaxed, tilt)
+            tilted = unit.slopes[:, :, None] * tilt if block.depth > 1 else None
+        if tilted is None and unit.curvature and block.depth > 1:
+            tilted = np.zeros_like(z.slopes[: len(unit.slopes)])
+        for factor, i, j in unit.curvature:
+            scale = weight * factor
+            first = scale[:, None] * z.slopes[i]
+            self._square = _plus(self._square, np.einsum("uib,ujb->ijb", first, z.slopes[j]))
+            rounding = z.spread[i] * z.rounding[j] + z.spread[j] * z.rounding[i]
+            extra += np.abs(scale) * (z.error[i] * z.error[j] + 2 * rounding)
+            if tilted is not None:
+                tilted[j] += first
+                tilted[i] += first if i == j else scale[:, None] * z.slopes[j]
+        if tilted is not None:
+            if self._tilts is None:
+                self._tilts = np.zeros((len(self.weights), *self._slopes.shape))
+            _pass_back(self._tilts, block, tilted)
+        passed, offset = _substituted(unit, weight)
+        _pass_back(self.weights, block, passed)
+        extra *= 1 + self._gamma
+        self._constant += (offset + np.abs(weight) * relaxed.pad + extra).sum(0)
+        shares = (np.abs(weight) * unit.error + extra) / z.radius
+        self._slack += np.einsum("aub,aunb->nb", shares, np.abs(z.slopes))
+
+    def _tilted_departures(self, relaxed: _Relaxed, tilt: Floats) -> Floats:
+        """Bound tilt . t times each unit's departure, but keep its cubic part where that pays."""
+        unit, z, size = relaxed.model, relaxed.arguments, np.abs(tilt).sum(1)
+        if not unit.curvature or len(self._slopes) > _MOST_CUBIC_AXES:
+            return size * relaxed.departure
+        residue, lift = unit.error + relaxed.pad, np.zeros_like(size)
+        for factor, i, j in unit.curvature:
+            residue += np.abs(factor) * (z.error[i] * z.radius[j] + z.spread[i] * z.error[j])
+            lift += factor * z.radius[i] ** 2 / 2 if i == j else 0.0
+        kept = tilt * (residue < relaxed.departure)[:, None]
+        for factor, i, j in unit.curvature:
+            pairs = (factor[:, None] * z.slopes[i])[:, :, None] * z.slopes[j][:, None]
+            self._cube = _plus(self._cube, np.einsum("ukb,uijb->kijb", kept, pairs))
+        self._slopes -= np.einsum("ukb,ub->kb", kept, lift)
+        return size * np.minimum(residue, relaxed.departure)
+
+    def bound(self, inputs: Floats) -> Quadratic:
+        """Finish, given the forms of the constant and the inputs.
+
+        Of the cubic terms, t^3 is within 1/4 of 3 t / 4, and s t^2 within 1/2 of s / 2.
+        """
+        linear = np.einsum("cb,cnb->nb", self.weights[: len(inputs)], inputs)
+        constant, slopes, slack = self._constant + linear[0], self._slopes + linear[1:], self._slack
+        if self._cube is not None:
+            cube = sum(self._cube.transpose(*axes, 3) for axes in permutations(range(3))) / 6
+            pure, mixed = np.einsum("iiib->ib", cube), np.einsum("ijjb->ijb", cube)
+            slopes += 1.5 * mixed.sum(1) - 0.75 * pure
+            sizes = np.abs(cube).sum((1, 2))
+            constant += sizes.sum(0) * (1 + self._gamma)
+            constant -= (1.5 * np.abs(mixed).sum(1) - 0.75 * np.abs(pure)).sum(0)
+            slack += sizes
+        return Quadratic(constant, slopes, self._square, slack)
+
+
+def _plus(total: Floats | None, term: Floats) -> Floats:
+    return term if total is None else total + term
 
 
 def _substituted(unit: Model, weight: Floats) -> tuple[Floats, Floats]:

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 from flint import fmpq_mat
 
-from lyapcert.checker.bounds import Folded
 from lyapcert.checker.circuits import Circuit, Numbers, Reals, Violation, each
 from lyapcert.checker.claims import Claim
 from lyapcert.checker.exact import Flat, excluded_exactly
+from lyapcert.checker.folding import Folded
 from lyapcert.checker.local import NEEDS_REGION, BlowUp, TooLarge
 from lyapcert.checker.outcomes import Rejected, require, require_time
 from lyapcert.checker.reals import ZERO, exact, rounded_up

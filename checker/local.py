@@ -16,7 +16,7 @@ from functools import cached_property
 import numpy as np
 from flint import arb
 
-from lyapcert.checker.bounds import Bounds, Folded
+from lyapcert.checker.bounds import Bounds
 from lyapcert.checker.circuits import (
     Affine,
     Circuit,
@@ -33,6 +33,7 @@ from lyapcert.checker.circuits import (
     layer_values,
     smooth_values,
 )
+from lyapcert.checker.folding import Folded
 from lyapcert.checker.outcomes import Rejected, require
 from lyapcert.checker.reals import ZERO, ball, exact, sign, unknown_in, varies
 from lyapcert.checker.rules import table

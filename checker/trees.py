@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from lyapcert.checker.bounds import Bounds, Folded
+from lyapcert.checker.bounds import Bounds
 from lyapcert.checker.circuits import SMALLEST, Violation
 from lyapcert.checker.duality import excluded
 from lyapcert.checker.exact import Flat, excluded_exactly
+from lyapcert.checker.folding import Folded
 from lyapcert.checker.outcomes import Rejected, require, require_time
 from lyapcert.core.arrays import Floats, Ints
 from lyapcert.core.budget import Budget

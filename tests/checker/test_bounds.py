@@ -2,10 +2,12 @@ import numpy as np
 import pytest
 
 import lyapcert
+from lyapcert.adapters.formulas import Scope
 from lyapcert.checker import claims
-from lyapcert.checker.bounds import Bounds, Folded, Quadratic
+from lyapcert.checker.bounds import Bounds, Quadratic
 from lyapcert.checker.circuits import Circuit
 from lyapcert.checker.duality import excluded
+from lyapcert.checker.folding import Folded
 from lyapcert.checker.system import System
 from lyapcert.inputs import load_network
 from tests.support.models import random_mlp
@@ -24,7 +26,7 @@ def violations(graph, time, x):
 
 
 def heights(bound, box, t):
-    curvature = np.einsum("pi,ij,pj->p", t, bound.curvature[..., box], t)
+    curvature = 0 if bound.curvature is None else ((t @ bound.curvature[..., box]) * t).sum(1)
     return bound.constant[box] + t @ bound.slopes[:, box] + curvature
 
 
@@ -48,6 +50,40 @@ def test_the_bound_lies_above_the_function_and_closes_in_on_it(time, secant, opt
         gaps.append(heights(bound, box, t) - violations(network.graph, time, centre + radius * t))
     assert np.min(gaps) > -1e-6  # The noise of the finite differences.
     assert np.median(np.max(gaps, 1)[6::7]) < 1e-6
+
+
+def random_formula(rng, depth):
+    if not depth:
+        return f"({rng.normal():.2f}*a + {rng.normal():.2f}*b + {rng.normal():.2f})"
+    shape = rng.choice(
+        ["tanh({})", "sin({})", "({})^2", "{}*{}", "({} - {})", "abs({})", "exp({}/4)"]
+    )
+    return shape.format(*(random_formula(rng, depth - 1 - rng.integers(depth) * k) for k in (0, 1)))
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_short_formulas_whose_bounds_are_nearly_attained_are_never_undercut(seed):
+    rng = np.random.default_rng(seed)
+    graph = Scope(["a", "b"], [], [], {}).lower({"f": random_formula(rng, 2 + seed % 3)})
+    function, circuit = Circuit(2), Circuit(2)
+    function.outputs = function.call_graph(graph, function.inputs, "f")
+    step = circuit.affine(circuit.inputs, np.array([[0.125, 0], [0.25, -0.125]]))
+    values = np.concatenate(circuit.call_with_change(function, circuit.inputs, step, finite=True))
+    rows = np.concatenate([values, circuit.sum((-1.0, values))])
+    centres, radii = rng.normal(size=(2, 60)), 10 ** rng.uniform([[-2], [-4]], 0, (2, 60))
+    bounds = Bounds(Folded(circuit, rows), centres - radii, centres + radii)
+    t = np.dstack(np.meshgrid(*[np.linspace(-1, 1, 21)] * 2)).reshape(-1, 2)
+    x = centres.T[:, None] + radii.T[:, None] * t
+    value = graph(x)[..., 0]
+    change = graph(x + x @ [[0.125, 0.25], [0, -0.125]])[..., 0] - value
+    noise, (lower, upper) = 1e-13 * (1 + abs(value) + abs(change)), bounds.ranges()
+    for row, (true, bound) in enumerate(
+        zip([value, change, -value, -change], bounds.quadratics(), strict=True)
+    ):
+        assert (np.array([heights(bound, box, t) for box in range(60)]) >= true - noise).all()
+        assert not (
+            (true - noise > upper[row, :, None]) | (true + noise < lower[row, :, None])
+        ).any()
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1.0, 1e30])

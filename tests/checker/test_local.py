@@ -7,7 +7,8 @@ import pytest
 
 import lyapcert
 from lyapcert.checker import claims
-from lyapcert.checker.bounds import Bounds, Folded
+from lyapcert.checker.bounds import Bounds
+from lyapcert.checker.folding import Folded
 from lyapcert.checker.local import BlowUp
 from lyapcert.checker.system import System
 from lyapcert.core.certificate import Certificate, Cover, Neighbourhood, Sublevel
