@@ -209,13 +209,17 @@ class Levels:
         loop, problem, base = self.loop, self.loop.problem, self.claim
         trials = Trials(loop, self.box, budget, level, base, self._engine)
         positive = not loop.disturbed or problem.eps1 is not None
-        if base is not None and base.throughout:
-            trial = trials.decide(self._exits)
-            trial = replace(trial, claim=replace(base, level=level) if trial.proved else None)
+        exits = self._exits if level > self._safe else ()
+        # Just above a proved level, a way out is the likeliest failure and the quickest to find.
+        leaving = trials.decide(self._exits) if base and (exits or base.throughout) else None
+        if leaving and not leaving.proved:
+            trial = leaving
+        elif leaving and base and base.throughout:
+            trial = replace(leaving, claim=replace(base, level=level))
         else:
             trial = self._suspect(trials, positive) or trials.establish(
                 level,
-                self._exits if level > self._safe else (),
+                () if leaving else exits,
                 positive=positive,
                 floor=base.floor if base else 0.0,
                 ceiling=self._ceiling,
