@@ -1,8 +1,14 @@
-"""Linear bounds on a graph over one box, with the rounding error included.
+"""Linear bounds on a graph over one box: CROWN (Zhang et al., 2018), with rounding error included.
+
+`bound_units` goes through the blocks in order. It bounds the input z of each unit that may still
+take either slope, and encloses the unit between two lines. `bound_outputs` then finds a plane above
+each output. Both rest on `back_substitute`, which starts from a unit's row and replaces each
+earlier unit by the line that keeps the bound true, until only the box's coordinates are left. Its
+eight lanes hold eight rows, or four rows with both signs.
 
 Each unit's stored row gives its true input z to within the unit's ERROR. That number also holds
 `gamma` times the row's size, the sum of |weight| |column| over the box. Substituting the row into a
-bound with coefficient c rounds by less than |c| gamma size, so a sweep that adds |c| ERROR for each
+bound with coefficient c rounds by less than |c| gamma size, so a pass that adds |c| ERROR for each
 row that it uses stays above the true function. A floor under every error covers underflow, and a
 NaN fails every test that would close a node or fix a unit.
 """
@@ -42,9 +48,13 @@ from lyapcert.engines.search.simd import (
     where,
 )
 
+_UPPER_SLOPE, _LOWER_SLOPE, _UPPER_OFFSET, _LOWER_OFFSET = range(4)
+"""A unit's two lines, in `Workspace.relaxation`."""
 _FLOOR = 2.0**-600
 _LARGEST = 2.0**360
-"""Below this size, all the underflows of a sweep together stay under the floor."""
+"""Below this size, all the underflows of a pass together stay under the floor."""
+_OFFSET_WEIGHT, _GAP_WEIGHT = 0.7, 0.3
+"""How much the line in use and the widest gap count, in the guess at what a unit loosens."""
 _LEAN = 6.0
 """How fast the line through a unit's kink turns to the slope of its longer side."""
 
@@ -70,7 +80,7 @@ def accumulate(
 
 
 @kernel
-def sweep(work: Workspace, graph: NodeGraph, width: int, index: int) -> int:
+def back_substitute(work: Workspace, graph: NodeGraph, width: int, index: int) -> int:
     """Bound sign * z from above for the eight `targets` of block `index`, by back-substitution.
 
     Leaves each column's coefficient in `coefficients` and the lines' offsets in `totals`. Returns
@@ -105,8 +115,12 @@ def sweep(work: Workspace, graph: NodeGraph, width: int, index: int) -> int:
         used = zero
         for unit in range(first, last):
             coefficient, lines = load(of_units, 8 * unit), at(work.relaxation, 4 * unit)
-            scaled = coefficient * where(coefficient > 0.0, splat(lines[0]), splat(lines[1]))
-            offset = where(coefficient > 0.0, splat(lines[2]), splat(lines[3]))
+            scaled = coefficient * where(
+                coefficient > 0.0, splat(lines[_UPPER_SLOPE]), splat(lines[_LOWER_SLOPE])
+            )
+            offset = where(
+                coefficient > 0.0, splat(lines[_UPPER_OFFSET]), splat(lines[_LOWER_OFFSET])
+            )
             total = fused(coefficient, offset, total)
             used = used + magnitude(scaled)
             store(work.scaled, 8 * (unit - first), scaled)
@@ -127,7 +141,7 @@ def sweep(work: Workspace, graph: NodeGraph, width: int, index: int) -> int:
 
 @inlined
 def _largest(work: Workspace, free: int) -> Lanes:
-    """Return the maximum over the box of the bounds that a sweep left."""
+    """Return the maximum over the box of the bounds that a pass left."""
     total = load(work.totals, 0) + load(work.coefficients, 0)
     for axis in range(1, free + 1):
         lanes = load(work.coefficients, 8 * axis)
@@ -181,9 +195,9 @@ def slope_of(graph: NodeGraph, unit: int, side: int) -> float:
 def set_line(work: Workspace, unit: int, slope: float, error: float) -> None:
     """Relax a unit that is linear on the box."""
     lines = at(work.relaxation, 4 * unit)
-    lines[0] = lines[1] = slope
-    lines[2] = abs(slope) * error + _FLOOR
-    lines[3] = -lines[2]
+    lines[_UPPER_SLOPE] = lines[_LOWER_SLOPE] = slope
+    lines[_UPPER_OFFSET] = abs(slope) * error + _FLOOR
+    lines[_LOWER_OFFSET] = -lines[_UPPER_OFFSET]
     work.gaps[unit] = 0.0
 
 
@@ -206,16 +220,16 @@ def _relax(work: Workspace, graph: NodeGraph, bounds: Pointer, gamma: float, uni
     lean = min(max(0.5 + _LEAN * (share - 0.5), 0.0), 1.0)
     tangent = row[LEFT] + lean * (row[RIGHT] - row[LEFT])
     if graph.gates[2 * unit] != unit:
-        lines[0], lines[2] = least + chord, rise + pad
-        lines[1], lines[3] = most - chord, -rise - pad
+        lines[_UPPER_SLOPE], lines[_UPPER_OFFSET] = least + chord, rise + pad
+        lines[_LOWER_SLOPE], lines[_LOWER_OFFSET] = most - chord, -rise - pad
         work.gaps[unit] = (most - least) * (above + below) * 0.5
     elif row[LEFT] < row[RIGHT]:
-        lines[0], lines[2] = least + chord, rise + pad
-        lines[1], lines[3] = tangent, -pad
+        lines[_UPPER_SLOPE], lines[_UPPER_OFFSET] = least + chord, rise + pad
+        lines[_LOWER_SLOPE], lines[_LOWER_OFFSET] = tangent, -pad
         work.gaps[unit] = rise
     else:
-        lines[0], lines[2] = tangent, pad
-        lines[1], lines[3] = most - chord, -rise - pad
+        lines[_UPPER_SLOPE], lines[_UPPER_OFFSET] = tangent, pad
+        lines[_LOWER_SLOPE], lines[_LOWER_OFFSET] = most - chord, -rise - pad
         work.gaps[unit] = rise
 
 
@@ -226,7 +240,7 @@ def _tighten(
     """Bound the first `count` targets, up to four, on both sides, and relax them."""
     for lane in range(4):
         work.targets[lane] = work.targets[lane + 4] = work.targets[min(lane, count - 1)]
-    sweep(work, graph, shape.width, index)
+    back_substitute(work, graph, shape.width, index)
     store(work.totals, 0, _largest(work, shape.free))
     for lane in range(count):
         unit = work.targets[lane]
@@ -241,6 +255,7 @@ def _tighten(
             set_line(work, unit, slope_of(graph, unit, side), row[ERROR])
             continue
         _relax(work, graph, bounds, shape.gamma, unit)
+        # How far each axis moves z; entry 0 is the factor that makes these add up to one.
         sensitivity, total = at(work.sensitivity, shape.width * unit), _FLOOR
         for axis in range(1, shape.free + 1):
             pair = at(work.coefficients, 8 * axis + lane)
@@ -266,6 +281,7 @@ def bound_units(
 
     The errors of a `fresh` graph do not hold its rounding yet.
     """
+    # Lanes 0 to 3 bound z from above, and lanes 4 to 7 bound -z.
     for lane in range(8):
         work.signs[lane] = 1.0 if lane < 4 else -1.0
     unsettled = 0
@@ -304,7 +320,7 @@ def bound_outputs(work: Workspace, graph: NodeGraph, shape: Shape) -> None:
         count = min(8, shape.outputs - start)
         for lane in range(8):
             work.targets[lane], work.signs[lane] = first + start + min(lane, count - 1), 1.0
-        low = sweep(work, graph, width, graph.block_count - 1)
+        low = back_substitute(work, graph, width, graph.block_count - 1)
         for lane in range(count):
             plane = at(work.planes, width * (start + lane))
             for column in range(shape.free + 1):
@@ -324,10 +340,13 @@ def bound_outputs(work: Workspace, graph: NodeGraph, shape: Shape) -> None:
 
 @inlined
 def _share_gap(work: Workspace, graph: NodeGraph, shape: Shape, unit: int) -> None:
+    """Add what one unit loosens the outputs by to the shares, which `coefficients` holds."""
     coefficient = load(work.coefficients, 8 * (shape.width + unit))
     lines = at(work.relaxation, 4 * unit)
-    offset = where(coefficient > 0.0, splat(lines[2]), splat(-lines[3]))
-    gap = magnitude(coefficient) * fused(splat(0.7), offset, splat(0.3 * work.gaps[unit]))
+    offset = where(coefficient > 0.0, splat(lines[_UPPER_OFFSET]), splat(-lines[_LOWER_OFFSET]))
+    gap = magnitude(coefficient) * fused(
+        splat(_OFFSET_WEIGHT), offset, splat(_GAP_WEIGHT * work.gaps[unit])
+    )
     store(work.coefficients, 0, load(work.coefficients, 0) + gap)
     gate = graph.gates[2 * unit]
     sensitivity = at(work.sensitivity, shape.width * (gate if work.gaps[gate] > 0 else unit))

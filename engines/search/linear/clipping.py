@@ -1,4 +1,4 @@
-"""What the outputs' linear bounds say about a box: where to shrink it and where to split it.
+"""Domain clipping and branching: where the outputs' planes let a box shrink, and where to split it.
 
 A state matters only if every plane is >= 0 there. A plane holds its constant, then one slope for
 each free coordinate, and has room in it for the rounding of being evaluated.
