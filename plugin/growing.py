@@ -81,9 +81,11 @@ def grown_attraction(
         changes = control_change(problem, grown, with_grace(budget).within(_CHANGE_SECONDS))
         summary = f"{result.summary}\n{_movement(problem, grown.problem, changes)}"
         result = replace(result, summary=summary, control_change=changes)
-    controller = grown.problem.controller if tune_controller else None
+    controller = (
+        grown.problem.controller.network if tune_controller and grown.problem.controller else None
+    )
     with keeping(result):
-        written = destination.write(grown.network, controller and controller.network, proved)
+        written = destination.write(grown.network, controller, proved)
     summary = "\n".join([result.summary, *written.remarks])
     return grown.problem, grown.network, replace(result, summary=summary, **vars(written))
 

@@ -93,7 +93,7 @@ def _worst_run(
     logs = np.zeros(len(d))
     history = [(np.empty(0, int), np.empty(0, int), d, logs)]
     for _ in range(_STEPS):
-        choices, parents = np.nonzero([cone.holds(d) for cone in cones])
+        choices, parents = np.argwhere(np.array([cone.holds(d) for cone in cones])).T
         d = (d @ maps)[choices, parents]
         y = d @ basis.T
         sizes = np.linalg.norm(y, axis=1)

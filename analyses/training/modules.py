@@ -54,8 +54,8 @@ class Tuning:
         # V's output is free, since V is measured from its value at x*.
         outputs = [np.empty(0), *([self._original(x)] if self._original else [])]
         parts = tuple(
-            EquilibriumConstraints.of(network, x, writable.astype(float), *held_there).by_biases()
-            for network, writable, *held_there in zip(
+            EquilibriumConstraints.of(network, x, writable.astype(float), values, units).by_biases()
+            for network, writable, values, units in zip(
                 self.networks, self.writable, outputs, kinks, strict=True
             )
         )

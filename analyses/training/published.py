@@ -22,7 +22,7 @@ from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network
-from lyapcert.core.problem import Problem
+from lyapcert.core.problem import Mode, Problem
 from lyapcert.core.result import Verdict
 
 WEIGHTS = Weights(1.0, 1.0, 10.0, 10.0)
@@ -51,7 +51,9 @@ def train_as_published(
 ) -> Trained:
     """Train a bias-free leaky-ReLU network, starting afresh whenever a run does not converge."""
     modes = problem.modes
-    affine = any(mode.c.any() or mode.domain.q.any() for mode in modes)
+    affine = any(
+        not isinstance(mode, Mode) or mode.c.any() or mode.domain.q.any() for mode in modes
+    )
     if affine or not modes or problem.controller is not None or problem.equilibrium.any():
         raise InputError(
             f"{problem.name}: --method paper covers only linear modes on cones about the origin, "

@@ -38,6 +38,7 @@ from lyapcert.core.problem import Problem
 from lyapcert.core.query import Query
 from lyapcert.core.result import Bracket, Verdict
 from lyapcert.core.rounding import shortened
+from lyapcert.core.sets import Box
 from lyapcert.encoders.conditions.lyapunov import vanishing_at
 from lyapcert.encoders.conditions.sublevel import confined
 from lyapcert.encoders.dynamics import control_law
@@ -50,15 +51,22 @@ _SMALL, _LARGE = (24,), (32, 32)
 """The hidden layers of the two networks."""
 _QUADRATIC = Schedule(400, pace=0.02, margin=0.01, decay=0.0)
 _FIRST_ROUND = Schedule(1500)
+_LATER_WEIGHTS = (10.0, 100.0)
+"""Later rounds go on from a V that nearly holds, so they start with a stiffer hinge."""
 _MOST_ROUNDS = 5
 """For one network. Each has twice the steps of the last."""
 _WORTHWHILE = 1.01
 """A round that multiplies the volume by less has stalled."""
+_UNDER = 0.99
+"""The proof starts at this share of the lowest level that is seen to fail."""
+_SURPRISE = 0.9
 _SIMULATED = 20_000
 _GENERATIONS = 150
 _INPUT_SCALE = 1.5
+"""The networks see the basin as a ball of about this radius, on which tanh bends."""
 _LONGEST_PROOF = 600.0
 """Seconds, if there is no timeout."""
+_NEAR, _CONSTRUCTION_SECONDS = 1e-3, 30.0
 _CHEAP = 0.05
 """A proof that takes less than this share of the time leaves room for a harder one."""
 
@@ -107,8 +115,14 @@ def grow(
         growth.enlarge(given)
     elif start.P is not None:
         growth.from_ellipsoid(start.P)
-    if given is None and not growth.best.rank[0] and _may_have_corners(start.problem):
-        growth.enlarge(as_written(construct(start.problem, budget, seed, False).network))
+    if given is None and not growth.best.rank[0] and _needs_corners(start) and not budget.expired:
+        # The construction need only hold next to x*: the proof finds how far out it does.
+        x = problem.equilibrium
+        near = Box(*(x + _NEAR * (end - x) for end in (region.lower, region.upper)))
+        share = budget.within(min(budget.remaining / 3, _CONSTRUCTION_SECONDS))
+        growth.enlarge(
+            as_written(construct(replace(start.problem, region=near), share, seed, False).network)
+        )
     return growth.concluded()
 
 
@@ -136,11 +150,19 @@ def control_change(before: Problem, grown: Grown, budget: Budget) -> list[Bracke
     return brackets
 
 
-def _may_have_corners(problem: Problem) -> bool:
-    """Whether a piecewise linear V can be constructed, as for modes with no common quadratic."""
-    graphs = [network.graph for network in problem.networks]
-    bends = len(problem.modes) > 1 or any(graph.kinks for graph in graphs)
-    return bends and not problem.uncertain and not any(graph.smooth for graph in graphs)
+def _needs_corners(start: Start) -> bool:
+    """Whether linear pieces meet at x*, so that a polytope may hold where no ellipsoid does."""
+    smooth = any(network.graph.smooth for network in start.problem.networks)
+    return not (start.linear.differentiable or smooth or start.problem.uncertain)
+
+
+@dataclass(frozen=True)
+class _Round:
+    """The volume that the falsifier `allowed`, what was `proved` of it, and if time sufficed."""
+
+    allowed: float = 0.0
+    proved: float = 0.0
+    in_time: bool = True
 
 
 class _Growth:
@@ -165,8 +187,8 @@ class _Growth:
             return
         offsets, frame = basin.inside - x, _INPUT_SCALE * round_frame(basin.inside, x)
         quadratic = self._trainer(lyapunov_model(P, x, frame, (), self._rng), 1.0, basin, False)
-        self._round(quadratic, _QUADRATIC, "a quadratic")
-        if not self.best.rank[0] and _may_have_corners(start.problem):
+        self._round(quadratic, _QUADRATIC, "a quadratic", 0.5)
+        if not self.best.rank[0] and _needs_corners(start):
             return  # Next to x* a smooth network is a quadratic too.
         # A network starts with half of the basin in its set.
         P = P / np.median((offsets @ P * offsets).sum(1))
@@ -205,8 +227,16 @@ class _Growth:
         start = self._start
         frame = _INPUT_SCALE * round_frame(basin.inside, start.problem.equilibrium)
         controller = start.controller(frame, self._rng) if tune else None
-        options = {"level": level, "controller": controller, "floor": start.floor}
-        return Trainer(start.problem, start.linear, basin, model, self._rng, **options)
+        return Trainer(
+            start.problem,
+            start.linear,
+            basin,
+            model,
+            self._rng,
+            level=level,
+            controller=controller,
+            floor=start.floor,
+        )
 
     @property
     def _finished(self) -> bool:
@@ -221,32 +251,36 @@ class _Growth:
 
         Return True if it ended early since a proof was cheap, and `until_cheap` asks for that.
         """
-        volume = 0.0
+        highest, stalls = 0.0, 0
+        # With a timeout the user has said how long to go on, so one unlucky round does not end it.
+        patience = 1 if self._budget.deadline == math.inf else 2
         for number in range(_MOST_ROUNDS):
-            before, (volume, in_time) = volume, self._round(trainer, schedule, subject)
+            outcome = self._round(trainer, schedule, subject, 1.0 if number else 0.5)
             cheap = self._proof_seconds < _CHEAP * min(self._budget.remaining, _LONGEST_PROOF)
-            if self._finished or (number and in_time and volume <= _WORTHWHILE * before):
+            # A counterexample that only the proof found is something new to train on.
+            surprised = _SURPRISE * outcome.allowed > outcome.proved > 0
+            stalls += outcome.in_time and not surprised and outcome.proved <= _WORTHWHILE * highest
+            highest = max(highest, outcome.proved)
+            if self._finished or stalls >= (patience if highest else 2):
                 break
-            if cheap and in_time and until_cheap:
+            if cheap and outcome.in_time and until_cheap:
                 return True
-            # Later rounds go on from a V that nearly holds, so they start with a stiffer hinge.
-            weights = 3 * _FIRST_ROUND.weights[0], schedule.weights[1]
             # More margin and smaller weights make the set smaller, and its proof shorter.
-            ease = 2.0 if not in_time else 0.5 if cheap else 1.0
-            schedule = Schedule(
-                2 * schedule.steps,
-                schedule.pace,
-                weights,
-                ease * schedule.margin,
-                ease * schedule.decay,
+            ease = 2.0 if not outcome.in_time else 0.5 if cheap else 1.0
+            schedule = replace(
+                schedule,
+                steps=2 * schedule.steps,
+                weights=_LATER_WEIGHTS,
+                margin=ease * schedule.margin,
+                decay=ease * schedule.decay,
             )
-            if not in_time:
-                self._proof_seconds, volume = self._proof_seconds / 4, 0.0
+            self._proof_seconds /= 1 if outcome.in_time else ease**2
         return False
 
-    def _round(self, trainer: Trainer, schedule: Schedule, subject: str) -> tuple[float, bool]:
-        """Train, and prove the set if it is larger. Return its volume, and if time sufficed."""
-        budget = self._budget
+    def _round(self, trainer: Trainer, schedule: Schedule, subject: str, share: float) -> _Round:
+        """Train, and if the set seems larger, prove it in a `share` of the time that is left."""
+        budget, start = self._budget, self._start
+        # Leave the proof twice as long as the last one took.
         spare = max(budget.remaining - 2 * self._proof_seconds, 0.3 * budget.remaining)
         trainer.run(
             schedule,
@@ -255,35 +289,33 @@ class _Growth:
         )
         level = trainer.attacked_level(_GENERATIONS, budget)
         if budget.expired:
-            return 0.0, False
-        model, controller = trainer.models
-        problem = self._start.problem.with_controller(
-            controller and written_controller(self._start.problem, controller)
+            return _Round(in_time=False)
+        (model, controller), problem, basin_volume = (
+            trainer.models,
+            start.problem,
+            self._basin_of_best,
         )
-        stock = trainer.falsifier.stock[: problem.states, :2000].T
-        network, factor = written_lyapunov(problem, model, stock)
-        x, region = problem.equilibrium, self._start.region
-        volume = set_volume(vanishing_at(network.graph, x), x, region, factor * level)
-        basin = None
         if controller is not None:
-            inner = min(level, trainer.unit) / trainer.unit
-            basin = self._simulate(
-                problem, lambda x: self._start.core(x) | (trainer.lyapunov(x.T) < inner / 2)
+            problem = problem.with_controller(written_controller(problem, controller))
+            inner = min(level / trainer.unit, 1.0) / 2
+            basin, basin_volume = self._simulate(
+                problem, lambda x: start.core(x) | (trainer.lyapunov(x.T) < inner)
             )
             if basin is not None:
                 trainer.aim_at(basin)
-        wanted = problem.initial is not None and not self.best.result.covers_initial
-        if volume <= self.best.rank[2] and not wanted:
-            return volume, True
-        first = shortened(0.99 * factor * level, 4, up=False) if 0 < level < math.inf else None
-        result, in_time = self._prove(
-            problem, network, first, 0.5 if schedule.steps <= _FIRST_ROUND.steps else 1.0
-        )
-        if controller is not None and self.best.result is result:
-            self._basin_of_best = basin and basin.volume
+        network, factor = written_lyapunov(problem, model, trainer.samples)
+        x, level = problem.equilibrium, factor * level
+        allowed = set_volume(vanishing_at(network.graph, x), x, start.region, level)
+        uncovered = problem.initial is not None and not self.best.result.covers_initial
+        if self.best.rank[0] and allowed <= self.best.rank[2] and not uncovered:
+            return _Round(allowed, allowed)
+        first = shortened(_UNDER * level, 4, up=False) if 0 < level < math.inf else None
+        result, in_time = self._prove(problem, network, first, share)
+        if self.best.result is result:
+            self._basin_of_best = basin_volume
         if (found := result.obstacle or result.counterexample) is not None:
             trainer.add(found)
-        return result.volume or 0.0, in_time
+        return _Round(allowed, result.volume or 0.0, in_time)
 
     def _prove(
         self, problem: Problem, network: Network, level: float | None, share: float
@@ -292,10 +324,8 @@ class _Growth:
         began, left = time.monotonic(), self._budget.remaining
         budget = self._budget.within(share * left if left < math.inf else _LONGEST_PROOF)
         grown = Grown(problem, network, self._prover(problem, network, budget, level))
-        self._proof_seconds, self._nodes = (
-            time.monotonic() - began,
-            self._nodes + grown.result.nodes,
-        )
+        self._proof_seconds = time.monotonic() - began
+        self._nodes += grown.result.nodes
         if grown.rank > self.best.rank or not self.best.rank[0]:
             self.best = grown
         return grown.result, not budget.expired
@@ -303,15 +333,16 @@ class _Growth:
     def _simulated(self) -> Basin | None:
         """Return the basin of the loop that growth started from, unless none is seen in time."""
         if self._basin is None and not self._budget.expired:
-            self._basin = self._simulate(self._start.problem, self._start.core)
-            self._basin_of_best = self._basin and self._basin.volume
+            self._basin, self._basin_of_best = self._simulate(self._start.problem, self._start.core)
         return None if self._budget.expired else self._basin
 
-    def _simulate(self, problem: Problem, arrived: Membership) -> Basin | None:
+    def _simulate(self, problem: Problem, arrived: Membership) -> tuple[Basin | None, float | None]:
+        """Return the basin if it has states to train on, and its volume if time sufficed."""
         self._progress("simulating the basin")
         budget = self._budget.within(self._budget.remaining / 3)
         basin = simulated_basin(problem, self._start.region, arrived, _SIMULATED, budget)
-        return basin if len(basin.inside) > 10 * problem.states else None
+        usable = len(basin.inside) > 10 * problem.states
+        return basin if usable else None, None if budget.expired else basin.volume
 
     def _progress(self, activity: str) -> None:
         proved, _, volume = self.best.rank

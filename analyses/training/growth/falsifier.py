@@ -66,7 +66,7 @@ class Falsifier:
         rng, box, size, count = self._rng, self.loop.points, self._size, _STOCK
         points, kinds = box.sample(rng, count).T.copy(), rng.random(count)
         x, inside = points[:size], kinds < 7 / 8
-        x[:, inside] = envelope.sample(rng, inside.sum())[0].T
+        x[:, inside] = envelope.sample(rng, int(inside.sum()))[0].T
         shrink = np.where(kinds < 1 / 4, CORE ** rng.random(count) ** 2, 1.0)
         x[:] = self._centre + shrink * (x - self._centre)
         shares = (x - box.centre[:size, None]) / box.radius[:size, None]

@@ -19,6 +19,8 @@ from lyapcert.encoders.dynamics import Flow, closed_loop, open_loop
 
 _NEARBY = 1e-6
 """Jacobians are averaged over states this share of the region from x*, which may lie on a kink."""
+_SAME = 1e-4
+"""Jacobians that differ by less than this share belong to one smooth piece."""
 _NEWTON_STEPS = 30
 _AT_REST = 1e-6
 _INPUT_COSTS = (1.0, 0.1, 10.0, 0.01)
@@ -28,22 +30,31 @@ _EXTRA_DECAY = (0.0, 0.5, 0.8)
 
 @dataclass(frozen=True, eq=False)
 class LinearLoop:
-    """x' = A (x - x*) + E w for w in the unit box, which stands for the ranges and disturbances."""
+    """x' = A (x - x*) + E w for w in the unit box, which stands for all uncertainty.
+
+    Attributes:
+        differentiable: If not, pieces or modes meet at x*, and A is the mean of theirs.
+    """
 
     A: Floats
     E: Floats
     discrete: bool
     scale: Floats
+    differentiable: bool
 
     @classmethod
     def of(cls, problem: Problem, region: Box) -> LinearLoop:
         flows = closed_loop(problem)
         uncertainty = flows[0].uncertainty
-        jacobian = _mean_jacobian(problem, region, flows, uncertainty.centre)
-        A, E = np.split(jacobian, [problem.states], 1)
+        jacobians = _jacobians(problem, region, flows, uncertainty.centre)
+        A, E = np.split(jacobians.mean(0), [problem.states], 1)
+        scaled = jacobians[..., : len(A)] * region.radius / region.radius[:, None]
+        differentiable = bool(np.ptp(scaled, axis=0).max() <= _SAME * np.abs(scaled).max())
         # A disturbance need not be centred on zero, which is where x* rests.
         offsets = np.abs(uncertainty.centre) * (np.arange(E.shape[1]) >= len(problem.range_names))
-        return cls(A, E * (uncertainty.radius + offsets), problem.discrete, region.radius)
+        return cls(
+            A, E * (uncertainty.radius + offsets), problem.discrete, region.radius, differentiable
+        )
 
     @property
     def exponents(self) -> np.ndarray:
@@ -151,13 +162,13 @@ def regulators(problem: Problem, region: Box, resting: Floats) -> list[tuple[Flo
 
 def _plant(problem: Problem, region: Box, resting: Floats) -> tuple[Floats, Floats]:
     """Return A and B of the open loop, with the states in units of the region."""
-    jacobian = _mean_jacobian(problem, region, open_loop(problem.nominal), resting)
+    jacobian = _jacobians(problem, region, open_loop(problem.nominal), resting).mean(0)
     A, B = np.split(jacobian / region.radius[:, None], [problem.states], 1)
     return A * region.radius, B
 
 
-def _mean_jacobian(problem: Problem, region: Box, flows: tuple[Flow, ...], rest: Floats) -> Floats:
-    """Average the Jacobians of the fields that act next to x*, given their other inputs."""
+def _jacobians(problem: Problem, region: Box, flows: tuple[Flow, ...], rest: Floats) -> Floats:
+    """Return the Jacobians of the fields that act next to x*, given their other inputs."""
     offsets = np.random.default_rng(0).normal(size=(8, problem.states)) * _NEARBY * region.radius
     jacobians = [
         jacobian_at(flow.field, np.append(x, rest))
@@ -169,7 +180,7 @@ def _mean_jacobian(problem: Problem, region: Box, flows: tuple[Flow, ...], rest:
         raise InputError(
             f"{problem.name}: the dynamics have no derivative next to the equilibrium."
         )
-    return np.mean(jacobians, 0)
+    return np.array(jacobians)
 
 
 def jacobian_at(graph: Graph, point: Floats) -> Floats:

@@ -211,7 +211,9 @@ def with_output_at(graph: Graph, x: Floats, output: Floats) -> Graph:
 def corrected(network: Network, x: Floats, output: Floats) -> Network:
     """Return `network` with its last biases moved so that it gives `output` at `x`."""
     free = np.append(tensor_scales(network) > 0, False)
-    layers = [stage.origin.get("bias", -1) for stage in network.graph.stages[::-1]]
+    layers = [
+        stage.origin["bias"] for stage in network.graph.stages[::-1] if "bias" in stage.origin
+    ]
     biases = next((at[free[at]] for at in layers if np.any(free[at])), np.empty(0, np.int64))
     for _ in range(_NEWTON_STEPS):
         if np.allclose(network.graph(x), output, rtol=1e-14, atol=1e-15):

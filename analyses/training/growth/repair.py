@@ -128,7 +128,7 @@ def train_to_proof(
             model, policy = trainer.models
             trained = Trained(
                 written_lyapunov(loop, model, claimed.inside)[0],
-                policy and written_controller(loop, policy),
+                written_controller(loop, policy) if policy else None,
                 None,
                 trainer.worst_violation,
             )

@@ -74,7 +74,14 @@ class Start:
     @property
     def core(self) -> Membership:
         """A small set about x* whose states count as having arrived."""
-        P = np.diag((0.01 * self.region.radius) ** -2.0) if self.P is None else 4 * self.P
+        radius = self.region.radius
+        P = np.diag((0.01 * radius) ** -2.0)
+        # An ellipsoid as small as the smallest that was tested holds at no size.
+        if (
+            self.P is not None
+            and np.linalg.eigvalsh(self.P * np.outer(radius, radius))[0] < (10 * _SMALLEST) ** -2
+        ):
+            P = 4 * self.P
         P, x = P if self.floor is None else self.floor, self.problem.equilibrium
         return lambda states: ((states - x) @ P * (states - x)).sum(1) <= 1
 

@@ -114,6 +114,11 @@ class Trainer:
         self.falsifier.add(found)
 
     @property
+    def samples(self) -> Floats:
+        """Some states of the set and around it, at all scales, as rows."""
+        return drawn(self.falsifier.stock[: self._problem.states], 10 * _BATCH, self._rng).T
+
+    @property
     def worst_violation(self) -> float:
         """The largest dV / V + eps2 among the climbers inside the set."""
         change = self.lyapunov.along(self._loop(self.falsifier.population))[0]
