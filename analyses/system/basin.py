@@ -139,15 +139,16 @@ def converges(problem: Problem, states: Floats, arrived: Membership, budget: Bud
             break
         ends = rng.random((len(x), len(uncertainty.lower))) < 0.5
         w = np.where(ends, uncertainty.lower, uncertainty.upper)
+        shuffled = [flows[index] for index in rng.permutation(len(flows))]
         for _ in range(_STEPS_PER_LOOK):
             if problem.discrete:
-                x = _field(flows, x, w, rng)
+                x = _field(shuffled, x, w)
             else:
                 distance = np.linalg.norm((x - problem.equilibrium) / scale, axis=1, keepdims=True)
                 moves = np.minimum(
                     moves.clip(*(share * distance for share in _MOVES)), _LONGEST_MOVE
                 )
-                x, moves = _midpoint_step(flows, x, w, moves, scale, rng)
+                x, moves = _midpoint_step(shuffled, x, w, moves, scale)
             x[~_allowed(problem, x)] = np.nan
     return good
 
@@ -159,26 +160,21 @@ def _allowed(problem: Problem, x: Floats) -> Bools:
     return allowed
 
 
-def _field(flows: Sequence[Flow], x: Floats, w: Floats, rng: np.random.Generator) -> Floats:
-    """Return x' under one of the modes that hold each state, or NaN if none does."""
+def _field(flows: Sequence[Flow], x: Floats, w: Floats) -> Floats:
+    """Return x' under the first of the modes that hold each state, or NaN if none does."""
     result = np.full_like(x, np.nan)
-    for index in rng.permutation(len(flows)):
-        rows = np.isnan(result[:, 0]) & (flows[index].guard(x) <= 0).all(1)
-        result[rows] = flows[index].field(np.hstack([x, w])[rows])
+    for flow in flows:
+        rows = np.isnan(result[:, 0]) & (flow.guard(x) <= 0).all(1)
+        result[rows] = flow.field(np.hstack([x, w])[rows])
     return result
 
 
 def _midpoint_step(
-    flows: Sequence[Flow],
-    x: Floats,
-    w: Floats,
-    moves: Floats,
-    scale: Floats,
-    rng: np.random.Generator,
+    flows: Sequence[Flow], x: Floats, w: Floats, moves: Floats, scale: Floats
 ) -> tuple[Floats, Floats]:
     """Advance each state by about its distance in `moves`, and return the next distances too."""
-    first = _field(flows, x, w, rng)
+    first = _field(flows, x, w)
     speed = np.linalg.norm(first / scale, axis=1, keepdims=True)
-    second = _field(flows, x + 0.5 * moves / speed * first, w, rng)
+    second = _field(flows, x + 0.5 * moves / speed * first, w)
     turn = np.linalg.norm((second - first) / scale, axis=1, keepdims=True) / speed
     return x + moves / speed * second, moves * np.clip(_LARGEST_TURN / turn, 0.3, 1.5)
