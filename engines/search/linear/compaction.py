@@ -2,11 +2,11 @@
 
 from lyapcert.engines.search.linear.bounding import (
     add_rounding,
+    back_substitute,
     limit_size,
     set_line,
     side_of,
     slope_of,
-    sweep,
 )
 from lyapcert.engines.search.linear.layout import (
     BLOCK_FIELDS,
@@ -47,7 +47,7 @@ def room_needed(graph: NodeGraph, width: int, unsettled: int, outputs: int) -> i
 def compact(work: Workspace, old: NodeGraph, shape: Shape, bounds: Pointer) -> NodeGraph:
     """Stack on `old` a graph of its unsettled units and outputs, and renumber `bounds` to match.
 
-    A new row is a sweep that passes through the settled units and stops at the others.
+    A new row is a back_substitute that passes through the settled units and stops at the others.
     """
     new = NodeGraph(
         at(old.weights, old.weight_count),
@@ -119,7 +119,7 @@ def _fill_block(
             return
         for lane in range(8):
             work.targets[lane] = sources[min(start + lane, block[LAST] - 1)]
-        low = sweep(work, old, width, index)
+        low = back_substitute(work, old, width, index)
         rows = at(new.weights, block[OFFSET] + start - block[FIRST])
         for column in range(width):
             store(rows, column * stride, load(work.coefficients, 8 * column))
