@@ -8,13 +8,14 @@ PYTHON ?= $(shell for p in python$(VERSION) python3 python; do $(call suits,$$p)
 
 .PHONY: demo test lint stale
 
+# V_pendulum.onnx was made by `lyapcert attraction pendulum.yaml -o V_pendulum.onnx`.
 demo: .venv/.installed
 	$(BIN)/lyapcert verify examples/system.yaml examples/V.onnx
 	$(BIN)/lyapcert verify examples/system.yaml examples/V_flawed.onnx; test $$? -eq 1
+	$(BIN)/lyapcert attraction examples/pendulum.yaml examples/V_pendulum.onnx
 
-# The first command compiles the search once, rather than once in each test process.
-test: lint
-	$(BIN)/lyapcert verify examples/system.yaml examples/V.onnx
+# The demo compiles the search once, rather than once in each test process.
+test: lint demo
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 # mypy and import-linter need the package as it is installed, with the layers inside `lyapcert`.

@@ -11,9 +11,10 @@ from lyapcert.analyses.verification.analysis import Verification
 from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
-from lyapcert.core.result import HIDDEN, Result
+from lyapcert.core.result import HIDDEN, Result, Verdict
 from lyapcert.core.sets import Box
 from lyapcert.inputs import PathLike, check_outputs
+from lyapcert.session import keeping
 
 type Paths = tuple[Path | None, ...]
 
@@ -106,9 +107,12 @@ class Destination:
         paths = output, None if controller is None else controller_output
         models = _model(network), None if controller is None else _model(controller)
         # The controller goes first: a V under its final name means that the pair is complete.
-        for model, path in reversed(list(zip(models, paths, strict=True))):
-            if model is not None and path is not None:
-                write_model(model, path)
+        verdict = Verdict.PROVED if proved else Verdict.UNKNOWN
+        summary = f"{'A' if proved else 'No'} network was proved, and not every file was written."
+        with keeping(Result(verdict=verdict, summary=summary)):
+            for model, path in reversed(list(zip(models, paths, strict=True))):
+                if model is not None and path is not None:
+                    write_model(model, path)
         return Written(*models, *paths)
 
 

@@ -31,3 +31,8 @@ def test_the_script_trains_the_bundled_policy(tmp_path, monkeypatch):
     x = np.random.default_rng(0).uniform(-0.3, 0.3, (20, 2))
     ours, bundled = (load_network(at / "pendulum_policy.onnx").graph for at in (tmp_path, EXAMPLES))
     assert ours(x) == pytest.approx(bundled(x), abs=0.1)
+
+
+def test_the_pendulum_of_the_demo_is_proved_on_most_of_its_basin():
+    result = lyapcert.attraction(EXAMPLES / "pendulum.yaml", EXAMPLES / "V_pendulum.onnx")
+    assert result.verdict == "proved" and result.volume > 14

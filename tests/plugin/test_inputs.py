@@ -148,10 +148,13 @@ def test_a_long_file_is_not_read_past_the_timeout(tmp_path):
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")  # noqa: PTH110
-def test_a_full_disk_does_not_lose_the_verdict(tmp_path):
+@pytest.mark.parametrize(
+    "arguments",
+    ["verify half.yaml abs(x1) --certificate /dev/full", "synthesize half.yaml -o /dev/full"],
+)
+def test_a_full_disk_does_not_lose_the_verdict(tmp_path, arguments):
     (tmp_path / "half.yaml").write_text("{time: discrete, modes: [{A: [[0.5]]}]}")
-    arguments = ["verify", "half.yaml", "abs(x1)", "--certificate", "/dev/full"]
-    outcome = CliRunner().invoke(main, arguments)
+    outcome = CliRunner().invoke(main, arguments.split())
     assert outcome.stdout.startswith("proved") and "No space left" in outcome.stderr
     assert outcome.exit_code == 2
 
