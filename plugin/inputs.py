@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -147,7 +148,7 @@ def load_lyapunov(source: LyapunovLike, problem: Problem) -> Network:
         return _quadratic(read_document(Path(source)), str(source), problem)
     if isinstance(source, list | tuple) or hasattr(source, "tolist"):
         return _quadratic(source, "V", problem)
-    return load_network(source, problem.states)
+    return load_network(cast("NetworkLike", source), problem.states)
 
 
 def _is_path(text: str) -> bool:

@@ -39,7 +39,9 @@ _SEGMENT_TOLERANCE = 0.01
 _SEGMENT_ROUNDS = 6
 """A segment gets at least the work of this many passes: with less, its sets tend to diverge."""
 _GROWN = 1.1
+"""After a segment that gained nothing, the next starts where a set is this much wider."""
 _LOOK_AHEAD = 4096
+"""The most steps that are skipped at once in that way."""
 _WIDENINGS = 3
 _SETTLED = 0.02
 """The share of its width by which a set may still change, and is widened to be invariant."""
