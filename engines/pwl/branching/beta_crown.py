@@ -4,14 +4,15 @@ It goes depth first, a batch of nodes at a time, and its weights may be sparse. 
 is chosen by trying a few (filtered smart branching; De Palma et al., 2021).
 """
 
+from collections import Counter
 from collections.abc import Callable, Generator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from lyapcert.core.arrays import Bools, Floats, Ints
 from lyapcert.core.budget import Budget
-from lyapcert.core.query import Witness
+from lyapcert.core.query import Decision
 from lyapcert.core.sets import Box
 from lyapcert.encoders.relaxation import Layers, count_weights, hidden_spans, hidden_vector
 from lyapcert.engines.bounds.alpha_crown import Choice, Estimate, crown_choice, descend, estimate
@@ -63,43 +64,50 @@ class _Nodes:
         return (layers[0], *hidden, layers[-1])
 
 
-@dataclass
 class CrownTree:
     """The search for a state at which every row of `conditions` times the outputs is >= 0.
 
     A node is closed by a negative bound on a weighted mean of the conditions.
 
+    Args:
+        examine: Takes `index` and states (count, inputs), and returns a refutation or None.
+
     Attributes:
-        examine: Takes states (count, inputs), and returns a witness if one of them is.
-        nodes: How many have been bounded.
-        ties: How many could be neither closed nor split.
+        unclosed: Under `index`, the nodes that wait, or that could be neither closed nor split.
     """
 
-    layers: Layers
-    conditions: Floats
-    examine: Callable[[Floats], Witness | None]
-    nodes: int = 0
-    ties: int = 0
-    _stack: list[_Nodes] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        choice = crown_choice(self.layers, 1, len(self.conditions))
-        self._stack.append(_Nodes(np.zeros_like(choice.mix), choice, np.array([np.inf])))
-        self._unstable = hidden_vector(self.layers, lambda layer: layer.unstable) > 0
-        weights = count_weights(self.layers) + 64 * len(self._unstable)
+    def __init__(
+        self,
+        layers: Layers,
+        index: int,
+        conditions: Floats,
+        examine: Callable[[int, Floats], Decision | None],
+    ) -> None:
+        self.layers, self.conditions, self._index, self._examine = (
+            layers,
+            conditions,
+            index,
+            examine,
+        )
+        self.nodes, self.unclosed, self._ties = 0, Counter([index]), 0
+        choice = crown_choice(layers, 1, len(conditions))
+        self._stack = [_Nodes(np.zeros_like(choice.mix), choice, np.array([np.inf]))]
+        self._unstable = hidden_vector(layers, lambda layer: layer.unstable) > 0
+        weights = count_weights(layers) + 64 * len(self._unstable)
         self._batch = int(np.clip(_BATCH_WEIGHTS // max(weights, 1), 2, _MOST_NODES))
 
-    @property
-    def waiting(self) -> int:
-        return sum(map(len, self._stack))
-
-    def grow(self, budget: Budget) -> Generator[Witness | None]:
-        """Yield after each batch, until the tree or the budget ends."""
+    def grow(self, budget: Budget) -> Generator[Decision | None]:
+        """Yield a refutation or None after each batch, until the tree or the time ends."""
         while self._stack and not budget.expired:
-            yield self._step(budget)
-            budget.progress(f"{self.nodes:,} nodes bounded, {self.waiting:,} waiting")
+            if refutation := self._step(budget):
+                yield refutation
+                return
+            self.unclosed[self._index] = self._ties + sum(map(len, self._stack))
+            budget.progress(f"{self.nodes:,} nodes bounded, {self.unclosed.total():,} open")
+            if self._stack:
+                yield None
 
-    def _step(self, budget: Budget) -> Witness | None:
+    def _step(self, budget: Budget) -> Decision | None:
         """Bound the deepest nodes that wait, and split those that stay open."""
         batch = self._pop()
         steps = _NODE_STEPS if self.nodes else _ROOT_STEPS
@@ -110,13 +118,13 @@ class CrownTree:
         if not len(batch):
             return None
         at = estimate(batch.restrict(self.layers), objectives, batch.choice)
-        if witness := self.examine(at.x):
-            return witness
+        if refutation := self._examine(self._index, at.x):
+            return refutation
         free = (self._unstable & (batch.sides == 0)).any(1)
         if free.any():
             children = batch.split(self._best_units(batch, at, budget))
             self._stack.append(children[np.tile(free, 2)])
-        self.ties += int((~free).sum())
+        self._ties += int((~free).sum())
         return None
 
     def _pop(self) -> _Nodes:

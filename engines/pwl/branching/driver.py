@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.folding import fold
 from lyapcert.core.graph import piecewise_linear
-from lyapcert.core.query import Decision, Query, Witness
+from lyapcert.core.query import Decision, Query
 from lyapcert.core.result import Verdict
 from lyapcert.encoders.relaxation import Layers, count_unstable, count_weights
 from lyapcert.engines.attack import attack_group, confirmed
@@ -23,6 +24,10 @@ from lyapcert.engines.bounds.propagation import relax, tightened
 from lyapcert.engines.joining import Joined, join
 from lyapcert.engines.pwl.branching.beta_crown import CrownTree
 
+if TYPE_CHECKING:
+    from lyapcert.engines.pwl.branching.tightening import SimplexTrees
+
+_TIE = "the maximum is within rounding of zero"
 _SIMPLEX_ENTRIES = 2**19
 """The most unstable units times inputs and unstable units for which a dense tableau pays."""
 _ATTACK_SHARE = 0.1
@@ -76,7 +81,10 @@ class _Group:
         self._attacks, self._next_attack = 0, 0.0
 
     def decisions(self) -> Iterator[Decision | None]:
-        """Yield a decision for each query that needs branching, or a refutation; None to pause."""
+        """Yield a refutation, or `unknown` for each query that stays open, and None to pause.
+
+        A decision that is `proved` only counts the nodes of some trees.
+        """
         budget = self._budget
         layers = relax(self._group.graph, self._group.box, budget).layers
         if not (self._bound(layers, interval) and self._bound(layers, crown)):
@@ -92,9 +100,21 @@ class _Group:
         small = units * (units + layers[0].size) <= _SIMPLEX_ENTRIES
         if self._bound(layers, optimised) and not small:
             self._try_admm(layers)
-        layers = condensed(layers, budget) if small else layers
-        for index in sorted(self._upper, key=lambda index: -self._upper[index].min()):
-            yield from self._branch(layers, index, small)
+        order = sorted(self._upper, key=lambda index: -self._upper[index].min())
+        goals = {i: (self._group.conditions[i], self._upper[i]) for i in order}
+        goals = {i: goal for i, goal in goals.items() if np.isfinite(goal[1]).all()}
+        layers = condensed(layers, budget) if small and goals else layers
+        if small and goals and not budget.expired:
+            from lyapcert.engines.pwl.branching.tightening import SimplexTrees
+
+            yield from self._branch(SimplexTrees(layers, goals, self._examine))
+        elif not small:
+            for index, (conditions, _) in goals.items():
+                yield from self._branch(CrownTree(layers, index, conditions, self._examine))
+        for index, upper in self._upper.items():
+            reason = _TIE if index in goals else "the bounds overflow"
+            reason, lower = budget.reason if budget.expired else reason, self._lower[index]
+            yield Decision(Verdict.UNKNOWN, index, None, reason, lower, float(upper[0]))
 
     def _attack(self) -> Decision | None:
         """Attack the open queries, twice as hard as the last time."""
@@ -134,38 +154,24 @@ class _Group:
 
             self._bound(layers, partial(admm, rounds=10))
 
-    def _branch(self, layers: Layers, index: int, small: bool) -> Iterator[Decision | None]:
-        budget, conditions, upper = self._budget, self._group.conditions[index], self._upper[index]
-        nodes, reason = 0, "the bounds overflow"
-        if np.isfinite(upper).all() and not budget.expired:
-            examine = partial(self._examine, index)
-            if small:
-                from lyapcert.engines.pwl.branching.tightening import SimplexTree
-
-            tree = (
-                SimplexTree(layers, conditions, upper, examine)
-                if small
-                else CrownTree(layers, conditions, examine)
-            )
-            with closing(tree.grow(budget)) as growth:
-                for witness in growth:
-                    if witness:
-                        yield Decision(Verdict.REFUTED, index, witness, nodes=tree.nodes)
-                    elif tree.waiting:
-                        yield self._attack() if time.monotonic() > self._next_attack else None
-            if not tree.waiting and not tree.ties:
+    def _branch(self, trees: SimplexTrees | CrownTree) -> Iterator[Decision | None]:
+        with closing(trees.grow(self._budget)) as growth:
+            for refutation in growth:
+                if refutation is None and time.monotonic() > self._next_attack:
+                    refutation = self._attack()
+                yield refutation and replace(refutation, nodes=trees.nodes)
+        for index, count in trees.unclosed.items():
+            if not count:
                 del self._upper[index]
-                yield Decision(Verdict.PROVED, nodes=tree.nodes)
-                return
-            nodes, reason = tree.nodes, "the maximum is within rounding of zero"
-        reason, lower = budget.reason if budget.expired else reason, self._lower[index]
-        yield Decision(Verdict.UNKNOWN, index, None, reason, lower, float(upper[0]), nodes)
+        yield Decision(Verdict.PROVED, nodes=trees.nodes)
 
     @np.errstate(over="ignore", invalid="ignore")
-    def _examine(self, index: int, x: Floats) -> Witness | None:
+    def _examine(self, index: int, x: Floats) -> Decision | None:
         """Note the best objective among the states `x`, and replay the one that is deepest."""
         values = fold(self._group.graph).graph(x) @ self._group.conditions[index].T
         feasible = (values[:, 1:] >= 0).all(1)
         self._lower[index] = float(values[feasible, 0].max(initial=self._lower[index]))
         deepest = values.min(1).argmax()
-        return confirmed(self._queries[index], x[deepest]) if values[deepest].min() >= 0 else None
+        if values[deepest].min() >= 0 and (witness := confirmed(self._queries[index], x[deepest])):
+            return Decision(Verdict.REFUTED, index, witness)
+        return None

@@ -8,7 +8,8 @@ Only `apply_row` closes a node or moves a bound, and it holds for any multiplier
 """
 
 import math
-from collections.abc import Callable, Generator
+from collections import Counter
+from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from operator import attrgetter
 from pathlib import Path
@@ -18,7 +19,7 @@ import numpy as np
 
 from lyapcert.core.arrays import Floats, Ints, dense
 from lyapcert.core.budget import Budget
-from lyapcert.core.query import Witness
+from lyapcert.core.query import Decision
 from lyapcert.core.rounding import FLOOR
 from lyapcert.core.sets import Box
 from lyapcert.encoders.relaxation import Layers, input_layer
@@ -197,8 +198,14 @@ def _unit_to_split(net: DenseNetwork, lp: Tableau, walk: Walk, solved: bool) -> 
     return chosen
 
 
-def _search(net: DenseNetwork, lp: Tableau, walk: Walk, pivots: int) -> tuple[int, int, int]:
-    """Search the node on the stack. Return how many nodes wait, were bounded, and were ties."""
+def _search(
+    net: DenseNetwork, lp: Tableau, walk: Walk, pivots: int, worthwhile: int
+) -> tuple[int, int, int]:
+    """Search the node on the stack for about so many `pivots`.
+
+    A node is tightened if its subtree is expected to take more pivots than are `worthwhile`.
+    Returns how many nodes wait, were bounded, and were ties.
+    """
     n, waiting, nodes, ties = len(lp.row), 1, 0, 0
     reset(net, lp)
     while waiting and lp.counts[PIVOTS] + nodes < pivots and not lp.abort[0]:
@@ -209,7 +216,7 @@ def _search(net: DenseNetwork, lp: Tableau, walk: Walk, pivots: int) -> tuple[in
         expected = walk.effort[waiting] + lp.counts[PIVOTS]
         margin, sign = np.int64(MARGIN), 1.0  # A constant would get a compiled copy of its own.
         status = _bound(net, lp, walk, margin, sign)
-        if status == OPTIMAL and expected > _TIGHTENING_PIVOTS * len(net.weight):
+        if status == OPTIMAL and expected > worthwhile:
             closed = _tighten(net, lp, walk) == _CLOSED
             status = _CLOSED if closed else _bound(net, lp, walk, margin, sign)
         if status == _CLOSED:
@@ -292,55 +299,65 @@ def _run(net: DenseNetwork, abort: Ints, bounds: Floats, expected: float) -> _Wa
     stack, effort = np.empty((units + 1, 2, n)), np.empty(units + 1)
     stack[0], effort[0] = bounds, expected
     walk = Walk(stack, effort, *np.zeros((3, n)), np.zeros(2 * n), np.full(net.inputs, -np.inf))
-    waiting, nodes, ties = KERNEL.run(net, lp, walk, _WALK_PIVOTS * (units + 8))
+    pivots = _WALK_PIVOTS * (units + 8), _TIGHTENING_PIVOTS * units
+    waiting, nodes, ties = KERNEL.run(net, lp, walk, *pivots)
     left = zip(stack[:waiting].copy(), (effort[:waiting] + lp.counts[PIVOTS]).tolist(), strict=True)
     return _Walked(list(left), nodes, ties, walk.best)
 
 
-class SimplexTree:
-    """The search for a state at which every row of `conditions` times the outputs is >= 0.
+class SimplexTrees:
+    """For each of several queries, the search for a state at which all its conditions are >= 0.
+
+    Their walks share one pool of threads.
+
+    Args:
+        goals: By query, its conditions as for `dense_network`, and bounds on them.
+        examine: Takes a query and states (count, inputs), and returns a refutation or None.
 
     Attributes:
-        nodes, waiting: How many have been bounded, and how many are still open.
-        ties: How many could be neither closed nor split.
+        unclosed: By query, the nodes that wait, or that could be neither closed nor split.
     """
 
     def __init__(
         self,
         layers: Layers,
-        conditions: Floats,
-        upper: Floats,
-        examine: Callable[[Floats], Witness | None],
+        goals: Mapping[int, tuple[Floats, Floats]],
+        examine: Callable[[int, Floats], Decision | None],
     ) -> None:
-        self._net, root = dense_network(layers, conditions, upper)
-        self._box, self._examine = layers[0].z, examine
-        self._stack = [(root, 0.0)]
-        self.nodes, self.waiting, self.ties = 0, 1, 0
+        self._box, self._examine, self.nodes = layers[0].z, examine, 0
+        self.unclosed = Counter(goals.keys())
+        self._nets: dict[int, DenseNetwork] = {}
+        self._stack: list[tuple[int, Floats, float]] = []
+        for index, goal in goals.items():
+            self._nets[index], root = dense_network(layers, *goal)
+            self._stack.append((index, root, 0.0))
 
-    def grow(self, budget: Budget) -> Generator[Witness | None]:
-        """Yield after each round of walks, until the tree or the budget ends."""
-        if not KERNEL.ready(budget):
-            return
+    def grow(self, budget: Budget) -> Generator[Decision | None]:
+        """Yield refutations, and None between rounds of walks, until the trees or the time end."""
+        while not KERNEL.ready(budget.within(_POLL_SECONDS)):
+            if budget.expired:
+                return
+            yield None
         abort, pool = np.zeros(1, np.int64), ThreadPoolExecutor(budget.threads)
         try:
             while self._stack and not budget.expired:
                 nodes, self._stack = self._stack[-_WALKS:], self._stack[:-_WALKS]
-                futures = [pool.submit(_run, self._net, abort, *node) for node in nodes]
-                witness = None
-                for future in futures:
+                futures = [pool.submit(_run, self._nets[i], abort, *node) for i, *node in nodes]
+                for (index, *_), future in zip(nodes, futures, strict=True):
                     while not wait([future], _POLL_SECONDS).done:
                         if budget.expired:
                             return
-                    if witness := self._absorb(future.result()):
-                        break
-                    budget.progress(f"{self.nodes:,} nodes bounded, {self.waiting:,} waiting")
-                yield witness
+                    if refutation := self._absorb(index, future.result()):
+                        yield refutation
+                    budget.progress(f"{self.nodes:,} nodes bounded, {self.unclosed.total():,} open")
+                if self._stack:
+                    yield None
         finally:
             abort[0] = 1
             pool.shutdown(cancel_futures=True)
 
-    def _absorb(self, walked: _Walked) -> Witness | None:
-        self._stack += walked.waiting
-        self.waiting += len(walked.waiting) - 1
-        self.nodes, self.ties = self.nodes + walked.nodes, self.ties + walked.ties
-        return self._examine(walked.best[None, 1:].clip(self._box.lower, self._box.upper))
+    def _absorb(self, index: int, walked: _Walked) -> Decision | None:
+        self._stack += [(index, *node) for node in walked.waiting]
+        self.unclosed[index] += len(walked.waiting) + walked.ties - 1
+        self.nodes += walked.nodes
+        return self._examine(index, walked.best[None, 1:].clip(self._box.lower, self._box.upper))
