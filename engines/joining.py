@@ -68,7 +68,13 @@ def _add_new_stages(builder: Builder, graph: Graph, seen: dict[Hashable, Ints]) 
         function = unit.function if isinstance(unit, Smooth) else None
         slopes = () if isinstance(unit, Smooth | Product) else (unit.left, unit.right)
         arrays = stage.weight, stage.bias, stage.exact, *slopes
-        key = type(unit), function, *map(id, arrays), reads.tobytes(), partners(unit).tobytes()
+        key = (
+            type(unit).__name__,
+            function,
+            *map(id, arrays),
+            reads.tobytes(),
+            partners(unit).tobytes(),
+        )
         if key not in seen:
             seen[key] = builder.add(replace(stage, reads=reads, unit=unit))
         numbers[span] = seen[key]

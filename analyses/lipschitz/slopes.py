@@ -166,7 +166,7 @@ def interval_jacobian(slopes: Slopes, norm: float, budget: Budget) -> float:
         return np.inf
     n = graph.inputs
     whole = _largest_increments(slopes, np.zeros((n, 1)), np.ones((n, 1)))
-    best = whole.sum() if norm == 1 else whole.max()
+    best = float(whole.sum() if norm == 1 else whole.max())
     rows, column = np.zeros(len(graph.outputs)), 0.0
     batch = max(1, _BATCH_NUMBERS // (graph.signals + graph.weights // 256))
     for first in range(0, n, batch):
@@ -177,7 +177,7 @@ def interval_jacobian(slopes: Slopes, norm: float, budget: Budget) -> float:
         rows, column = rows + entries.sum(1), max(column, entries.sum(0).max())
     else:
         best = min(best, column if norm == 1 else rows.max())
-    return float(upward(best * (1 + growth(n + len(rows)))))
+    return float(upward(np.array(best * (1 + growth(n + len(rows))))))
 
 
 def partial_bounds(slopes: Slopes) -> Floats:

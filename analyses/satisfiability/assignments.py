@@ -223,7 +223,7 @@ class Replayer:
 
 def _unmet(rows: Sequence[Inequality], lower: Rationals, upper: Rationals) -> list[Inequality]:
     """Return the rows that fail somewhere between `lower` and `upper`, the worst first."""
-    failing = []
+    failing: list[tuple[Fraction, int, Inequality]] = []
     for row in rows:
         terms = (factor * (lower if factor > 0 else upper)[i] for i, factor in row.terms.items())
         least = row.constant + sum(terms)

@@ -298,7 +298,8 @@ def _run(net: DenseNetwork, abort: Ints, bounds: Floats, expected: float) -> _Wa
     lp, units, n = simplex.allocate(net, abort), len(net.weight), len(net.bias)
     stack, effort = np.empty((units + 1, 2, n)), np.empty(units + 1)
     stack[0], effort[0] = bounds, expected
-    walk = Walk(stack, effort, *np.zeros((3, n)), np.zeros(2 * n), np.full(net.inputs, -np.inf))
+    a, m, peaks = np.zeros((3, n))
+    walk = Walk(stack, effort, a, m, peaks, np.zeros(2 * n), np.full(net.inputs, -np.inf))
     pivots = _WALK_PIVOTS * (units + 8), _TIGHTENING_PIVOTS * units
     waiting, nodes, ties = KERNEL.run(net, lp, walk, *pivots)
     left = zip(stack[:waiting].copy(), (effort[:waiting] + lp.counts[PIVOTS]).tolist(), strict=True)
@@ -342,7 +343,7 @@ class SimplexTrees:
         try:
             while self._stack and not budget.expired:
                 nodes, self._stack = self._stack[-_WALKS:], self._stack[:-_WALKS]
-                futures = [pool.submit(_run, self._nets[i], abort, *node) for i, *node in nodes]
+                futures = [pool.submit(_run, self._nets[i], abort, z, size) for i, z, size in nodes]
                 for (index, *_), future in zip(nodes, futures, strict=True):
                     while not wait([future], _POLL_SECONDS).done:
                         if budget.expired:
