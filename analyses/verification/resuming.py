@@ -1,7 +1,8 @@
 """Saving what is left of stopped searches, and going on from there.
 
 A verification is a series of decisions. Each is stored under the digest of its queries, so a run
-on other input finds nothing of its own in the file and starts afresh.
+on other input finds nothing of its own in the file and starts afresh. A refuted decision keeps its
+witness, so a search for a level repeats none of the levels that failed.
 """
 
 from collections.abc import Mapping, Sequence
@@ -44,9 +45,15 @@ class Checkpoint:
             return search.decide(queries, budget, self._record)
         key = digest(queries) + ("-recorded" if self._record else "")
         names = [f"{key}.{index}" for index in range(len(queries))]
+        for index, (name, query) in enumerate(zip(names, queries, strict=True)):
+            point = self._arrays.get(f"{name}.witness", np.empty(0))
+            if point.shape == (query.graph.inputs,) and (witness := search.replay(query, point)):
+                return Decision(Verdict.REFUTED, index, witness)
         known = all(f"{name}.{part}" in self._arrays for name in names for part in _PARTS)
         resume = [_unpacked(self._arrays, name, i) for i, name in enumerate(names)] if known else []
         decision = search.decide(queries, budget, self._record, resume)
+        if decision.witness is not None:
+            self._arrays[f"{names[decision.index or 0]}.witness"] = decision.witness.x.astype(float)
         remainders = decision.remainders
         if decision.verdict == Verdict.PROVED:
             proofs = decision.proofs or [search.Proof(())] * len(queries)

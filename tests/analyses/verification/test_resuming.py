@@ -7,9 +7,12 @@ import pytest
 
 import lyapcert
 from lyapcert.adapters.checkpoint_file import read_checkpoint
+from lyapcert.adapters.formulas import Scope
 from lyapcert.analyses.verification.analysis import verify
 from lyapcert.analyses.verification.resuming import Checkpoint
 from lyapcert.core.budget import Budget
+from lyapcert.core.query import Query
+from lyapcert.core.sets import Box
 from lyapcert.engines import search
 from lyapcert.engines.search.walks import CLOSED, OPEN, SPLIT, STALLED
 from lyapcert.inputs import load_lyapunov, load_network
@@ -36,6 +39,15 @@ def test_stopped_runs_add_up_to_the_whole_proof(tmp_path, record):
             kinds = np.bincount(tree & 7, minlength=6)
             assert kinds[OPEN] == 0 and kinds[CLOSED] + kinds[STALLED] == kinds[SPLIT] + 1
             assert np.array_equal(tree, expected)
+
+
+def test_a_refutation_is_replayed_and_not_searched_for_again(tmp_path):
+    bump = Scope(["x"], [], [], {}).lower({"f": "exp(-1e8*(x - 0.7)^2) - 0.5"})
+    query, path = Query(bump, Box(np.zeros(1), np.ones(1))), tmp_path / "search.checkpoint"
+    first = (engine := Checkpoint(path))([query], Budget())
+    engine([], Budget(deadline=0.0))
+    again = Checkpoint(path)([query], Budget())
+    assert first.nodes > 0 == again.nodes and again.witness.x == first.witness.x
 
 
 def test_a_stopped_smooth_proof_is_taken_up(tmp_path):
