@@ -1,6 +1,6 @@
 """ADMM against HiGHS on the same LP, certified accuracy by method, and a CNN of 60,000 ReLUs.
 
-python -m benchmarks.bounds [--radii R ...] [--count N] [--cnn] [MODEL IMAGES]
+python -m benchmarks.bounds [--radii R ...] [--count N] [--cnn | --branching] [MODEL IMAGES]
 
 MODEL is a ReLU classifier in ONNX, and IMAGES an .npz file with `images` (0 to 255) and `labels`.
 Without them, a random network labels random images. Times are CPU seconds on one thread.
@@ -15,14 +15,18 @@ from dataclasses import dataclass
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from benchmarks.timing import timed
 from lyapcert.analyses.bounds import bound
 from lyapcert.core.arrays import Floats, Ints
 from lyapcert.core.budget import Budget
 from lyapcert.core.folding import fold
 from lyapcert.core.graph import Graph
+from lyapcert.core.query import Query
 from lyapcert.core.sets import Box
 from lyapcert.engines.bounds.propagation import relax
+from lyapcert.engines.pwl import milp
 from lyapcert.engines.pwl.branching import decide
+from lyapcert.engines.pwl.branching.tightening import first_walk
 from lyapcert.inputs import load_network
 from tests.support.optima import at_most
 from tests.support.relaxed_lp import lp_optimum
@@ -111,17 +115,33 @@ def large_cnn() -> None:
     table(["ReLUs", "Method", "Largest of 9 bounds", "Seconds", "Peak GB so far"], rows)
 
 
+def branching() -> None:
+    """Prove a threshold just above the maximum, beside HiGHS finding that maximum."""
+    rows: list[list[object]] = []
+    first_walk()
+    for widths in ((14, 20, 20, 1), (30, 60, 1)):
+        graph = perceptron(np.random.default_rng(0), *widths)
+        box = Box(-np.ones(widths[0]), np.ones(widths[0]))
+        optimum, theirs = timed(milp.maximize, [Query(graph, box)], Budget(), bounds="lp")
+        query = at_most(graph, box, [1], [optimum.bound + 1e-3])
+        decision, ours = timed(decide, [query], Budget())
+        cells = f"{ours:.2f}", f"{theirs:.2f}", f"{theirs / ours:.1f}"
+        rows.append(["-".join(map(str, widths)), decision.verdict, decision.nodes, *cells])
+    table(["Widths", "Verdict", "Nodes", "Branching s", "HiGHS s", "Ratio"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="*", metavar="MODEL IMAGES")
     parser.add_argument("--radii", nargs="+", type=float, default=[0.01])
     parser.add_argument("--count", type=int, default=100, help="how many images")
     parser.add_argument("--cnn", action="store_true", help="bound the large CNN instead")
+    parser.add_argument("--branching", action="store_true", help="compare branching with HiGHS")
     options = parser.parse_args()
     if len(options.files) not in (0, 2):
         parser.error("give both a model and its images, or neither")
-    if options.cnn:
-        large_cnn()
+    if options.cnn or options.branching:
+        (large_cnn if options.cnn else branching)()
         return
     if options.files:
         with np.load(options.files[1]) as data:

@@ -123,6 +123,14 @@ def test_local_constants_are_exact_with_few_inputs(norm, outputs):
     assert result.lipschitz.lower <= result.lipschitz.upper <= 1.002 * result.lipschitz.lower
 
 
+def test_the_search_closes_the_gap_on_a_smooth_network():
+    rng = np.random.default_rng(0)
+    graph, box = curved(rng, "sin", inputs=2), random_box(rng, 2)
+    result = lipschitz(graph, Budget(), np.inf, box, "search")
+    assert sampled_slope(graph, np.inf, box, rng) <= result.lipschitz.upper * (1 + 1e-5)
+    assert result.lipschitz.upper <= 1.002 * result.lipschitz.lower
+
+
 def test_the_search_finds_a_steep_sliver_that_samples_miss():
     builder = Builder(1)
     units = builder.affine(builder.input, np.ones((3, 1)), [-0.3, -0.30001, 5], left=0.0)

@@ -54,12 +54,13 @@ def test_a_linear_network_and_a_flat_box_are_bounded_tightly(method):
     assert linear.verdict == point.verdict == "proved"
 
 
-@pytest.mark.parametrize("method", ["interval", "crown", "alpha-crown"])
+@pytest.mark.parametrize("method", ["interval", "crown", "alpha-crown", "search"])
 def test_a_smooth_network_stays_inside(method):
     rng = np.random.default_rng(0)
     graph, box = curved(rng, "sin"), random_box(rng, 3)
     result, values = bound(graph, box, method=method), graph(probes(rng, box, 2000))
     assert result.verdict == "proved" and Box(result.lower, result.upper).contains(values).all()
+    assert method != "search" or (result.upper - result.lower < 1.15 * np.ptp(values, 0)).all()
 
 
 @pytest.mark.parametrize("method", ["admm", "sdp", "milp"])
