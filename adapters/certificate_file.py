@@ -237,11 +237,11 @@ def _certificate(document: _Document) -> Certificate:
             basis = _square(keys.cone.basis)
             cone = Cone(basis, tuple(map(unpacked, keys.cone.faces)), np.array(keys.cone.shares))
         near = keys.neighbourhood
-        neighbourhood = near and Neighbourhood(np.array(near.reach), near.core)
+        neighbourhood = Neighbourhood(np.array(near.reach), near.core) if near else None
         return Cover(keys.condition, keys.mode, keys.wall, keys.secant, slabs, cone, neighbourhood)
 
     def claim(keys: _Claim, inner: Inner | None = None) -> Certificate:
-        parts = {name: getattr(keys, name) for name in _Claim.model_fields} | {
+        parts: dict[str, Any] = {name: getattr(keys, name) for name in _Claim.model_fields} | {
             "sublevel": keys.sublevel and Sublevel(keys.sublevel.box, keys.sublevel.level),
             "misses": None if keys.misses is None else frozenset(keys.misses),
             "covers": tuple(map(cover, keys.covers)),

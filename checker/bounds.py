@@ -124,7 +124,7 @@ class Bounds:
         """For the circuit's signals that choose a slope: their sign in one box, or 0 if unknown."""
         known = not self._undefined[:, box].any()
         return {
-            signal: side * known
+            int(signal): int(side) * known
             for layer, sides in self._switches
             for signal, side in zip(layer.switches.flat, sides[..., box].flat, strict=True)
         }

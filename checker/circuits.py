@@ -18,7 +18,7 @@ from lyapcert.core.arrays import Floats, Ints, entries, entry_rows
 from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph, Stage
 
-type Reals = np.ndarray[Any, np.dtype[np.object_]]
+type Reals = Any
 """An object array of `fmpq` and `Symbolic` numbers."""
 
 SMALLEST = 2.0**-400
@@ -272,8 +272,9 @@ def _affine_part(stage: Stage, signals: Ints) -> Affine:
     if "bias" in stage.exact:
         bias = _true_values(stage.exact["bias"], stage.irrational)
     if isinstance(stage.weight, np.ndarray):
-        matrix = weight.reshape(stage.weight.shape)
-        return Affine(signals[stage.reads], Numbers(matrix), Numbers(bias))
+        return Affine(
+            signals[stage.reads], Numbers(weight.reshape(stage.weight.shape)), Numbers(bias)
+        )
     rows, starts = entry_rows(stage.weight), stage.weight.indptr
     places = rows, np.arange(len(rows)) - starts[rows]
     reads = np.zeros((stage.size, np.diff(starts).max(initial=0)), np.int64)

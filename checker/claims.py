@@ -23,7 +23,8 @@ class Point:
     def __init__(self, system: System, uncertain: int, secant: bool) -> None:
         self.system, self.secant = system, secant
         self.circuit = Circuit(len(system.centre) + uncertain)
-        self.x, self._value = self.circuit.inputs[: len(system.centre)], None
+        self.x = self.circuit.inputs[: len(system.centre)]
+        self._value: Ints | None = None
 
     @property
     def value(self) -> Ints:

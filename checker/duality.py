@@ -31,9 +31,8 @@ class _Rows:
 
     def __getitem__(self, boxes: Ints) -> _Rows:
         curvatures = None if self.curvatures is None else self.curvatures[..., boxes]
-        return _Rows(
-            *(a[..., boxes] for a in (self.constants, self.slopes, self.slacks)), curvatures
-        )
+        constants, slopes = self.constants[:, boxes], self.slopes[..., boxes]
+        return _Rows(constants, slopes, self.slacks[..., boxes], curvatures)
 
 
 @np.errstate(all="ignore")

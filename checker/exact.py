@@ -59,7 +59,8 @@ class Flat:
     def __init__(self, violation: Violation, signs: Mapping[int, int] | None = None) -> None:
         """`signs` has 1, -1 or 0 (unknown) for every switch that the rows depend on."""
         circuit, self.at_zero, self._signs = violation.circuit, violation.at_zero, signs
-        self.size, self.gates = len(circuit.inputs), set()
+        self.size = len(circuit.inputs)
+        self.gates: set[int] = set()
         self.kinks: dict[int, Term] = {}
         self._forms: list[Form] = [{1 + axis: ONE} for axis in range(self.size)]
         for layer in circuit.layers:
@@ -85,7 +86,7 @@ class Flat:
         forms = [self._forms[signal] for signal in layer.reads]
         terms = sorted(set().union([0], *forms))
         read = fmpq_mat(len(forms), len(terms), [f.get(t, ZERO) for f in forms for t in terms])
-        rows = (fmpq_mat(*weight.shape, weight.ravel().tolist()) * read).tolist()
+        rows = (fmpq_mat(len(weight), len(forms), weight.ravel().tolist()) * read).tolist()
         for row, offset in zip(rows, bias, strict=True):
             row[0] += offset
         return [{t: value for t, value in zip(terms, row, strict=True) if value} for row in rows]
@@ -145,14 +146,14 @@ def excluded_exactly(flat: Flat, box: Box | None, budget: Budget) -> bool:
     """
     forms = dict(enumerate(np.eye(1 + flat.size, dtype=object) * ONE))
     one, walls = forms[0], []
-    for axis in range(flat.size if box else 0):
-        walls.append(forms[1 + axis] - exact(box.lower[axis]) * one)
-        walls.append(exact(box.upper[axis]) * one - forms[1 + axis])
+    for axis, (low, high) in enumerate(zip(box.lower, box.upper, strict=True) if box else (), 1):
+        walls += [forms[axis] - exact(low) * one, exact(high) * one - forms[axis]]
 
     def row(form: Form) -> Rationals:
         return sum((forms[term] * weight for term, weight in form.items()), one * ZERO)
 
-    kinks, sides = list(flat.kinks.items()), {}
+    kinks = list(flat.kinks.items())
+    sides: dict[int, int] = {}
     first = {kink.signal: index for index, (_, kink) in reversed(list(enumerate(kinks)))}
     waiting = [(0, 0, Cell(tuple(map(whole, walls)), (whole(one),), (whole(one),)))]
     while waiting:

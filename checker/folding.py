@@ -7,6 +7,7 @@ sum of sizes is charged `gamma`, which is over four times that for the longest s
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -57,7 +58,7 @@ class Folded:
             depends |= depends[:, columns] @ (doubt[layer.reads] != 0).any(0).astype(float) > 0
         needed, depths = depends.any(0), np.zeros(weight.shape[1], int)
         self.inputs = len(circuit.inputs)
-        groups = defaultdict(list)
+        groups: dict[tuple[Any, ...], list[tuple[Layer, Ints]]] = defaultdict(list)
         for layer, columns in layers:
             depths[columns] = depth = 1 + depths[(doubt[layer.reads] != 0).any((0, 1))].max(
                 initial=0
@@ -74,11 +75,11 @@ class Folded:
             return Rows(reads, weights, doubts + self.gamma * np.abs(weights))
 
         self.gamma = _gamma(4 * int(needed.sum()) + self.inputs**2)
-        for kind in sorted(groups):
-            columns = np.concatenate([columns for _, columns in groups[kind]])
-            layer = _joined([layer for layer, _ in groups[kind]], needed[columns])
+        for (depth, *_), group in sorted(groups.items(), key=lambda item: item[0]):
+            columns = np.concatenate([columns for _, columns in group])
+            layer = _joined([layer for layer, _ in group], needed[columns])
             span = slice(len(order), len(order) + layer.size)
-            self.blocks.append(Block(layer, rows(layer.reads.ravel()), span, kind[0]))
+            self.blocks.append(Block(layer, rows(layer.reads.ravel()), span, depth))
             order = np.append(order, columns[needed[columns]])
         self.outputs, self.depends, self.columns = rows(outputs), depends[:, order], len(order)
 

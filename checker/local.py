@@ -161,7 +161,7 @@ class BlowUp:
 
     def _base_signals(self, layer: Layer, values: Reals) -> Ints:
         varying = each(varies, values, bool)
-        fixed = self._circuit.constant(np.where(varying, ZERO, values))
+        fixed = self._circuit.constant(np.where(varying, values * ZERO, values))
         if not varying.any():
             return fixed
         if isinstance(layer, Piecewise):

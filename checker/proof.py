@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
 from flint import arb, ctx, fmpq
 
 from lyapcert.checker import claims
@@ -133,9 +132,9 @@ class _Argument:
 
     def _hand_over(self, inner: Inner) -> Checked:
         """Check the second function's own claim, and that its set holds all under the floor."""
+        require(self.certificate.floor > 0, "it hands over at no level")
         try:
             argument = _Argument(self.system.problem, inner.network, inner.certificate, self.walker)
-            require(inner.certificate.inner is None, "it hands over to a third")
             checked = argument.check()
         except Rejected as failure:
             raise Rejected(f"the inner function: {failure}") from None
@@ -205,7 +204,7 @@ class _Argument:
         """
         system, rate = self.system, self.certificate.eps2
         pairs = list(zip(system.flows, system.stored, strict=True))
-        slivers = [np.maximum(flow.rows[:, 0] - stored.rows[:, 0], ZERO) for flow, stored in pairs]
+        slivers = [(flow.rows - stored.rows)[:, 0].clip(ZERO) for flow, stored in pairs]
         moves = [
             sliver / abs(row[1:]).max()
             for flow, widths in zip(system.flows, slivers, strict=True)

@@ -233,7 +233,7 @@ class Table:
         octaves = np.ldexp(reach, np.arange(math.frexp(_LARGEST / reach)[1] - 1))
         positive = np.append(even, np.outer(octaves, 1 + np.arange(_CELLS) / _CELLS))
         self._knots = np.append(-positive[:0:-1], positive)
-        self._terms: dict[int, list[arb]] = {}
+        self._terms: dict[int, tuple[Floats, Floats]] = {}
         self._lock, self._span = threading.Lock(), (len(self._knots), 0)
 
     def coefficients(self, z: Floats, count: int) -> tuple[Floats, Floats]:

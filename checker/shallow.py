@@ -69,7 +69,7 @@ def dominated(form: Shallow, shares: Floats, budget: Budget) -> bool:
     require(shares.size == math.prod(shape), "its shares have the wrong size")
     if not _spans(form.planes):
         return False
-    lengths = [abs(rows).max().bit_length() for rows in (*form.planes, form.terms)]
+    lengths = [int(abs(rows).max()).bit_length() for rows in (*form.planes, form.terms)]
     shifts = max(lengths) - np.array(lengths, object)
     normals = form.planes << shifts[:-1, None]
     (count, size), planes = normals.shape, fmpz_mat(normals.tolist())

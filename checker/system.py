@@ -128,7 +128,7 @@ class System:
 
     def _recentred(self, flow: Flow, lyapunov: Circuit) -> Flow:
         """Move the mode's faces onto x*, and if it then holds x*, make it rest there."""
-        rows, point = flow.rows.copy(), np.append(ONE, self.centre)
+        rows, point = flow.rows.copy(), np.array([ONE, *self.centre])
         rows[:, 0] -= each(self._miss, rows @ point)
         field, successor, drift = self._moved(flow.field)
         motion = successor - self.centre if self.problem.discrete else successor
@@ -165,7 +165,7 @@ def output_ranges(function: Circuit, lower: Reals, upper: Reals) -> tuple[Reals,
             radius[span] = layer.sums(each(magnitude, layer.weight.exact), radius)
         elif isinstance(layer, Kink):
             low, high = _ends(middle[layer.reads[0]], radius[layer.reads[0]])
-            points = np.array([low, high, np.minimum(np.maximum(low, ZERO), high)])
+            points = np.array([low, high, np.minimum(np.maximum(low, 0 * low), high)])
             values = points * np.where(points < 0, *Numbers(layer.slopes).exact)
             low, high = values.min(0), values.max(0)
             middle[span], radius[span] = (high + low) / 2, (high - low) / 2

@@ -123,7 +123,7 @@ def _leaves(roots: Sequence[Box], trees: Sequence[Tree], words: Tree) -> Iterato
     # A split's second subtree starts at the next word before which as many subtrees wait.
     order, second = (
         np.argsort(np.append(0, _waiting(words)[:-1]), stable=True),
-        np.empty(len(words), np.int32),
+        np.empty(len(words), int),
     )
     second[order[:-1]] = order[1:]
     stack = [Boxes(corners, starts, np.zeros(free.shape, np.int16))]
@@ -164,13 +164,14 @@ class Walker:
         words, folded = np.concatenate(trees), Folded(violation.circuit, violation.rows)
         size = max(_FEW, _BATCH_NUMBERS // (folded.columns * (1 + folded.inputs)))
         bound = partial(self._bound, violation, folded, words)
-        leaves, stack, done = _leaves(roots, trees, words), [], 0.0
+        leaves, done = _leaves(roots, trees, words), 0.0
+        stack: list[Boxes] = []
         while True:
             wanted, fresh = size * self.budget.threads - sum(map(len, stack)), []
             while wanted > 0 and (boxes := next(leaves, None)) is not None:
                 fresh.append(boxes)
                 wanted -= len(boxes)
-            stack[:0] = filter(len, fresh)
+            stack[:0] = [boxes for boxes in fresh if len(boxes)]
             batches = [_taken(stack, size) for _ in range(self.budget.threads) if stack]
             if not batches:
                 break
@@ -207,7 +208,7 @@ class Walker:
             )
             affordable = np.where(stuck, MAX_KINKS, boxes.halvings // folded.inputs - 1)
             affordable = np.maximum(affordable, 3 if stuck.any() else -1).clip(None, MAX_KINKS)
-            for index in np.flatnonzero(remaining & (asked | (kinks <= affordable))):
+            for index in np.flatnonzero(remaining & (asked | (kinks <= affordable))).tolist():
                 flat, box = Flat(violation, bounds.signs(index)), boxes.box(index)
                 if not excluded_exactly(flat, box, self.budget):
                     raise Rejected(f"the condition fails on {_described(box)}")

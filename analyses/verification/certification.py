@@ -71,11 +71,9 @@ def certify(
             covers=(*statement.covers, containment),
             inner=Inner(inner.claim.loop.network, second),
         )
-    fingerprints = {
-        "problem": problem_fingerprint(problem),
-        "network": network_fingerprint(network),
-    }
-    return replace(statement, **fingerprints)
+    return replace(
+        statement, problem=problem_fingerprint(problem), network=network_fingerprint(network)
+    )
 
 
 def _statement(claim: Claim, level: float | None, proofs: _Proofs, budget: Budget) -> Certificate:
@@ -139,7 +137,7 @@ def _cover(key: _Key, proofs: Sequence[tuple[Query, search.Proof | None]]) -> Co
         trees, domain = tuple(map(_words, proof.trees if proof else ())), query.domain
         if isinstance(domain, Box):
             whole = np.array([Step.ENUMERATE], np.uint32) if proof else LEAF
-            slabs.append(Slab(domain, trees[0] if trees else whole, proof and proof.basis))
+            slabs.append(Slab(domain, trees[0] if trees else whole, proof.basis if proof else None))
         elif proof is not None:
             basis = np.eye(domain.size) if proof.basis is None else proof.basis
             cone = Cone(basis, trees, np.empty(0) if proof.shares is None else proof.shares)
