@@ -1,6 +1,7 @@
 """Deciding whether a network is a Lyapunov function of a problem, and saying what that means."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from lyapcert.analyses.verification.obligations import (
     Obligation,
     exit_conditions,
     explored,
+    wall_conditions,
 )
 from lyapcert.analyses.verification.sampling import set_extent
 from lyapcert.analyses.verification.trials import Engine, Observer, Trial, Trials
@@ -23,6 +25,7 @@ from lyapcert.core.problem import Problem
 from lyapcert.core.result import HIDDEN, Bracket, Result, Verdict
 from lyapcert.core.rounding import shortened
 from lyapcert.core.sets import Box
+from lyapcert.encoders.conditions.lyapunov import Condition
 from lyapcert.engines import search
 from lyapcert.engines.pwl.exact import OutOfReach
 
@@ -191,8 +194,27 @@ def not_proved(
     )
 
 
-def conclude[Answer: Verification](result: Answer, budget: Budget) -> Answer:
-    """Add the `level` to a proof on a whole region that has none yet. Any other result stays."""
+def conclude_inside(result: Verification, budget: Budget) -> Verification:
+    """Like `conclude`, but a proof on a whole region gets a set that touches none of its walls.
+
+    A V that was made for the region may mislead beyond it, and such a set depends on none of that.
+    """
+    claim = result.claim
+    if claim is None or claim.box is None or not claim.throughout or claim.loop.disturbed:
+        return conclude(result, budget)
+    facts = {"rate": result.rate, "nodes": result.nodes, "proofs": result.proofs}
+    inside = conclude(proved(claim, None, **facts), budget, wall_conditions(claim.box))
+    # The smaller set may be too small beside the radius of rounding.
+    return inside if inside.verdict == Verdict.PROVED else conclude(result, budget)
+
+
+def conclude[Answer: Verification](
+    result: Answer, budget: Budget, limits: Sequence[Condition] = ()
+) -> Answer:
+    """Add the `level` to a proof on a whole region that has none yet. Any other result stays.
+
+    Under that level no state leaves, and none breaks one of the `limits`.
+    """
     claim = result.claim
     if claim is None or claim.box is None or result.level is not None:
         return result
@@ -201,7 +223,9 @@ def conclude[Answer: Verification](result: Answer, budget: Budget) -> Answer:
         exit_conditions(loop, box),
         _LEVEL_SECONDS + _LEVEL_SECONDS_PER_NODE * result.nodes,
     )
-    level = guarantees.invariant_level(loop, box, exits, share := budget.within(seconds))
+    level = guarantees.invariant_level(
+        loop, box, [*exits, *limits], share := budget.within(seconds)
+    )
     if stopped := share.expired:
         trials = Trials(loop, box, budget.within(seconds / 3))
         steeper, _ = trials.search(trials.positivity, 0.1)

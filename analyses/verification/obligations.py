@@ -210,6 +210,12 @@ def exit_conditions(loop: Centred, box: Box, avoid: Iterable[Polytope] = ()) -> 
     return conditions
 
 
+def wall_conditions(box: Box) -> list[Condition]:
+    """Return conditions that every state on a wall of `box` breaks."""
+    broken = affine_graph(np.zeros((1, len(box.lower))), 1.0)
+    return [Condition("invariance", "Keeping off the walls", broken, face) for face in walls(box)]
+
+
 def initial_condition(loop: Centred, initial: Box, level: float) -> Condition:
     """Return the condition that V is at most `level` on `initial`."""
     graph = compose(loop.lyapunov, affine_graph(np.ones((1, 1)), -level))

@@ -14,7 +14,7 @@ from lyapcert.analyses.training import strategy
 from lyapcert.analyses.training.cegis import Trained
 from lyapcert.analyses.training.design import Movement, movement
 from lyapcert.analyses.training.strategy import Outcome
-from lyapcert.analyses.verification.analysis import conclude
+from lyapcert.analyses.verification.analysis import conclude_inside
 from lyapcert.certificates import with_certificate_of_models
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
@@ -173,7 +173,7 @@ def _findings(
 ) -> tuple[dict[str, Any], list[str]]:
     """Return the fields that depend on the verdict, and the first lines of the summary."""
     if (proof := best.verification) is not None:
-        proof = conclude(proof, budget)
+        proof = conclude_inside(proof, budget)
         return proved_fields(proof) | {"rate": proof.rate}, [proof.summary]
     run, violation = outcome.slowest.simulated, best.violation
     explained = outcome.reached is not None or outcome.hopeless is not None

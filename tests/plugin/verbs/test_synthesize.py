@@ -9,6 +9,7 @@ from click.testing import CliRunner
 from scipy.linalg import block_diag
 
 import lyapcert
+from lyapcert.adapters.networks import load_network
 from lyapcert.adapters.onnx import model_from_graph
 from lyapcert.cli import main
 from lyapcert.core.builder import Builder, affine_graph
@@ -238,3 +239,12 @@ def test_a_smooth_loop_with_a_disturbance_gets_a_network_that_verify_proves(tmp_
 def test_a_smooth_loop_that_can_have_no_network_says_why_at_once(loop, words):
     found = lyapcert.synthesize(loop)
     assert found.verdict == "unknown" and re.search(words, str(found), re.DOTALL)
+
+
+def test_the_set_of_a_synthesized_v_stays_off_the_walls_and_verify_may_touch_them():
+    region = {"lower": [-1, -2], "upper": [1, 2]}
+    plant = lyapcert.Problem(time="discrete", modes=[{"A": 0.5 * np.eye(2)}], region=region)
+    found = lyapcert.synthesize(plant)
+    wall = np.column_stack([np.ones(99), np.linspace(-2, 2, 99)])
+    assert 0 < found.level < load_network(found.model).graph(wall).min()
+    assert lyapcert.verify(plant, found.model).level > 1.5 * found.level
