@@ -74,8 +74,9 @@ class Kernel(event.Listener):
 
     def load(self) -> bool:
         """Load the kernel from the cache. Return False if it is not there."""
-        with suppress(_NotCached), event.install_listener("numba:compile", self):
-            sys.modules[self._module].first_walk()
+        if self._cached:
+            with suppress(_NotCached), event.install_listener("numba:compile", self):
+                sys.modules[self._module].first_walk()
         return bool(self.run.signatures)
 
     def start(self) -> threading.Thread | None:
