@@ -47,6 +47,7 @@ class Peer:
             with subprocess.Popen(
                 [*shlex.split(self.command), "v1", self.category, *files, result, f"{timeout:g}"],
                 stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
                 env=os.environ | one_thread,
                 process_group=0,
             ) as process:

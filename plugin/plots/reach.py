@@ -14,9 +14,7 @@ from lyapcert.analyses.reach.report import Reachability
 from lyapcert.core.arrays import Floats
 from lyapcert.core.problem import Problem
 from lyapcert.core.sets import Box, Polytope
-from lyapcert.plots.canvas import canvas
-from lyapcert.plots.layers import BLUE, GREEN, GREY, ORANGE, RED, draw_paths
-from lyapcert.plots.plane import Plane
+from lyapcert.plots.drawing import BLUE, GREEN, GREY, ORANGE, RED, Plane, canvas, draw_paths
 
 _MOST_SETS = 40
 _MOST_PANELS = 6

@@ -27,9 +27,8 @@ from lyapcert.core.result import Verdict
 from lyapcert.core.sets import Box
 from lyapcert.encoders.conditions.lyapunov import decrease, positivity, vanishing_at
 from lyapcert.encoders.dynamics import closed_loop
-from lyapcert.plots import layers
-from lyapcert.plots.canvas import canvas, plot_format
-from lyapcert.plots.plane import Plane, padded
+from lyapcert.plots import drawing
+from lyapcert.plots.drawing import Plane, canvas, padded, plot_format
 
 _STARTS = 8
 _MOST_PAIRED = 6
@@ -221,27 +220,27 @@ def _draw_sets(axes: Axes, plane: Plane, scene: Scene, basin: Floats | None, alo
     problem = scene.problem
     if basin is not None:
         coarse = plane.with_side(len(basin))
-        layers.shade(axes, coarse, basin - 0.5, layers.GREY, "simulated basin (estimate)", 0.5)
+        drawing.shade(axes, coarse, basin - 0.5, drawing.GREY, "simulated basin (estimate)", 0.5)
     if scene.has_set:
         depth = plane.sample(scene.depth)
         label = "proved to converge" if scene.floor is None else "proved invariant"
-        layers.shade(axes, plane, depth, layers.GREEN, label, 0.35)
-        layers.draw_zeros(axes, plane, depth[..., None], color=layers.GREEN)
+        drawing.shade(axes, plane, depth, drawing.GREEN, label, 0.35)
+        drawing.draw_zeros(axes, plane, depth[..., None], color=drawing.GREEN)
     if basin is None:
         failing = _violations(plane, scene)
-        layers.shade(axes, plane, failing, layers.RED, "a condition fails (sampled)")
+        drawing.shade(axes, plane, failing, drawing.RED, "a condition fails (sampled)")
     if not scene.has_set or problem.states == 1:
-        layers.draw_values(axes, plane, scene.lyapunov)
+        drawing.draw_values(axes, plane, scene.lyapunov)
     if alone and not scene.has_set:
-        layers.draw_pieces(axes, plane, scene.network.graph)
+        drawing.draw_pieces(axes, plane, scene.network.graph)
     if scene.floor is not None:
         excess = plane.sample(scene.lyapunov) - scene.floor
-        layers.draw_zeros(axes, plane, excess, color="k", linestyle=":", label="the final set")
+        drawing.draw_zeros(axes, plane, excess, color="k", linestyle=":", label="the final set")
     domains = [mode.domain for mode in problem.modes]
-    layers.draw_outlines(axes, plane, domains, color=layers.ORANGE, label="mode boundaries")
-    layers.draw_outlines(axes, plane, problem.avoid, color=layers.RED, label="avoid")
+    drawing.draw_outlines(axes, plane, domains, color=drawing.ORANGE, label="mode boundaries")
+    drawing.draw_outlines(axes, plane, problem.avoid, color=drawing.RED, label="avoid")
     if problem.region is not None:
-        layers.draw_outlines(axes, plane, [problem.region.polytope], color="k", label="region")
+        drawing.draw_outlines(axes, plane, [problem.region.polytope], color="k", label="region")
 
 
 def _violations(plane: Plane, scene: Scene) -> Floats:
@@ -306,29 +305,29 @@ def _trajectories(scene: Scene, starts: Floats, budget: Budget) -> tuple[Floats,
 
 def _draw_runs(axes: Axes, plane: Plane, scene: Scene, states: Floats, left: Bools) -> None:
     paths = scene.position(states, plane)
-    discrete = scene.problem.discrete and np.isnan(states[_MOST_DOTS:]).all()
+    discrete = scene.problem.discrete and bool(np.isnan(states[_MOST_DOTS:]).all())
     if not left.all():
-        layers.draw_paths(axes, paths[:, ~left], discrete)
+        drawing.draw_paths(axes, paths[:, ~left], discrete)
     if left.any():
         label = "leaves the region" if scene.problem.region else "leaves the figure"
-        layers.draw_paths(axes, paths[:, left], discrete, color=layers.PURPLE, label=label)
+        drawing.draw_paths(axes, paths[:, left], discrete, color=drawing.PURPLE, label=label)
         last = np.isfinite(states).all(-1).sum(0)[left] - 2
-        axes.plot(*paths[last.clip(0), left].T, "x", color=layers.PURPLE, markersize=7)
+        axes.plot(*paths[last.clip(0), left].T, "x", color=drawing.PURPLE, markersize=7)
     axes.plot(*scene.position(scene.problem.equilibrium, plane), "k+", ms=10, label="equilibrium")
     if scene.counterexample is not None:
         place = scene.position(scene.counterexample, plane)
-        axes.plot(*place, "X", color=layers.RED, ms=11, label="counterexample")
+        axes.plot(*place, "X", color=drawing.RED, ms=11, label="counterexample")
     if scene.obstacle is not None and scene.problem.states <= 2:
         place = scene.position(scene.obstacle, plane)
-        axes.plot(*place, "X", color=layers.RED, ms=9, label="what limits the level")
+        axes.plot(*place, "X", color=drawing.RED, ms=9, label="what limits the level")
 
 
 def _draw_history(axes: Axes, scene: Scene, times: Floats, states: Floats, left: Bools) -> None:
     values = scene.lyapunov(states)[..., 0]
-    for runs, color in ((left, layers.PURPLE), (~left, layers.BLUE)):
+    for runs, color in ((left, drawing.PURPLE), (~left, drawing.BLUE)):
         axes.plot(times, values[:, runs], color=color, linewidth=0.8)
     if scene.counterexample is not None:
-        axes.plot(times, values[:, -1], color=layers.RED, label="from the counterexample")
+        axes.plot(times, values[:, -1], color=drawing.RED, label="from the counterexample")
     if scene.has_set and scene.level is not None:
         axes.set_ylim(0, 2 * scene.level)
     axes.set(xlabel="step" if scene.problem.discrete else "time", ylabel="V along the trajectories")

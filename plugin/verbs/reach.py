@@ -102,7 +102,7 @@ def _check(problem: core.Problem, tolerance: float | None, plot: PathLike | None
     if tolerance is not None and not (isinstance(tolerance, Real) and 0 < tolerance < math.inf):
         raise InputError(f"tolerance must be a positive number such as 0.01, not {tolerance!r}.")
     if plot is not None:
-        from lyapcert.plots.canvas import plot_format
+        from lyapcert.plots.drawing import plot_format
 
         plot_format(plot)
         check_outputs(plot, inputs=(problem,))

@@ -109,7 +109,8 @@ class WarmSolver:
             return value + max(absolute, relative * abs(value)) if value > -math.inf else value
 
         graphs = list(dict.fromkeys(query.graph for query in queries))
-        sides = np.max([_box(query).upper - _box(query).lower for query in queries], 0)
+        sides = np.array([_box(query).radius for query in queries], float).max(0)
+        sides = np.where(sides > 0, sides, np.inf)
         batches = [self._start(queries, graph, sides) for graph in graphs]
         optimum, dropped = Optimum(self.solver, self.bounds, value=floor), []
         for remaining in range(_ROUNDS, -1, -1):
