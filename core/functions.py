@@ -21,7 +21,7 @@ UNDERFLOW = 2.0**-1000
 """The absolute error allowed beside it."""
 
 _SLOPE_ERROR = 16 * VALUE_ERROR
-"""The error of a derivative, relative to 1 plus its size."""
+"""The relative error of a derivative."""
 _BISECTIONS = 14
 _FARTHEST_PERIOD = 2.0**20
 """Beyond this, float64 places the multiples of pi too coarsely."""
@@ -106,6 +106,10 @@ class Function:
         """Return the derivative at `z`, where the value is `y`."""
         return self.derivative(_FLOATS, z, self(z) if y is None else y)
 
+    def _slope_error(self, slope: Floats) -> Floats:
+        """Only an S-shaped function's derivative, such as 1 - tanh**2, loses digits when small."""
+        return _SLOPE_ERROR * (np.abs(slope) + (self.inflections is not None)) + UNDERFLOW
+
     @np.errstate(all="ignore")
     def defined(self, lower: Floats, upper: Floats) -> Any:
         """Which intervals surely lie in the domain."""
@@ -130,7 +134,7 @@ class Function:
             lower, upper = np.where(coarse, -0.1, lower), np.where(coarse, 0.1 + math.tau, upper)
             coarse = False
         slopes = self.slope(np.array(_cut(lower, upper, self.inflections)))
-        error = _SLOPE_ERROR * (1 + np.abs(slopes))
+        error = self._slope_error(slopes)
         known = self.defined(lower, upper) & np.isfinite(slopes).all(0) & np.logical_not(coarse)
         return _unless(known, (slopes - error).min(0), (slopes + error).max(0))
 
@@ -159,7 +163,7 @@ class Function:
         values, lines = self(points), slope * points
         error = np.concatenate([np.zeros_like(cuts), 2 * doubt]) + UNDERFLOW
         error += 2 * VALUE_ERROR * (np.abs(values) + np.abs(lines))
-        error += 4 * _SLOPE_ERROR * (1 + np.abs(slope)) * (upper - lower)
+        error += 4 * self._slope_error(slope) * (upper - lower)
         below, above = (values - lines - error).min(0), (values - lines + error).max(0)
         placed = self.defined(lower, upper) & np.isfinite(above - below)
         if self.inflections is not None:

@@ -23,7 +23,7 @@ from lyapcert.encoders.transforms.tail import Cut, cut_tail
 from lyapcert.engines import search
 from lyapcert.engines.attack import attack_group, confirmed
 from lyapcert.engines.bounds.alpha_crown import optimised
-from lyapcert.engines.bounds.crown import crown, in_batches
+from lyapcert.engines.bounds.crown import crown, in_batches, interval
 from lyapcert.engines.bounds.propagation import relax
 from lyapcert.engines.joining import Joined, box_of, join
 from lyapcert.engines.pwl import branching
@@ -135,7 +135,8 @@ def _decide_smooth(queries: Sequence[Query], groups: list[Joined], budget: Budge
             return refutation
         layers = relax(group.graph, group.box, budget).layers
         for index, rows in group.conditions.items():
-            if all(in_batches(b, layers, rows, budget).min() >= 0 for b in (crown, optimised)):
+            bounders = interval, crown, optimised
+            if all(in_batches(b, layers, rows, budget).min() >= 0 for b in bounders):
                 left.append(index)
     rest = [queries[index] for index in left]
     if not all(map(_fits, rest)):

@@ -99,6 +99,14 @@ def test_gated_and_secant_units_stay_within_their_bounds(call):
     assert (graph(probes(rng, box, 2000)) @ BOTH_WAYS.T <= upper).all() and (upper < np.inf).all()
 
 
+def test_dividing_by_a_large_number_costs_no_accuracy():
+    builder = Builder(1)
+    x = Expression.of(builder, builder.input)
+    graph = builder.finish((x * functions().reciprocal(x)).signals)
+    layers = relax(graph, Box(np.array([1e9]), np.array([1.01e9])), Budget()).layers
+    assert 1 <= crown(layers, np.eye(1), Budget())[0] < 1.0001
+
+
 def test_a_bounded_function_does_not_hide_an_undefined_one():
     builder, f = Builder(1), functions()
     graph = builder.finish(f.tanh(f.log(Expression.of(builder, builder.input))).signals)
