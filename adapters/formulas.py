@@ -57,6 +57,15 @@ NAME: /[^\W\d]\w*/
 """
 _SMOOTH = ("sin", "cos", "tan", "atan", "tanh", "sigmoid", "exp", "log", "sqrt")
 _ARGUMENTS = dict.fromkeys((*_SMOOTH, "abs"), 1) | {"min": 2, "max": 2, "clip": 3}
+_REWRITES = {
+    "sign": "A jump needs `modes`, one for each side; or approximate it, as in tanh(100*x).",
+    "sinh": "Write (exp(x) - exp(-x))/2.",
+    "cosh": "Write (exp(x) + exp(-x))/2.",
+    "relu": "Write max(x, 0).",
+    "sat": "Write clip(x, lower, upper).",
+    "ln": "Write log(x), which is the natural logarithm.",
+}
+"""Functions that plants often have, for which the nearest spelling would be wrong advice."""
 _PARTIAL = ("tan", "log", "sqrt", "reciprocal")
 """The functions that may be undefined, whose units must name their own formula."""
 _AT_ZERO = {"sin": 0, "cos": 1, "tan": 0, "atan": 0, "tanh": 0, "sigmoid": 0.5, "exp": 1}
@@ -186,7 +195,7 @@ class Scope(Transformer_NonRecursive):
         name, place = str(token), token.start_pos
         if name not in _ARGUMENTS:
             hint = "Write * for a product." if name in self._names else _nearest(name, _ARGUMENTS)
-            raise _Fault(place, f"unknown function {name[:60]!r}. {hint}")
+            raise _Fault(place, f"unknown function {name[:60]!r}. {_REWRITES.get(name, hint)}")
         count, variadic = _ARGUMENTS[name], name in ("min", "max")
         if len(arguments) < count or (len(arguments) > count and not variadic):
             raise _Fault(place, f"{name} takes {count} argument(s), not {len(arguments)}.")

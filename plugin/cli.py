@@ -46,7 +46,10 @@ def _entries(_: click.Context, __: click.Parameter, text: str | None) -> list[st
 @click.group("lyapcert", cls=CommandGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="lyapcert")
 def main() -> None:
-    """Prove, refute, repair and synthesize neural Lyapunov functions.
+    """Prove that a control loop is stable, and from which states.
+
+    PROBLEM is a YAML file with the plant, the controller and a region. To begin:
+    lyapcert attraction PROBLEM -o V.onnx --plot set.png
 
     Exit status: 0 proved, 1 refuted, 2 bad input, 3 unknown, 4 crashed.
     """
@@ -54,7 +57,7 @@ def main() -> None:
 
 @command(main)
 @click.argument("problem")
-@click.argument("network")
+@click.argument("network", metavar="V")
 @_level_option
 @click.option("--best-rate", is_flag=True, help="Also bracket the largest eps2, to 0.1%.")
 @click.option(
@@ -70,13 +73,16 @@ def main() -> None:
 @_checkpoint_option
 @_scheduler_option
 def verify(**arguments: Any) -> lyapcert.Result:
-    """Prove or refute that NETWORK is a Lyapunov function of PROBLEM."""
+    """Prove or refute that V is a Lyapunov function of PROBLEM.
+
+    V is an ONNX file, a matrix such as "[[2, 1], [1, 1]]", or a formula of the states.
+    """
     return lyapcert.verify(**arguments)
 
 
 @command(main)
 @click.argument("problem")
-@click.argument("network", required=False)
+@click.argument("network", metavar="[V]", required=False)
 @click.option("-o", "--output", metavar="FILE", help="Train V, and write it to this ONNX file.")
 @click.option("--controller-out", metavar="FILE", help="Improve or design the controller too.")
 @click.option("--seed", default=0, show_default=True, help="The seed of the training.")
@@ -86,13 +92,17 @@ def verify(**arguments: Any) -> lyapcert.Result:
 @_checkpoint_option
 @_scheduler_option
 def attraction(**arguments: Any) -> lyapcert.Result:
-    """Prove the largest region of attraction that is a sublevel set of NETWORK.
+    """Prove a region of attraction of PROBLEM.
 
-    With -o, train V to make it as large as can be: NETWORK's weights, or a new V if none is given.
+    It is the largest set V(x) <= level that can be proved.
+    V is an ONNX file, a matrix such as "[[2, 1], [1, 1]]", or a formula of the states.
+
+    With -o, V is trained to make the set as large as can be: a new V, if none is given.
     """
     if arguments["output"] is None and (arguments["controller_out"] or not arguments["network"]):
         raise click.UsageError(
-            "Give -o FILE, for the V that is trained, or only a NETWORK to prove."
+            "Add -o V.onnx, the file for the V that is trained. Without it, give your own V and "
+            "no --controller-out."
         )
     return lyapcert.attraction(**arguments)
 
@@ -114,36 +124,36 @@ def attraction(**arguments: Any) -> lyapcert.Result:
 @_certificate_option
 @click.option("--seed", default=0, show_default=True, help="The same seed gives the same network.")
 def synthesize(**arguments: Any) -> lyapcert.Result:
-    """Find a proved Lyapunov network for PROBLEM, or show that it is unstable."""
+    """Find a V for the whole region, or prove instability."""
     return lyapcert.synthesize(**arguments)
 
 
 @command(main)
 @click.argument("problem")
-@click.argument("network")
+@click.argument("network", metavar="V")
 @click.option("-o", "--output", metavar="FILE", required=True, help="The ONNX file to write.")
 @click.option("--controller-out", metavar="FILE", help="Tune the controller too, and write it.")
 @_level_option
 @_certificate_option
 @click.option("--seed", default=0, show_default=True, help="The same seed gives the same network.")
 def finetune(**arguments: Any) -> lyapcert.Result:
-    """Change the weights of NETWORK until it is proved for PROBLEM."""
+    """Change the weights of the network V until it is proved."""
     return lyapcert.finetune(**arguments)
 
 
 @command(main)
 @click.argument("problem")
-@click.argument("network")
+@click.argument("network", metavar="V")
 @click.argument("certificate")
 def check(**arguments: Any) -> lyapcert.Result:
-    """Check the proof in CERTIFICATE, independently of the search."""
+    """Check a CERTIFICATE, independently of the search."""
     return lyapcert.check(**arguments)
 
 
 @command(main)
 @click.argument("problem")
 def equilibrium(**arguments: Any) -> lyapcert.Result:
-    """Find the equilibrium of PROBLEM that is nearest to the one it states."""
+    """Find the equilibrium nearest to the one that PROBLEM states."""
     return lyapcert.equilibrium(**arguments)
 
 
@@ -171,7 +181,7 @@ def reach(**arguments: Any) -> lyapcert.Result:
 
 @command(main)
 @click.argument("problem")
-@click.argument("network")
+@click.argument("network", metavar="V")
 @click.option("-o", "--output", required=True, metavar="DIR", help="The folder to write into.")
 @click.option(
     "--format", type=click.Choice(["mps", "lp", "vnnlib"]), default="mps", show_default=True

@@ -77,6 +77,11 @@ def _equilibrium(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
 
 
 def _name(value: Any) -> str:
+    if isinstance(value, str) and value.endswith(("'", "/dt", "+", "+1]", "+1)")):
+        raise ValueError(
+            f"{_shown(value)} is not a name. Write only the state's name before its formula; "
+            "`time` says whether that gives the derivative or the next value"
+        )
     if not (isinstance(value, str) and value.isidentifier()):
         raise ValueError(
             f"{_shown(value)} is not a name. Use letters, digits and _, and start with a letter. "
@@ -295,8 +300,10 @@ def validate[Model: Keys](model: type[Model], document: Any) -> Model:
         text = str(fault["ctx"]["error"])
     elif kind in _EXPECTED:
         text = f"expected {_EXPECTED[kind]}, found {_shown(fault['input'])}"
-        if kind == "list_type" and {"A", "B", "P", "gain"} & set(path):
+        if kind in ("list_type", "float_parsing") and {"A", "B", "P", "gain"} & set(path):
             text += ". A matrix is a list of rows, such as [[1, 0], [0, 1]] or [[0], [1]]"
+        elif kind == "list_type" and path[-1] in ("avoid", "modes"):
+            text += ". Put it inside [ ], even if it is the only one"
     else:
         text = fault["msg"]
     key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)

@@ -43,8 +43,8 @@ _MOST_BOXES = 7
 _ADVICE = "Allow more time or threads, or try a smaller region, eps1 or eps2."
 _FAULTS = {
     "positivity": "V is too small",
-    "decrease": "V does not decrease enough under mode {}",
-    "invariance": "mode {} takes the state out of the box",
+    "decrease": "V does not decrease enough",
+    "invariance": "a trajectory leaves the box",
     "avoid": "the set meets `avoid`",
 }
 
@@ -219,7 +219,9 @@ def _result(levels: Levels, budget: Budget) -> Attraction:
         )
     upper = round_up(failure.height) if failure else None
     if upper and found:
-        fault = _FAULTS[found.condition].format(found.mode)
+        fault = _FAULTS[found.condition]
+        if found.mode is not None and len(problem.modes) > 1:
+            fault += f" under mode {found.mode}"
         lines.append(f"Level {shortened(upper, 6, up=True)} fails: {fault} at {found.place}.")
     if levels.upper > levels.lower * (1 + TOLERANCE) and not (levels.whole or levels.settled):
         if levels.reason or levels.undefined is None:

@@ -203,7 +203,8 @@ class Levels:
 
     def _attempt(self, level: float, budget: Budget) -> Trial:
         """Decide the states between `lower` and `level`, and take in the outcome."""
-        status = f"level {self.lower:.4g} is proved; trying {level:.4g}"
+        known = f"level {self.lower:.4g} is proved; " if self.lower else ""
+        status = f"{known}trying level {level:.4g}"
         budget.progress(status)
         budget = replace(budget, progress=lambda line: self._budget.progress(f"{status}: {line}"))
         loop, problem, base = self.loop, self.loop.problem, self.claim

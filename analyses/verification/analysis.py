@@ -148,7 +148,7 @@ def proved(claim: Claim, level: float | None, **facts: Any) -> Verification:
     parts.append(f"dV(x) <= -{eps2} V(x)")
     where = "" if claim.box is None else f" of {_place(claim)}"
     where += "" if claim.throughout else f" with V(x) <= {level}"
-    exception = ", but for the decrease under the floor" if loop.disturbed else ""
+    exception = "; V need not fall once it is under the floor" if loop.disturbed else ""
     if loop.handover:
         exception = f", down to the inner level {loop.handover}"
     lines = [f"{' and '.join(parts)} at every state{where}{exception}.", *_rate_remark(facts)]
@@ -321,7 +321,7 @@ def _fate(claim: Claim, level: float | None) -> str:
     if loop.handover:
         end = "falls to the inner level"
     elif loop.disturbed:
-        end = f"ends in V(x) <= {claim.floor}, the floor, for good"
+        end = f"ends in V(x) <= {claim.floor}, the floor, which it never leaves"
     elif claim.radius:
         end = f"ends within {shortened(claim.radius, 3, up=True)} of x*, in the 1-norm"
     causes = [*loop.problem.range_names, *["the disturbance"][: bool(loop.problem.disturbance)]]

@@ -128,6 +128,7 @@ def decrease_conditions(
     """
     problem, lyapunov, conditions = loop.problem, loop.lyapunov, []
     for flow in loop.flows:
+        whose = f" of mode {flow.mode}" if len(problem.modes) > 1 else ""
         graph, secant = decrease(lyapunov, flow, problem.discrete, eps2 or 0.0), None
         if problem.discrete and _takes_small_steps(loop, flow, box):
             secant = decrease_by_secants(lyapunov, flow, eps2 or 0.0)
@@ -138,7 +139,7 @@ def decrease_conditions(
         conditions.append(
             Condition(
                 "decrease",
-                f"The decrease condition of mode {flow.mode}, dV(x) <= -eps2 V(x),",
+                f"The decrease condition{whose}, dV(x) <= -eps2 V(x),",
                 graph,
                 box,
                 flow.uncertainty,
@@ -191,12 +192,13 @@ def exit_conditions(loop: Centred, box: Box, avoid: Iterable[Polytope] = ()) -> 
     flows += [original.stored for original in loop.originals if (original.offsets < 0).any()]
     for flow in flows or loop.flows:
         lipschitz = not flow.field.smooth and not len(flow.guard.outputs) and len(loop.flows) == 1
+        subject = f"mode {flow.mode}" if len(loop.problem.modes) > 1 else "the system"
         for wall, (graph, face) in enumerate(
             zip(outflows(flow, box, discrete), walls(box), strict=True)
         ):
             name = loop.problem.state_names[wall // 2]
             limit = f"<= {box.upper[wall // 2]}" if wall % 2 == 0 else f">= {box.lower[wall // 2]}"
-            statement = f"Invariance, that mode {flow.mode} keeps {name} {limit},"
+            statement = f"Invariance, that {subject} keeps {name} {limit},"
             domain = box if discrete else face
             condition = Condition("invariance", statement, graph, domain, flow.uncertainty)
             strict = not (discrete or lipschitz)

@@ -25,8 +25,8 @@ from lyapcert.plots import plotter
 from lyapcert.session import Progress, keeping, session, verb
 
 _TRY_ATTRACTION = (
-    "`lyapcert attraction` may still prove a region of attraction: it finds the levels between "
-    "which V falls, and constructs a second function for a failure next to x*."
+    "`lyapcert attraction` may still prove a region of attraction with this V, and with -o it "
+    "trains a better one."
 )
 
 
