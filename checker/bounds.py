@@ -23,7 +23,7 @@ _LARGEST = 2.0**200
 _MOST_CUBIC_AXES = 8
 """With more axes than this, terms of third order cost too much to collect."""
 _NARROW = 8
-"""The errors of a deep block with at most so many arguments are traced back to their sources."""
+"""The errors of a deep block with at most so many units are traced back to their sources."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,7 +150,8 @@ class Bounds:
     def _relax(self, block: Block) -> _Relaxed:
         """Choose the block's model, and give its units their forms."""
         z = self._forms(block.arguments, block.layer.reads.shape)
-        if block.depth > 2 and block.layer.reads.size <= _NARROW:
+        width = block.layer.reads.size if isinstance(block.layer, Piecewise) else block.layer.size
+        if block.depth > 2 and width <= _NARROW:
             z = replace(z, error=np.fmin(z.error, self._traced_errors(block) + z.rounding))
         radius = z.radius
         unit = model(block.layer, z.centre, radius)

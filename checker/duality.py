@@ -12,7 +12,7 @@ from lyapcert.checker.bounds import Quadratic
 from lyapcert.checker.circuits import SMALLEST
 from lyapcert.core.arrays import ROUNDOFF, Bools, Floats, Ints
 
-_SWEEPS = 5
+_SWEEPS, _NEWTON_STEPS = 2, 4
 _RETRIES = 3
 _HEED, _HEED_SLOPE = 0.01, 0.2
 """What an unweighted row, and the sum's slope and convexity, count in the score of an axis."""
@@ -22,17 +22,22 @@ _OVERSHOOT = 1.6
 
 @dataclass(frozen=True, eq=False)
 class _Rows:
-    """Quadratics on each box, each scaled to vary by at most 1. The axes are (rows, ..., boxes)."""
+    """Quadratics on each box, each scaled to vary by at most 1. The axes are (rows, ..., boxes).
+
+    Only the rows numbered in `curved` have one of the `curvatures`.
+    """
 
     constants: Floats
     slopes: Floats
     slacks: Floats
-    curvatures: Floats | None
+    curvatures: Floats
+    curved: list[int]
 
     def __getitem__(self, boxes: Ints) -> _Rows:
-        curvatures = None if self.curvatures is None else self.curvatures[..., boxes]
         constants, slopes = self.constants[:, boxes], self.slopes[..., boxes]
-        return _Rows(constants, slopes, self.slacks[..., boxes], curvatures)
+        return _Rows(
+            constants, slopes, self.slacks[..., boxes], self.curvatures[..., boxes], self.curved
+        )
 
 
 @np.errstate(all="ignore")
@@ -66,20 +71,19 @@ def _scaled(bounds: list[Quadratic], gamma: float) -> tuple[_Rows, Bools]:
     constants, slopes, slacks = (
         np.array([getattr(row, name) for row in bounds]) for name in ("constant", "slopes", "slack")
     )
-    reach, curvatures = np.abs(slopes).sum(1), None
-    if any(row.curvature is not None for row in bounds):
-        flat = np.zeros((slopes.shape[1], *slopes.shape[1:]))
-        curvatures = np.array([flat if row.curvature is None else row.curvature for row in bounds])
-        curvatures = (curvatures + curvatures.swapaxes(1, 2)) / 2
-        reach += np.abs(curvatures).sum((1, 2))
+    curved = [index for index, row in enumerate(bounds) if row.curvature is not None]
+    shape = len(curved), slopes.shape[1], *slopes.shape[1:]
+    curvatures = np.array([bounds[index].curvature for index in curved]).reshape(shape)
+    curvatures, reach = (curvatures + curvatures.swapaxes(1, 2)) / 2, np.abs(slopes).sum(1)
+    reach[curved] += np.abs(curvatures).sum((1, 2))
     constants += gamma * (np.abs(constants) + reach) + SMALLEST
     usable = np.isfinite(constants + reach)
     closed = (usable & (constants + reach < 0)).any(0)
     scale = usable / (reach + ROUNDOFF * np.abs(constants) + SMALLEST)
     constants = np.where(usable, constants * scale, 1.0)
     slacks, scale = slacks * np.where(usable, scale, 1.0)[:, None], np.nan_to_num(scale)[:, None]
-    curvatures = None if curvatures is None else curvatures * scale[:, None]
-    return _Rows(constants, slopes * scale, slacks, curvatures), closed
+    curvatures *= scale[curved, None]
+    return _Rows(constants, slopes * scale, slacks, curvatures, curved), closed
 
 
 def _weighted(rows: _Rows, leaders: Ints, gamma: float) -> tuple[Bools, Floats, Floats, Floats]:
@@ -91,16 +95,15 @@ def _weighted(rows: _Rows, leaders: Ints, gamma: float) -> tuple[Bools, Floats, 
     weights, rest = _multipliers(rows, leads), np.arange(len(leaders))
     closed = np.zeros(len(rest), bool)
     for attempt in range(1 + _RETRIES * (len(leads) > 1)):
-        slope, planes = np.einsum("rb,rnb->nb", weights, rows.slopes), rows.slopes
-        bends = rows.curvatures
-        bend = None if bends is None else np.einsum("rb,rijb->ijb", weights, bends)
+        slope, curved = np.einsum("rb,rnb->nb", weights, rows.slopes), rows.curved
+        bend = np.einsum("rb,rijb->ijb", weights[curved], rows.curvatures) if curved else None
         bound, t, shifts = _peak((weights * rows.constants).sum(0), slope, bend, gamma)
         closed[rest] = (-np.inf < bound) & (bound < 0)
         if not attempt:
             slack = np.einsum("rb,rnb->nb", weights + _HEED * (rows.constants < 1), rows.slacks)
             first = bound, slack + _HEED_SLOPE * (shifts + np.abs(slope)), t
-        planes = planes if bends is None else planes + (bends * t).sum(2)
-        values = rows.constants + (planes * t).sum(1)
+        values = rows.constants + np.einsum("rnb,nb->rb", rows.slopes, t)
+        values[curved] += ((rows.curvatures * t).sum(2) * t).sum(1)
         values = np.where(~leads & ((weights > 0) | (values < 0)), values, 0.0)
         step = (_OVERSHOOT * bound + ROUNDOFF) / ((values**2).sum(0) + ROUNDOFF)
         going = np.flatnonzero(~closed[rest] & values.any(0))
@@ -113,14 +116,15 @@ def _weighted(rows: _Rows, leaders: Ints, gamma: float) -> tuple[Bools, Floats, 
 
 def _multipliers(rows: _Rows, leads: Bools) -> Floats:
     """Lower the peak of the linear parts, one weight at a time. It bends where a slope is 0."""
-    weights, boxes = leads.astype(float), np.arange(leads.shape[1])
-    active = np.flatnonzero((~leads & (rows.constants < 1)).any(1)).tolist()
-    for row in active * min(len(active), 2):
-        weights[row], slopes = 0.0, rows.slopes[row]
-        others = np.einsum("rb,rnb->nb", weights, rows.slopes)
-        trials = np.vstack([weights[row], np.nan_to_num(-others / slopes, posinf=0.0).clip(0.0)])
-        peaks = trials * rows.constants[row] + np.abs(others + trials[:, None] * slopes).sum(1)
-        weights[row] = np.where(leads[row], 1.0, trials[peaks.argmin(0), boxes])
+    weights, active = leads.astype(float), ~leads & (rows.constants < 1)
+    order = np.flatnonzero(active.any(1)).tolist()
+    for row in order * min(len(order), 2):
+        at = np.flatnonzero(active[row])
+        weights[row, at], slopes = 0.0, rows.slopes[row][:, at]
+        others = np.einsum("rb,rnb->nb", weights, rows.slopes)[:, at]
+        trials = np.vstack([0 * at, np.nan_to_num(-others / slopes, posinf=0.0).clip(0.0)])
+        peaks = trials * rows.constants[row, at] + np.abs(others + trials[:, None] * slopes).sum(1)
+        weights[row, at] = trials[peaks.argmin(0), np.arange(len(at))]
     return weights
 
 
@@ -137,14 +141,43 @@ def _peak(
         return plain + SMALLEST, np.sign(slope), 0 * slope
     factor = _cholesky(-curvature)
     concave = np.einsum("ikb,jkb->ijb", factor, factor)
-    t, diagonal = np.zeros_like(slope), np.einsum("iib->ib", concave)
+    t = _ascent(slope, concave, np.zeros_like(slope))
+    shifts = np.abs(curvature + concave).sum(1)
+    constant = constant + shifts.sum(0) + 4 * gamma * (np.abs(factor).sum(0) ** 2).sum(0)
+    bound, reached = _tangent(constant, slope, factor, t)
+    for _ in range(_NEWTON_STEPS):
+        if not len(at := np.flatnonzero((reached < 0) & (bound >= 0))):
+            break
+        t[:, at] = _ascent(
+            slope[:, at], concave[..., at], _newton(slope[:, at], concave[..., at], t[:, at])
+        )
+        bound[at], reached[at] = _tangent(constant[at], slope[:, at], factor[..., at], t[:, at])
+    return np.fmin(bound, plain + np.abs(curvature).sum((0, 1))) + SMALLEST, t, shifts
+
+
+def _tangent(constant: Floats, slope: Floats, factor: Floats, t: Floats) -> tuple[Floats, Floats]:
+    """Return the bound that v = L't gives, and the value at `t`, under which no bound can lie."""
+    v = (factor * t[:, None]).sum(0)
+    bound = constant + (np.abs(slope - 2 * (factor * v).sum(1)) + v * v).sum(0)
+    return bound, constant + (slope * t - v * v).sum(0)
+
+
+def _ascent(slope: Floats, concave: Floats, t: Floats) -> Floats:
+    """Climb slope . t - t . concave . t, one coordinate at a time."""
     for axis in list(range(len(slope))) * _SWEEPS:
         pull = slope[axis] / 2 - (concave[axis] * t).sum(0)
-        t[axis] = (t[axis] + pull / diagonal[axis]).clip(-1, 1)
-    v, shifts = (factor * t[:, None]).sum(0), np.abs(curvature + concave).sum(1)
-    bound = constant + (np.abs(slope - 2 * (factor * v).sum(1)) + v * v + shifts).sum(0)
-    bound += 4 * gamma * (np.abs(factor).sum(0) ** 2).sum(0)
-    return np.fmin(bound, plain + np.abs(curvature).sum((0, 1))) + SMALLEST, t, shifts
+        t[axis] = (t[axis] + pull / concave[axis, axis]).clip(-1, 1)
+    return t
+
+
+def _newton(slope: Floats, concave: Floats, t: Floats) -> Floats:
+    """Go towards the maximum over the coordinates that are not at a wall, until one meets it."""
+    free, identity = np.abs(t) < 1, np.eye(len(t))[..., None]
+    matrix = np.where(free & free[:, None], concave * (1 + 1e-9 * identity), identity)
+    pull = free * (slope / 2 - (concave * t).sum(1))
+    step = np.linalg.solve(matrix.T, pull.T[..., None])[..., 0].T
+    room = np.where(step != 0, (np.sign(step) - t) / step, 1.0)
+    return (t + step * room.min(0).clip(0, 1)).clip(-1, 1)
 
 
 def _cholesky(matrix: Floats) -> Floats:

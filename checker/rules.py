@@ -1,7 +1,7 @@
 """What each kind of unit does on batches of intervals: a polynomial model, and its error.
 
 Smooth functions come from piecewise Taylor polynomials that Arb establishes. No elementary function
-of libm is called: after Arb, there are only sums, products and quotients.
+of libm is called: after Arb, there are only the operations that IEEE 754 rounds correctly.
 """
 
 import math
@@ -91,9 +91,15 @@ def model(layer: Layer, centre: Floats, radius: Floats) -> Model:
             ones = np.ones_like(centre[0])
             return Model(slopes, -centre[0] * centre[-1], 0 * ones, ((ones, 0, len(centre) - 1),))
         case Ratio(least=least):
-            most, fewest = least / np.maximum([lower[0], upper[0]], least)
-            return Model(0 * centre, (most + fewest) / 2, (most - fewest) / 2)
+            return _ratio(least, np.maximum(lower[0], least), np.maximum(upper[0], least))
     raise TypeError(f"There is no rule for a {type(layer).__name__} layer.")
+
+
+def _ratio(least: float, lower: Floats, upper: Floats) -> Model:
+    """least / z lies under its chord, and over the tangent of the same slope."""
+    slope = -least / lower / upper
+    above, below = least / lower + least / upper, 2 * np.sqrt(least / lower * (least / upper))
+    return Model(slope[None], (above + below) / 2, abs(above - below) / 2)
 
 
 def _chord(lower: Floats, upper: Floats) -> tuple[Floats, Floats]:

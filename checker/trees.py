@@ -28,8 +28,8 @@ MAX_HALVINGS = 100
 """How often, for each axis, the checker halves a leaf that its bounds fail to close."""
 MAX_KINKS = 16
 """The most kinks whose pieces it lists, unless the leaf asks for that."""
-_BATCH_NUMBERS = 2**19
-"""The size of a batch's affine forms. It should about fit a core's cache."""
+_BATCH_NUMBERS = 2**20
+"""The size of a batch's affine forms. Smaller batches spend their time in the interpreter."""
 _FEW = 48
 """A smaller batch takes no less time, so fewer boxes than this are cut more than once."""
 _DAMPING, _LEAST_SCORE = 0.5, 0.03
