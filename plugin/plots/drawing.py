@@ -4,6 +4,7 @@ With one state, a curve on the plane becomes a vertical line.
 """
 
 import io
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -27,6 +28,7 @@ FORMATS = ("png", "svg", "pdf", "jpg", "jpeg")
 BLUE, GREEN, ORANGE, RED, GREY = "#0072b2", "#009e73", "#e69f00", "#d7191c", "#bbbbbb"
 PURPLE = "#a05195"
 
+_LETTERS_PER_INCH = 9
 _MOST_KINKS = 200
 """With more units than this, the edges of the pieces would only blacken the figure."""
 
@@ -46,9 +48,9 @@ def canvas(path: PathLike, title: str, size: tuple[float, float] = (7, 6.5)) -> 
     suffix = plot_format(path)
     figure = Figure(size, dpi=130, layout="constrained")
     # Titles hold file names, which may have dollar signs or bytes that are not text.
-    figure.suptitle(
-        title.encode(errors="replace").decode(), parse_math=False, usetex=False, wrap=True
-    )
+    lines = title.encode(errors="replace").decode().splitlines()
+    wrapped = "\n".join(textwrap.fill(line, int(_LETTERS_PER_INCH * size[0])) for line in lines)
+    figure.suptitle(wrapped, parse_math=False, usetex=False)
     with np.errstate(all="ignore"):
         yield figure
         entries = {
@@ -128,7 +130,7 @@ class Plane:
             fixed = [f"{names[index]} = {self.anchor[index]:.3g}" for index in hidden[:6]]
             place = ", ".join(fixed + ["..."] * (len(hidden) > 6))
             title = f"slice at {place}; points are projected"
-            axes.set_title(title, size=9, wrap=True, parse_math=False)
+            axes.set_title(textwrap.fill(title), size=9, parse_math=False)
 
 
 def padded(box: Box, share: float = 0.05) -> Box:
