@@ -7,7 +7,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from benchmarks.campaign.truth import Candidate, Dent, Law, exact, inverse_columns
+from benchmarks.campaign.exact.truth import Candidate, Dent, Law, exact, inverse_columns
 
 # Each feature, and the share of the problems that draw it.
 _FEATURES = {
@@ -31,7 +31,7 @@ _FEATURES = {
     "learned dynamics": 0.1,
 }
 _PLANTS = {"plain": 0.55, "needle": 0.15, "island": 0.12, "dent": 0.12, "knee": 0.06}
-_STATES = {1: 0.35, 2: 0.6, 3: 0.04, 4: 0.01}
+_STATES = {1: 0.1, 2: 0.3, 3: 0.45, 4: 0.12, 5: 0.03}
 _POSITIVITY = {"margin": 0.7, "omitted": 0.1, "tie": 0.06, "one ulp over": 0.06, "hair": 0.08}
 _DECREASE = {"margin": 0.2, "omitted": 0.15, "tie": 0.2, "one ulp over": 0.2, "hair": 0.25}
 
@@ -86,7 +86,7 @@ class _Draw:
     def drop_conflicts(self) -> None:
         if self.size == 1 and self.plant in ("needle", "dent"):
             self.plant = "plain"
-        if self.size == 4 and self.plant == "knee":  # These take seconds each.
+        if self.size >= 4 and self.plant == "knee":  # These take seconds each.
             self.plant = "plain"
         if self.plant in ("island", "knee"):
             self.features.add("region")
@@ -254,7 +254,7 @@ class _Draw:
         best_eps1 = V.best_eps1()
         eps1 = self.eps("eps1", best_eps1, _DECREASE if V.dent else _POSITIVITY)
         eps2 = self.eps("eps2", best_eps2, _DECREASE)
-        features = frozenset({*self.features, self.plant, f"{self.size}-state"})
+        features = frozenset({*self.features, self.plant, f"{self.size} states"})
         where = self.equilibrium, self.region
         return Case(
             V, tuple(laws), self.discrete, *where, eps1, eps2, best_eps1, best_eps2, features

@@ -1,22 +1,27 @@
 """Running one case through the engines, and holding each answer against the truth."""
 
 import math
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
-import onnx
 import yaml
-from onnx import helper, numpy_helper
 
 import lyapcert
-from benchmarks.campaign.disguises import Layers, perceptron, stored_layers, stored_problem
-from benchmarks.campaign.generation import Case, generate
-from benchmarks.campaign.truth import exact
+from benchmarks.campaign.exact.disguises import (
+    Layers,
+    learned_dynamics,
+    perceptron,
+    stored_layers,
+    stored_problem,
+)
+from benchmarks.campaign.exact.generation import Case, generate
+from benchmarks.campaign.exact.truth import exact, forward
+from benchmarks.campaign.loops.generation import Model
+from benchmarks.campaign.runs import Routes, Run, Wrong, run_routes
 from lyapcert.analyses.verification.analysis import Verification, verify
 from lyapcert.analyses.verification.by_milp import verify_by_milp
 from lyapcert.analyses.verification.certification import certify
@@ -25,38 +30,13 @@ from lyapcert.checker import OutOfTime, Rejected, check_proof
 from lyapcert.core.budget import Budget
 from lyapcert.core.problem import Problem
 
-OUTCOMES = "proved", "refuted", "unknown", "wrong", "crashed"
-
-
-class Wrong(Exception):
-    """An answer contradicts the construction."""
-
-
-@dataclass(frozen=True)
-class _CpuBudget(Budget):
-    """Ends on the CPU's clock, so that a busy machine does not add to the unknown verdicts."""
-
-    cpu_deadline: float = math.inf
-
-    @property
-    def remaining(self) -> float:
-        return min(super().remaining, max(0.0, self.cpu_deadline - time.process_time()))
-
-
-@dataclass(frozen=True)
-class Run:
-    """What one route made of one case. `detail` says what was wrong, or what crashed."""
-
-    route: str
-    outcome: str
-    detail: str = ""
+_NUDGE = Fraction(1, 2**400)
 
 
 @dataclass(frozen=True, eq=False)
 class Trial:
     """A case as it is stored, and the CPU seconds that each route may take over it."""
 
-    index: int
     case: Case
     problem: Problem
     layers: Layers
@@ -66,59 +46,62 @@ class Trial:
     def draw(cls, seed: int, index: int, seconds: float) -> Trial:
         rng = np.random.default_rng([seed, index])
         case = generate(rng)
-        return cls(index, case, stored_problem(case), stored_layers(case, rng), seconds)
+        return cls(case, stored_problem(case), stored_layers(case, rng), seconds)
 
     @property
     def arguments(self) -> tuple:
-        budget = _CpuBudget(cpu_deadline=time.process_time() + self.seconds)
+        budget = Budget().within(self.seconds)
         return self.problem, perceptron(self.layers), budget
 
 
-def run_routes(trial: Trial, every_route: bool = False) -> Iterator[Run]:
-    """Run the routes whose turn it is. One that has nothing to do with this case is left out."""
-    for name, (route, period) in ROUTES.items():
-        if trial.index % period and not every_route:
-            continue
-        try:
-            if outcome := route(trial):
-                yield Run(name, outcome)
-        except Wrong as error:
-            yield Run(name, "wrong", str(error))
-        except Exception as error:  # A refusal of a valid problem counts as a crash too.
-            yield Run(name, "crashed", repr(error))
-
-
-def judge(case: Case, result: Verification) -> str:
+def judge(trial: Trial, result: Verification) -> str:
     """Return the verdict of `result`, or raise `Wrong`."""
+    case = trial.case
     if result.verdict == ("refuted" if case.holds else "proved"):
         raise Wrong(f"the verdict is {result.verdict}")
     if result.verdict == "proved" and not (
         0 < result.eps1 <= case.best_eps1 and 0 < result.eps2 <= case.best_eps2
     ):
         raise Wrong(f"eps1 = {result.eps1} and eps2 = {result.eps2} do not hold")
-    if result.verdict == "refuted" and not refutes(case, result.counterexample):
+    if result.verdict == "refuted" and not refutes(trial, result.counterexample):
         raise Wrong(f"no violation at {result.counterexample.x_exact}")
     if result.rate and not result.rate.lower <= max(case.best_eps2, 0) <= result.rate.upper:
         raise Wrong(f"the best eps2 is not in {result.rate}")
     return str(result.verdict)
 
 
-def refutes(case: Case, found: Counterexample) -> bool:
-    """Evaluate a counterexample again, in fractions."""
-    x = exact(found.x_exact)
-    d = x - exact(case.equilibrium)
+def refutes(trial: Trial, found: Counterexample) -> bool:
+    """Evaluate a counterexample again, in fractions, on the numbers as they are stored."""
+    case, x, centre = trial.case, exact(found.x_exact), exact(trial.case.equilibrium)
     if case.region is not None and ((x < case.region[0]) | (x > case.region[1])).any():
         return False
-    if not d.any():
-        return False
+
+    def V(state: np.ndarray) -> Fraction:
+        return forward(trial.layers, state)[0] - forward(trial.layers, centre)[0]
+
+    def fails(eps: float | None, change: Fraction, scale: Fraction) -> bool:
+        return (
+            (x != centre).any() and change >= 0
+            if eps is None
+            else change + Fraction(eps) * scale > 0
+        )
+
     if found.condition == "positivity":
-        eps, allowed = case.eps1, case.V(d) / abs(d).sum()
-    else:
-        law = case.laws[found.mode]
-        if (law.P @ d > law.q).any():
+        return fails(case.eps1, -V(x), abs(x - centre).sum())
+    if trial.problem.dynamics is None:
+        mode = trial.problem.modes[found.mode]
+        if (exact(mode.domain.P) @ x > exact(mode.domain.q)).any():
             return False
-        eps, allowed = case.eps2, law.rate(case.V, d, case.discrete)
-    return allowed <= 0 if eps is None else allowed < Fraction(eps)
+        after = exact(mode.A) @ x + exact(mode.c)
+    else:
+        after = forward(learned_dynamics(case), x)
+    if case.discrete:
+        return fails(case.eps2, V(after) - V(x), V(x))
+    # On a kink, the gradient of any piece that touches it counts.
+    sides = exact(np.random.default_rng(0).normal(size=(200, len(case.V.rays))))
+    states = (x + _NUDGE * side @ case.V.rays for side in sides)
+    slopes = ((V(y + _NUDGE**2 * after) - V(y)) / _NUDGE**2 for y in states)
+    return any(fails(case.eps2, slope, V(x)) for slope in slopes)
 
 
 def _through_files(trial: Trial) -> str:
@@ -139,20 +122,11 @@ def _through_files(trial: Trial) -> str:
     with TemporaryDirectory() as folder:
         system, network = Path(folder, "system.yaml"), Path(folder, "V.onnx")
         system.write_text(yaml.safe_dump(keys))
-        onnx.save(_model(trial.layers), network)
-        return judge(trial.case, lyapcert.verify(system, network, timeout=60, threads=1))
-
-
-def _model(layers: Layers) -> onnx.ModelProto:
-    nodes, tensors = [], []
-    for i, (weight, bias) in enumerate(zip(*layers, strict=True)):
-        tensors += map(numpy_helper.from_array, (weight, bias), (f"W{i}", f"b{i}"), strict=True)
-        nodes.append(helper.make_node("Gemm", [f"x{i}", f"W{i}", f"b{i}"], [f"z{i}"], transB=1))
-        nodes.append(helper.make_node("Relu", [f"z{i}"], [f"x{i + 1}"]))
-    x = helper.make_tensor_value_info("x0", onnx.TensorProto.DOUBLE, [1, layers[0][0].shape[1]])
-    value = helper.make_tensor_value_info(f"z{i}", onnx.TensorProto.DOUBLE, [1, 1])
-    graph = helper.make_graph(nodes[:-1], "V", [x], [value], tensors)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)])
+        model, signal = Model(problem.states, float), "x"
+        for depth, (weight, bias) in enumerate(zip(*trial.layers, strict=True)):
+            signal = model("Gemm", model("Relu", signal) if depth else signal, weight.T, bias)
+        model.save(network, 1)
+        return judge(trial, lyapcert.verify(system, network, timeout=60, threads=1))
 
 
 def _checked(trial: Trial, overstated: bool) -> str:
@@ -177,12 +151,17 @@ def _checked(trial: Trial, overstated: bool) -> str:
     return "proved"
 
 
-ROUTES: dict[str, tuple[Callable[[Trial], str], int]] = {
-    "search": (lambda trial: judge(trial.case, verify(*trial.arguments)), 1),
-    "search, best rate": (lambda t: judge(t.case, verify(*t.arguments, best_rate=True)), 101),
+ROUTES: Routes[Trial] = {
+    "search": (lambda trial: judge(trial, verify(*trial.arguments)), 1),
+    "search, best rate": (lambda t: judge(t, verify(*t.arguments, best_rate=True)), 101),
     "search, from files": (_through_files, 103),
-    "MILP": (lambda trial: judge(trial.case, verify_by_milp(*trial.arguments)), 53),
+    "MILP": (lambda trial: judge(trial, verify_by_milp(*trial.arguments)), 53),
     "checker": (lambda trial: _checked(trial, overstated=False), 47),
     "checker, false claim": (lambda trial: _checked(trial, overstated=True), 97),
 }
-"""Each route, and the period of the problems that take it."""
+
+
+def runs(seed: int, index: int, seconds: float, routes: Routes[Trial] = ROUTES) -> Iterator[Run]:
+    """Draw a case, and run the routes whose turn it is."""
+    trial = Trial.draw(seed, index, seconds)
+    return run_routes(routes, trial, index, trial.case.features)

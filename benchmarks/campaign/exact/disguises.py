@@ -3,8 +3,8 @@
 import numpy as np
 from scipy.linalg import block_diag
 
-from benchmarks.campaign.generation import Case
-from benchmarks.campaign.truth import Candidate, Law, exact
+from benchmarks.campaign.exact.generation import Case
+from benchmarks.campaign.exact.truth import Candidate, Law, exact
 from lyapcert.core.builder import Builder
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Mode, Problem
@@ -21,10 +21,7 @@ def stored_problem(case: Case) -> Problem:
     """Return the problem, with each offset rounded once."""
     modes, dynamics = tuple(_mode(law, case) for law in case.laws), None
     if "learned dynamics" in case.features:
-        A, identity = modes[0].A, np.eye(len(case.equilibrium))
-        weights = [np.vstack([A, -A]), np.hstack([identity, -identity])]
-        biases = [_through(weights[0], case), case.equilibrium * case.discrete]
-        modes, dynamics = (), perceptron((weights, biases))
+        modes, dynamics = (), perceptron(learned_dynamics(case))
     return Problem(
         time="discrete" if case.discrete else "continuous",
         equilibrium=case.equilibrium,
@@ -34,6 +31,13 @@ def stored_problem(case: Case) -> Problem:
         eps1=case.eps1,
         eps2=case.eps2,
     )
+
+
+def learned_dynamics(case: Case) -> Layers:
+    """Return layers that compute the only law of `case`."""
+    A, identity = case.laws[0].A.astype(float), np.eye(len(case.equilibrium))
+    weights = [np.vstack([A, -A]), np.hstack([identity, -identity])]
+    return weights, [_through(weights[0], case), case.equilibrium * case.discrete]
 
 
 def stored_layers(case: Case, rng: np.random.Generator) -> Layers:

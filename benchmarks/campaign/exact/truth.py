@@ -18,6 +18,13 @@ def exact(values: ArrayLike) -> np.ndarray:
     return np.frompyfunc(Fraction, 1, 1)(np.asarray(values).astype(object))
 
 
+def forward(layers: tuple[list[np.ndarray], list[np.ndarray]], x: np.ndarray) -> np.ndarray:
+    """Return the exact outputs of the ReLU network with these weights and biases."""
+    for depth, (weight, bias) in enumerate(zip(*layers, strict=True)):
+        x = exact(weight) @ (np.maximum(x, 0) if depth else x) + exact(bias)
+    return x
+
+
 def inverse_columns(matrix: np.ndarray) -> np.ndarray:
     """Return, as rows, the columns of the exact inverse of `matrix`."""
     size = len(matrix)

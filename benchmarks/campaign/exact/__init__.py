@@ -1,0 +1,1 @@
+"""Piecewise linear problems whose best constants are known exactly, asked to the last bit."""

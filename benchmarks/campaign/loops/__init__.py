@@ -1,0 +1,1 @@
+"""Control loops as users store them, whose every answer is held against the files."""
