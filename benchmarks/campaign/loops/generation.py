@@ -1,8 +1,8 @@
 """Drawing a control loop and a V, and writing the files that a user would bring.
 
 In the coordinates z = (x - x*) / units the motion is a linear contraction in V's norm, plus
-nonlinear terms, a controller and uncertainty that may or may not spoil it. A *needle* is a fault too
-narrow for sampling to find, at a place that the oracle is told.
+nonlinear terms, a controller and uncertainty that may or may not spoil it. A *needle* is a fault
+too narrow for sampling to find, at a place that the oracle is told.
 """
 
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ _FEATURES = {
     "avoid": 0.3,
     "initial": 0.3,
 }
-_STATES = {1: 0.03, 2: 0.12, 3: 0.45, 4: 0.25, 5: 0.09, 6: 0.06}
+_STATES = {f"{n} states": share for n, share in enumerate((0.03, 0.12, 0.45, 0.25, 0.09, 0.06), 1)}
 _PLANTS = {"formulas": 0.65, "modes": 0.23, "learned plant": 0.12}
 _CONTROLLERS = {"no controller": 0.25, "gain": 0.2, "policy": 0.55}
 _CANDIDATES = {"V matrix": 0.35, "V formula": 0.25, "V smooth network": 0.2, "V 1-norm": 0.2}
@@ -129,7 +129,7 @@ def _box(lower: np.ndarray, upper: np.ndarray) -> dict[str, Any]:
 class _Draw:
     def __init__(self, rng: np.random.Generator, folder: Path, wanted: tuple[str, ...]) -> None:
         self.rng, self.folder, self.wanted = rng, folder, wanted
-        self.size = size = self.pick(_STATES)
+        self.size = size = int(self.pick(_STATES)[0])
         self.features = {name for name, share in _FEATURES.items() if rng.random() < share}
         self.features |= {self.pick(kind) for kind in (_PLANTS, _CONTROLLERS, _NEEDLES)}
         self.features |= {name for name in wanted if name in _FEATURES}
@@ -172,7 +172,7 @@ class _Draw:
     def has(self, feature: str) -> bool:
         return feature in self.features
 
-    def pick(self, shares: dict[Any, float]) -> Any:
+    def pick(self, shares: dict[str, float]) -> str:
         drawn = list(shares)[self.rng.choice(len(shares), p=list(shares.values()))]
         return next((name for name in self.wanted if name in shares), drawn)
 
@@ -304,7 +304,9 @@ class _Draw:
         if self.has("piecewise linear") or self.rng.random() < 0.4:
             return f"max(0, 1 - ({' + '.join(f'abs({d})' for d in offsets)})/{width})"
         squares = " + ".join(f"({d}/{width})^2" for d in offsets)
-        return str(self.rng.choice([f"exp(-({squares}))", f"max(0, 1 - ({squares}))^2"]))
+        # The checker tabulates exp down to about -1e13.
+        gaussian = self.rng.integers(2) and width > 1e-5
+        return f"exp(-({squares}))" if gaussian else f"max(0, 1 - ({squares}))^2"
 
     def offsets(self, x: np.ndarray) -> list[str]:
         """Return formulas for the offset from the state `x`, in units."""

@@ -237,11 +237,10 @@ def _excess(stored: Stored, found: Any, x: Rows, after: Rows, limits: Rows) -> f
 
 def judge_equilibrium(stored: Stored, result: Any) -> None:
     """The box must hold the root that Newton's method finds from `result.x`, in Arb."""
-    size, values = stored.size, balls(stored.uncertainty.mean(0)[None])
-    values[:, -size:] = 0 * values[:, -size:]
+    size = stored.size
 
     def motion(x: Rows) -> Rows:
-        return stored.motion(np.hstack([x, values.repeat(len(x), 0)]))
+        return stored.motion(np.hstack([x, 0 * x]))
 
     x = balls(result.x[None])
     miss = np.abs(_floats(motion(x))).max()

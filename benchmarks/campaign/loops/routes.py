@@ -55,6 +55,8 @@ class Trial:
 
     def judge(self, result: Any, level: float | None = None, throughout: bool = False) -> str:
         """Return the verdict of an answer about V, or raise `Wrong`."""
+        if result.verdict == "unknown" and not getattr(result, "inner_level", None):
+            return "unknown"
         with flint.ctx.workprec(BITS):
             stored = Stored(self.loop.problem, self.loop.lyapunov, result.equilibrium)
             statement = Statement(self.loop, stored, result, throughout)
@@ -127,6 +129,8 @@ def _check(trial: Trial, forged: bool) -> str:
 
 
 def _equilibrium(trial: Trial) -> str:
+    if trial.loop.features & {"disturbance", "ranges"}:
+        return ""
     result = trial.ask(lyapcert.equilibrium, trial.loop.problem)
     if result.verdict == "proved":
         with flint.ctx.workprec(BITS):

@@ -21,6 +21,7 @@ from scipy.special import erf
 BITS = 1200
 """The precision for Arb. A difference quotient over `_STEP` is then good to 120 digits."""
 _STEP = 2.0**-400
+_LEAK = float(np.float32(0.01))
 _NUMBER = re.compile(r"(?<![\w.])\d[\d.]*(e[-+]?\d+)?")
 
 type Rows = np.ndarray
@@ -69,7 +70,7 @@ OPERATORS: dict[str, Function] = {name.capitalize(): function for name, function
     "Gemm": lambda x, W, b=0, transB=0: x @ (W.T if transB else W) + b,
     "Concat": lambda *parts, axis: np.concatenate(parts, axis),
     "Relu": lambda z: _larger(z, 0 * z),
-    "LeakyRelu": lambda z, alpha=float(np.float32(0.01)): np.where(z < 0, alpha * z, z),
+    "LeakyRelu": lambda z, alpha=_LEAK: np.where(z < 0, alpha * z, z),
     "Elu": lambda z: np.where(z < 0, _F["exp"](z) - 1, z),
     "Softplus": lambda z: _F["log"](1 + _F["exp"](z)),
     "Gelu": lambda z: z * (1 + _F["erf"](z / _F["sqrt"](_like(z, 2.0)))) / 2,
