@@ -39,6 +39,9 @@ def instability(problem: Problem) -> float | None:
     jacobian = Derivatives(acting[0].field, Interval.exact(x), reach[None]).jacobian[0]
     if not np.isfinite(jacobian.size).all():
         return None
+    # Powers of two even out the states' units, which changes neither the poles nor the theorem.
+    _, (units, _) = linalg.matrix_balance(jacobian.mid, permute=False, separate=True)
+    jacobian = jacobian * Interval.exact(units / units[:, None])
     poles = np.linalg.eigvals(jacobian.mid)
     growth = float(np.abs(poles).max() if discrete else poles.real.max())
     rate = discrete + _SHIFT * (growth - discrete)

@@ -1,6 +1,8 @@
 import numpy as np
+import pytest
 
 import lyapcert
+from lyapcert.analyses.handover.divergence import instability
 from lyapcert.encoders.dynamics import closed_loop
 from lyapcert.inputs import load_lyapunov
 
@@ -97,6 +99,12 @@ def test_an_unstable_equilibrium_is_never_proved_and_its_fate_is_told(tmp_path):
     assert 0.01 <= result.inner_level < 0.0105 and result.level >= 1
     assert "unstable" in result.summary and "1.005 a step" in result.summary
     assert "another equilibrium at x = [" in result.summary
+
+
+def test_instability_is_shown_whatever_the_units_of_the_states():
+    # The poles are 0.8 +- 0.3.
+    system = problem("discrete", {"x": "0.8*x + 3e5*y", "y": "3e-7*x + 0.8*y"})
+    assert instability(system) == pytest.approx(1.1)
 
 
 def test_a_small_limit_cycle_is_reached_but_not_called_convergence():
