@@ -19,6 +19,7 @@ type Balls = NDArray[Any]
 """An object array of `arb`s."""
 
 PRECISION = 256
+_LEAST_EXPONENT = -(2**16)
 _NUMBERS: WeakKeyDictionary[Stage, tuple[Any, Balls]] = WeakKeyDictionary()
 
 
@@ -47,6 +48,9 @@ def lower_end(ball: arb) -> Fraction:
     """Return a fraction at or below a finite `ball`."""
     with ctx.workprec(PRECISION):
         mantissa, exponent = ball.lower().man_exp()
+    if exponent + mantissa.bit_length() < _LEAST_EXPONENT and not ball.is_exact():
+        # As a fraction, the tail of a narrow Gaussian could fill the memory.
+        mantissa, exponent = -(mantissa < 0), _LEAST_EXPONENT
     return int(mantissa) * Fraction(2) ** int(exponent)
 
 

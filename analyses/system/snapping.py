@@ -100,7 +100,10 @@ def snap_flow(problem: Problem, flow: Flow, x: Floats) -> SnappedFlow:
         states = _probes(x, 0.5 * region.upper - 0.5 * region.lower)
         with np.errstate(all="ignore"):
             motions = np.abs(flow.field(states) - problem.discrete * states)
-        explained &= _slight(motion, np.fmax.reduce(motions))
+        explained &= _slight(motion, largest := np.fmax.reduce(motions))
+        if flow.field.smooth:
+            # The tail of a distant term is never zero. The proof's radius covers it.
+            explained |= _explained(motion, ROUNDOFF * largest)
     return SnappedFlow(flow, field, offsets, holds, motion, not explained.all())
 
 

@@ -70,3 +70,15 @@ def test_kinks_outside_the_region_stay_where_they_are(inner, verdict):
     problem = lyapcert.Problem(time="discrete", dynamics=step, equilibrium=[x], region=region)
     result = lyapcert.verify(problem, f"abs(x1 - {x})")
     assert (result.verdict, result.residual) == (verdict, None)
+
+
+@pytest.mark.parametrize("width", [1e-2, 1e-12])
+@pytest.mark.parametrize("height", [0.1, -0.1])
+def test_the_tail_of_a_distant_gaussian_leaves_a_tiny_radius(height, width):
+    dynamics = {"x": f"-x + {height}*exp(-(x - 0.9)^2/{width})"}
+    problem = lyapcert.Problem(
+        time="continuous", dynamics=dynamics, region={"lower": -1, "upper": 1}
+    )
+    result = lyapcert.verify(problem, "x^2")
+    # The true equilibrium is about height * exp(-0.81 / width).
+    assert result.verdict == "proved" and 0.1 * np.exp(-0.81 / width) < result.radius < 1e-15
