@@ -27,7 +27,8 @@ from lyapcert.engines.attack import best_states
 _AT_ONCE = 64
 """The cases in one call of the engines."""
 _SCREENED_CASES = 8
-"""From this many cases on, zonotopes try them all at once."""
+"""From this many cases on, zonotopes try them all at once. A smooth network always gets that try,
+which may spare it the compiling of the search."""
 _ROWS_AT_ONCE = 32
 """A case starts with so many of its rows, and takes in as many more whenever a state fails some."""
 _DEEPENING_SECONDS = 5.0
@@ -147,7 +148,7 @@ class _Solver:
             return None
         boxes = [ranges.box for _, ranges in cases]
         cross_check(self._network, boxes[0])
-        if len(cases) >= _SCREENED_CASES and all(_few_inputs(box) for box in boxes):
+        if (len(cases) >= _SCREENED_CASES or graph.smooth) and all(map(_few_inputs, boxes)):
             closed = ruled_out(graph, [(case.rows, ranges.box) for case, ranges in cases], budget)
             cases = list(compress(cases, ~closed))
         for some in batched(cases, _AT_ONCE, strict=False):
@@ -215,9 +216,8 @@ class _Solver:
         budget = self._budget.within(_DEEPENING_SECONDS)
         deepest: Floats | None
         if portfolio.search_share(query) and _few_inputs(clause.box):
-            deepest = search.maximize(
-                [portfolio.for_search(query)], budget, relative=0.1, floor=0.0
-            ).x
+            query = portfolio.for_search(query)
+            deepest = search.maximize([query], budget, relative=0.1, floor=0.0).x
         else:
             deepest = best_states(query.graph, clause.box, np.ones((1, 1, 1)), budget, 2)[0][0]
         if deepest is None:

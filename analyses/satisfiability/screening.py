@@ -21,8 +21,8 @@ from lyapcert.engines.bounds.zonotopes import Zonotopes, image
 _MOST_ROWS = 4
 """Only so many of a case's inequalities are tried."""
 _HALVINGS = 8
-_MOST_PIECES = 8
-"""A case with more open pieces than this is left to the engines."""
+_OWN_PIECES, _SHARED_PIECES = 4, 16
+"""A case is left to the engines once it has more open pieces than these, or its share of those."""
 _BATCH_SIGNALS = 2**18
 """The signals of all the boxes in one pass."""
 _GENERATORS = 32
@@ -38,6 +38,7 @@ def ruled_out(
     variables = Graph(graph.inputs, graph.stages, np.append(np.arange(graph.inputs), graph.outputs))
     owners = np.arange(len(cases))
     pieces = np.array([[box.lower, box.upper] for _, box in cases])
+    most_pieces = max(_OWN_PIECES, _SHARED_PIECES // len(cases))
     given_up = np.zeros(len(cases), bool)
     for depth in range(_HALVINGS + 1):
         boxes, which = np.unique(pieces, axis=0, return_inverse=True)
@@ -51,10 +52,9 @@ def ruled_out(
             closed[here] = rows.fail(values, owners[here], which[here] - start)
             axes[here] = best[which[here] - start]
         owners, pieces, axes = owners[~closed], pieces[~closed], axes[~closed]
-        last = depth == _HALVINGS or budget.expired
-        given_up |= np.bincount(owners, minlength=len(cases)) > (0 if last else _MOST_PIECES // 2)
-        if (going := ~given_up[owners]).sum() < 2 * _MOST_PIECES:
-            given_up[owners] = True
+        allowed = 0 if depth == _HALVINGS or budget.expired else most_pieces
+        given_up |= np.bincount(owners, minlength=len(cases)) > allowed
+        if not (going := ~given_up[owners]).any():
             break
         owners, pieces = np.tile(owners[going], 2), _halves(pieces[going], axes[going])
     return ~given_up
