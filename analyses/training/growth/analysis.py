@@ -181,8 +181,8 @@ class _Growth:
         start, x = self._start, self._start.problem.equilibrium
         root = np.linalg.cholesky(P).T
         edge = x + np.linalg.solve(root, self._rng.normal(size=(len(x), 1000))).T
-        plain, _ = written_lyapunov(start.problem, lyapunov_model(P, x, root, (), self._rng), edge)
-        self._prove(start.problem, plain, None, 0.25)
+        plain, factor = written_lyapunov(start.problem, lyapunov_model(P, x, root, (), self._rng), edge)
+        self._prove(start.problem, plain, _UNDER * factor, 0.6)
         if (basin := self._simulated()) is None:
             return
         offsets, frame = basin.inside - x, _INPUT_SCALE * round_frame(basin.inside, x)
@@ -219,7 +219,8 @@ class _Growth:
             result = replace(result, summary=f"{result.summary}\n{remark}")
         elif result.verdict == Verdict.REFUTED:
             # That refutes one candidate, and says nothing of the loop.
-            summary = f"No V was found. The last that was tried fails: {result.summary}"
+            cause = self._budget.reason if self._budget.expired else "training stalled"
+            summary = f"No V was found: {cause}. The last that was tried fails. {result.summary}"
             result = Attraction(verdict=Verdict.UNKNOWN, summary=summary, nodes=self._nodes)
         return replace(best, result=result)
 

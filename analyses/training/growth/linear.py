@@ -80,6 +80,14 @@ class LinearLoop:
                 yield self._gramian(A.T, np.diag(weights))
             yield np.linalg.inv(self._gramian(A, np.diag(self.scale**2)))
 
+    def shrinks(self, P: Floats) -> bool:
+        """Whether x'Px is a Lyapunov function of the loop, in float64."""
+        change = self.A.T @ P @ self.A - P if self.discrete else self.A.T @ P + P @ self.A
+        try:
+            return bool(linalg.eigh(change, P, eigvals_only=True)[-1] < 0)
+        except np.linalg.LinAlgError, ValueError:
+            return False
+
     def disturbed_ellipsoid(self) -> Floats | None:
         """Return the P of a small set x'Px <= 1 that no disturbance can leave, if there is any.
 

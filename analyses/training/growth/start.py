@@ -26,9 +26,9 @@ from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 from lyapcert.core.sets import Box
 
-_POINTS = 8000
-_SMALLEST = 1e-5
-"""Ellipsoids are tested from the size of the region down to this share of it."""
+_POINTS = 4000
+_SCALES, _ZOOMS = 1e-3, 4
+"""Sizes of an ellipsoid are sampled over this range, and so many times if it fails at the small end."""
 _SCOUTS = 2000
 _CLEARLY_LARGER = 1.05
 _FLOOR_ROOM = 1.2
@@ -67,7 +67,7 @@ class Start:
         least = linear.disturbed_ellipsoid()
         floor = None if least is None else least / _FLOOR_ROOM**2
         shapes = [*linear.ellipsoids(), *riccati, *([] if floor is None else [floor])]
-        fitted = [P / _sampled_level(problem, region, P, floor) for P in shapes if _definite(P)]
+        fitted = [_fitted(problem, region, P, floor) for P in shapes if linear.shrinks(P)]
         P = min(fitted, key=lambda P: np.linalg.slogdet(P)[1], default=None)
         return cls(problem, region, linear, P, floor, gain)
 
@@ -76,11 +76,8 @@ class Start:
         """A small set about x* whose states count as having arrived."""
         radius = self.region.radius
         P = np.diag((0.01 * radius) ** -2.0)
-        # An ellipsoid as small as the smallest that was tested holds at no size.
-        if (
-            self.P is not None
-            and np.linalg.eigvalsh(self.P * np.outer(radius, radius))[0] < (10 * _SMALLEST) ** -2
-        ):
+        # Where pieces meet at x*, the ellipsoid may hold at no size at all.
+        if self.P is not None and (self.linear.differentiable or np.trace(self.P / P.diagonal()) < 1):
             P = 4 * self.P
         P, x = P if self.floor is None else self.floor, self.problem.equilibrium
         return lambda states: ((states - x) @ P * (states - x)).sum(1) <= 1
@@ -145,19 +142,23 @@ def with_free_controller(problem: Problem, region: Box, budget: Budget) -> Start
     return best
 
 
-def _definite(P: Floats) -> bool:
-    scale = np.abs(P.diagonal()) ** -0.5
-    return bool(np.isfinite(P).all() and np.linalg.eigvalsh(P * np.outer(scale, scale))[0] > 1e-13)
+def _fitted(problem: Problem, region: Box, P: Floats, floor: Floats | None) -> Floats:
+    """Return the multiple of `P` whose ellipsoid is the largest in which no sample fails."""
+    top = float(region.radius @ np.abs(P) @ region.radius)
+    for _ in range(_ZOOMS):
+        if (level := _lowest_failure(problem, region, P, top, floor)) > _SCALES * top:
+            break
+        top = 10 * level
+    return P / level
 
 
 @np.errstate(all="ignore")
-def _sampled_level(problem: Problem, region: Box, P: Floats, floor: Floats | None) -> float:
-    """Return the lowest x'Px of the sampled states that leave, or at which it does not fall."""
+def _lowest_failure(problem: Problem, region: Box, P: Floats, top: float, floor: Floats | None) -> float:
+    """Return the lowest x'Px, up to `top`, of sampled states that leave or where it does not fall."""
     rng, x = np.random.default_rng(0), problem.equilibrium[:, None]
-    top = float(region.radius @ np.abs(P) @ region.radius)
     loop = Loop(problem, region, np.linalg.cholesky(P / top).T, None)
     rays = rng.normal(size=(problem.states, _POINTS))
-    rays *= _SMALLEST ** rng.random(_POINTS) ** 2 / np.linalg.norm(rays, axis=0)
+    rays *= _SCALES ** rng.random(_POINTS) ** 2 / np.linalg.norm(rays, axis=0)
     points = draw(loop.points, rng, _POINTS).T
     points[: len(x)] = np.clip(
         (x + np.linalg.solve(loop.frame, rays)).T, region.lower, region.upper
