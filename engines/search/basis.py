@@ -28,6 +28,8 @@ _WORTH_SHEARING = 0.6
 """A shear must shrink the box around the feasible states to this share of its volume."""
 _NOISE = 0.15
 """A smaller correlation is taken for chance."""
+_SYMMETRIC = 0.9
+"""The share of the feasible states that must stay feasible when an axis is mirrored."""
 _DRAWS, _MOST_DRAWS, _ELITE, _ENOUGH, _WIDENING = 768, 24, 48, 400, 1.25
 """Each round draws so many states, from a widened normal fit to the best of the round before."""
 
@@ -129,7 +131,15 @@ def _feasible_covariance(graph: Graph, box: Box, free: Ints) -> Floats:
                 break
         spread = np.linalg.cholesky(np.cov(elite.T))
         y = elite.mean(0) + _WIDENING * rng.normal(size=y.shape) @ spread.T
-    return np.cov(elite.T)
+    covariance = np.cov(elite.T)
+    # An axis that can be mirrored without leaving the set is correlated with others by chance only.
+    # On the thin side of a slab, a shear by that chance would bring the hole into the box.
+    for axis, mirror in enumerate(1 - 2 * np.eye(len(free))):
+        x = np.tile(box.centre, (len(elite), 1))
+        x[:, free] += elite * mirror * box.radius[free]
+        if (constraints(x).max(1) <= 0).mean() > _SYMMETRIC:
+            covariance[axis, mirror > 0] = covariance[mirror > 0, axis] = 0.0
+    return covariance
 
 
 def _kink_effects(graph: Graph) -> tuple[Floats, Floats]:
