@@ -90,15 +90,15 @@ class Levels:
 
     def search(self, start: float | None = None) -> None:
         """Close the bracket on the highest level, or prove just one from `start` downwards."""
-        guess = self._first_guess()
+        guess = start or self._first_guess()
         if self.loop.handover:
             self._ceiling = self.loop.handover
         elif self.loop.disturbed:
-            low, high = falling_levels(self.loop, self.box, start or guess, self._budget)
-            self._ceiling = min(math.sqrt(low * high), (start or guess) * (1 - TOLERANCE))
+            low, high = falling_levels(self.loop, self.box, guess, self._budget)
+            self._ceiling = min(math.sqrt(low * high), guess * (1 - TOLERANCE))
         elif not self.loop.stored and guess == self._safe:
             self._attempt_throughout(guess)
-        level, step, undecided, limit = start or guess, _FIRST_STEP * TOLERANCE, 0, math.inf
+        level, step, undecided, limit = guess, _FIRST_STEP * TOLERANCE, 0, math.inf
         tolerance = TOLERANCE
         while level > max(_LOWEST * guess, self._ceiling):
             before = min(self.upper, limit)

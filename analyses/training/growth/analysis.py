@@ -61,7 +61,8 @@ _UNDER = 0.99
 """The proof starts at this share of the lowest level that is seen to fail."""
 _SURPRISE = 0.9
 _SIMULATED = 20_000
-_GENERATIONS = 150
+_GENERATIONS = 75
+"""Of the falsifier before a proof, for each state."""
 _INPUT_SCALE = 1.5
 """The networks see the basin as a ball of about this radius, on which tanh bends."""
 _LONGEST_PROOF = 600.0
@@ -181,7 +182,9 @@ class _Growth:
         start, x = self._start, self._start.problem.equilibrium
         root = np.linalg.cholesky(P).T
         edge = x + np.linalg.solve(root, self._rng.normal(size=(len(x), 1000))).T
-        plain, factor = written_lyapunov(start.problem, lyapunov_model(P, x, root, (), self._rng), edge)
+        plain, factor = written_lyapunov(
+            start.problem, lyapunov_model(P, x, root, (), self._rng), edge
+        )
         self._prove(start.problem, plain, _UNDER * factor, 0.6)
         if (basin := self._simulated()) is None:
             return
@@ -253,6 +256,9 @@ class _Growth:
         Return True if it ended early since a proof was cheap, and `until_cheap` asks for that.
         """
         highest, stalls = 0.0, 0
+        # Proofs grow so fast with the states that more of them are worth more training first.
+        doublings = min(max(self._start.problem.states - 3, 0), 3)
+        schedule = replace(schedule, steps=schedule.steps * 2**doublings)
         # With a timeout the user has said how long to go on, so one unlucky round does not end it.
         patience = 1 if self._budget.deadline == math.inf else 2
         for number in range(_MOST_ROUNDS):
@@ -288,7 +294,7 @@ class _Growth:
             budget.within(0.7 * spare),
             lambda done: self._progress(f"training {subject}, {done:.0%} of this round"),
         )
-        level = trainer.attacked_level(_GENERATIONS, budget)
+        level = trainer.attacked_level(_GENERATIONS * start.problem.states, budget)
         if budget.expired:
             return _Round(in_time=False)
         (model, controller), problem, basin_volume = (

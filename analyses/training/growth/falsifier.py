@@ -14,7 +14,7 @@ from lyapcert.analyses.training.growth.violations import Change, Loop, Lyapunov
 from lyapcert.analyses.verification.counterexamples import Counterexample
 from lyapcert.core.arrays import Floats
 
-POPULATION = 384
+POPULATION = 416
 CORE = 0.01
 """Nearer to x* than this share of the set, V is a quadratic or a cone, and float32 is coarse."""
 
@@ -24,6 +24,7 @@ _STEP_DECADES = (-3.0, -0.5)
 """The range of a mutation's length, relative to the distance from x*."""
 _KEEP_TO_FACE = 0.7
 """The chance that a point on a face of the region stays on it."""
+_EXIT_CLIMBERS = 96
 _RECALLED = 48
 _STOCK = 100_000
 
@@ -53,11 +54,18 @@ class Falsifier:
         points = np.hstack(
             [self.population, self._mutated(self.population), newcomers, self._recalled()]
         )
-        scores = score(lyapunov.along(self.loop(points))[0])
-        chosen = np.arange(count) + count * (scores[count : 2 * count] > scores[:count])
+        motion = self.loop(points)
+        scores = score(lyapunov.along(motion)[0])
+        # An exit starts high up and far behind the others, so some climbers only follow exits.
+        exits = np.where(motion.barred, scores, -np.inf)
+        follows = (np.arange(count) < _EXIT_CLIMBERS) & motion.barred[:count]
+        children = np.where(follows, exits[count : 2 * count], scores[count : 2 * count])
+        chosen = np.arange(count) + count * (children > scores[:count])
         best = 2 * count + np.argsort(-scores[2 * count :])
-        chosen[np.argsort(scores[chosen])[:_REPLACED]] = best[_REPLACED : 2 * _REPLACED]
-        chosen[rng.integers(count, size=_REPLACED)] = best[:_REPLACED]
+        worst = _EXIT_CLIMBERS + np.argsort(scores[chosen[_EXIT_CLIMBERS:]])
+        chosen[worst[:_REPLACED]] = best[_REPLACED : 2 * _REPLACED]
+        chosen[rng.integers(_EXIT_CLIMBERS, count, _REPLACED)] = best[:_REPLACED]
+        chosen[rng.integers(_EXIT_CLIMBERS)] = 2 * count + exits[2 * count :].argmax()
         self.population = points[:, chosen]
         return scores[chosen]
 

@@ -28,7 +28,7 @@ from lyapcert.core.sets import Box
 
 _POINTS = 4000
 _SCALES, _ZOOMS = 1e-3, 4
-"""Sizes of an ellipsoid are sampled over this range, and so many times if it fails at the small end."""
+"""An ellipsoid is sampled over this range of sizes, again and again if it fails at the low end."""
 _SCOUTS = 2000
 _CLEARLY_LARGER = 1.05
 _FLOOR_ROOM = 1.2
@@ -77,7 +77,9 @@ class Start:
         radius = self.region.radius
         P = np.diag((0.01 * radius) ** -2.0)
         # Where pieces meet at x*, the ellipsoid may hold at no size at all.
-        if self.P is not None and (self.linear.differentiable or np.trace(self.P / P.diagonal()) < 1):
+        if self.P is not None and (
+            self.linear.differentiable or np.trace(self.P / P.diagonal()) < 1
+        ):
             P = 4 * self.P
         P, x = P if self.floor is None else self.floor, self.problem.equilibrium
         return lambda states: ((states - x) @ P * (states - x)).sum(1) <= 1
@@ -153,8 +155,10 @@ def _fitted(problem: Problem, region: Box, P: Floats, floor: Floats | None) -> F
 
 
 @np.errstate(all="ignore")
-def _lowest_failure(problem: Problem, region: Box, P: Floats, top: float, floor: Floats | None) -> float:
-    """Return the lowest x'Px, up to `top`, of sampled states that leave or where it does not fall."""
+def _lowest_failure(
+    problem: Problem, region: Box, P: Floats, top: float, floor: Floats | None
+) -> float:
+    """Return the lowest x'Px, up to `top`, of samples that leave or where it does not fall."""
     rng, x = np.random.default_rng(0), problem.equilibrium[:, None]
     loop = Loop(problem, region, np.linalg.cholesky(P / top).T, None)
     rays = rng.normal(size=(problem.states, _POINTS))

@@ -30,7 +30,6 @@ _GAP = 0.04
 _EDGE, _REACH = 0.05, 0.4
 """The pull on a state fades over these distances in log V, inside the set and outside it."""
 _WARM_UP = 30
-_SPEED = 0
 _CONTROLLER_PACE = 0.3
 _SPIKE = 3.0
 """A gradient is cut to this multiple of the usual length."""
@@ -183,9 +182,6 @@ class Trainer:
         return violation if self._everywhere else np.where(change.motion.barred, np.inf, violation)
 
     def _rise(self, change: Change, rate: float) -> Floats:
-        if _SPEED and rate == self._margin:
-            m, F = change.motion, self._loop.frame
-            rate = rate + _SPEED * np.linalg.norm(F @ (m.after - m.before), axis=0) / m.duration / np.linalg.norm(F @ (m.x - self._problem.equilibrium[:, None]), axis=0)
         return (change.rate + rate) / (2 * self._linear.typical_rate)
 
     def _least(self, change: Change) -> Floats:
