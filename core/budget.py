@@ -65,6 +65,12 @@ class Budget:
         """Return a budget that ends after `seconds`, or with this one."""
         return replace(self, deadline=min(self.deadline, time.monotonic() + seconds))
 
+    def at_least(self, seconds: float) -> Budget:
+        """Return this budget or, if less of it is left, one of `seconds` that ignores Ctrl-C."""
+        if self.remaining > seconds:
+            return self
+        return replace(self, deadline=time.monotonic() + seconds, interrupt=threading.Event())
+
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Make this the budget that `checkpoint` polls, within the block and on this thread."""

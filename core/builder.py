@@ -51,6 +51,14 @@ class Builder:
         reads = np.concatenate([signals for _, signals in terms])
         return self.affine(reads, diagonals(blocks), bias, left, right)
 
+    def extreme(self, signals: Ints, sign: float) -> Ints:
+        """Add the largest of `signals` or, with a sign of -1, the smallest."""
+        while (half := len(signals) // 2) > 0:
+            first, second, odd = np.split(signals, [half, 2 * half])
+            gain = self.combine((sign, second), (-sign, first), left=0.0)
+            signals = np.concatenate([self.combine((1.0, first), (sign, gain)), odd])
+        return signals
+
     def constant(self, values: Floats | Rationals) -> Ints:
         """Add signals that depend on no input."""
         return self.affine(np.empty(0, np.int64), np.empty((len(values), 0)), values)

@@ -67,6 +67,13 @@ class Stage[U: Unit = Unit]:
         """Whether `reads` names no signal twice."""
         return len(set(self.reads.tolist())) == len(self.reads)
 
+    @property
+    def unbiased(self) -> Stage[U]:
+        """The same stage with a bias of zero. It maps changes of what it reads to those of z."""
+        exact = {name: array for name, array in self.exact.items() if name != "bias"}
+        origin = {name: array for name, array in self.origin.items() if name != "bias"}
+        return replace(self, bias=np.zeros(self.size), exact=exact, origin=origin)
+
     def numbers(self, name: str) -> Matrix:
         """Return the "weight" or "bias", or the units' slopes "left" or "right"."""
         return getattr(self.unit if name in _OF_UNIT else self, name)

@@ -30,9 +30,9 @@ def interval_bounds(graph: Graph, box: Box, known: Box | None = None) -> Interva
     """
 
     def refine(span: slice, z: Floats) -> Floats:
-        return z if known is None else _ends(intersection(_box(z), part(known, span)))
+        return z if known is None else as_pairs(intersection(_box(z), part(known, span)))
 
-    return Intervals(*map(_box, propagate(graph, IntervalDomain(), _ends(box), refine)))
+    return Intervals(*map(_box, propagate(graph, IntervalDomain(), as_pairs(box), refine)))
 
 
 class IntervalDomain(Domain[Floats]):
@@ -42,10 +42,10 @@ class IntervalDomain(Domain[Floats]):
         return np.empty((signals, 2))
 
     def affine(self, stage: Stage, operand: Floats) -> Floats:
-        return _ends(affine_range(stage, _box(operand)))
+        return as_pairs(affine_range(stage, _box(operand)))
 
     def two_slope(self, unit: TwoSlope | Secant, z: Floats) -> Floats:
-        return _ends(two_slope_range(unit, _box(z)))
+        return as_pairs(two_slope_range(unit, _box(z)))
 
     def gated(self, unit: TwoSlope | Gated | Secant, z: Floats, gate: Floats) -> Floats:
         first = np.where(gate[:, 0] > 0, unit.right, unit.left)
@@ -60,10 +60,11 @@ class IntervalDomain(Domain[Floats]):
         return np.column_stack(unit.function.enclose(*z.T))
 
     def product(self, z: Floats, factor: Floats) -> Floats:
-        return _ends(_hull_of_products(np.repeat(factor.T, 2, 0), np.tile(z.T, (2, 1))))
+        return as_pairs(_hull_of_products(np.repeat(factor.T, 2, 0), np.tile(z.T, (2, 1))))
 
 
-def _ends(box: Box) -> Floats:
+def as_pairs(box: Box) -> Floats:
+    """Return `box` as an `IntervalDomain` holds it."""
     return np.array([box.lower, box.upper], float).T
 
 

@@ -15,6 +15,7 @@ from lyapcert.core.arrays import Floats, Rationals, entries, entry_rows
 from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph, Stage
 from lyapcert.core.propagate import Domain, propagate
+from lyapcert.core.sets import Box
 from lyapcert.core.units import Gated, Secant, Sloped, Smooth, TwoSlope
 
 _MANY = 64
@@ -65,6 +66,13 @@ def _rounded(value: Fraction, side: int) -> float:
     top, bottom = nearest.as_integer_ratio()
     beyond = side * (top * denominator - numerator * bottom) >= 0
     return nearest if beyond else math.nextafter(nearest, side * math.inf)
+
+
+def box_within(x: Floats, reach: Rationals) -> Box | None:
+    """Return the largest box of floats within `reach` of `x`, if `x` lies in its interior."""
+    lower = np.array([round_up(end) for end in rationals(x) - reach])
+    upper = np.array([round_down(end) for end in rationals(x) + reach])
+    return Box(lower, upper) if ((lower < x) & (x < upper)).all() else None
 
 
 def exact_bias(stage: Stage) -> Rationals:

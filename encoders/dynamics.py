@@ -42,12 +42,6 @@ def uncertainty(problem: Problem) -> Box:
     return problem.ranges.times(Box(pushes.lower[axes], pushes.upper[axes]))
 
 
-def uncertainty_names(problem: Problem) -> list[str]:
-    """Return what messages call each entry of w."""
-    pushes = [f"disturbance of {problem.state_names[axis]}" for axis in disturbed_states(problem)]
-    return [*problem.range_names, *pushes]
-
-
 def disturbed_states(problem: Problem) -> Ints:
     """Return the states whose disturbance is not always zero."""
     pushes = problem.disturbance or NO_AXES

@@ -36,11 +36,7 @@ def least_query(
     variables = np.concatenate([builder.input, builder.call(network, builder.input)])
     signs = [1] * len(lowest) + [-1] * len(others)
     values = _add_rows(builder, variables, [*lowest, *others], signs)
-    least = values[: len(lowest)]
-    while (half := len(least) // 2) > 0:
-        a, b = least[:half], least[half : 2 * half]
-        excess = builder.combine((1.0, a), (-1.0, b), left=0.0)
-        least = np.concatenate([builder.combine((1.0, a), (-1.0, excess)), least[2 * half :]])
+    least = builder.extreme(values[: len(lowest)], -1.0)
     return Query(builder.finish(least, values[len(lowest) :]), box, strict=not lowest[0].strict)
 
 

@@ -56,17 +56,7 @@ def _violation(builder: Builder, unsafe: UnsafeSet, x: Ints) -> Ints:
     """Add an objective, and constraints after it, that fail on the states `x` of `unsafe`."""
     rows = [builder.affine(x, part.P, -part.q) for part in unsafe.sets]
     if not unsafe.inside:
-        return _extreme(builder, np.concatenate([_extreme(builder, r, 1.0) for r in rows]), -1.0)
+        return builder.extreme(np.concatenate([builder.extreme(r, 1.0) for r in rows]), -1.0)
     if not len(rows[0]):
         return builder.constant(np.ones(1))
     return np.concatenate([builder.combine((-1.0, rows[0][:1])), rows[0][1:]])
-
-
-def _extreme(builder: Builder, signals: Ints, sign: float) -> Ints:
-    """Add the largest of `signals` or, with a sign of -1, the smallest."""
-    while len(signals) > 1:
-        half = len(signals) // 2
-        first, second, odd = np.split(signals, [half, 2 * half])
-        gain = builder.combine((sign, second), (-sign, first), left=0.0)
-        signals = np.concatenate([builder.combine((1.0, first), (sign, gain)), odd])
-    return signals

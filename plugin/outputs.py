@@ -6,7 +6,8 @@ from typing import Any
 
 import onnx
 
-from lyapcert.adapters.onnx import model_from_graph, updated_model, write_model
+from lyapcert.adapters.onnx import write_model
+from lyapcert.adapters.onnx.writer import model_of
 from lyapcert.analyses.verification.analysis import Verification
 from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network
@@ -105,7 +106,7 @@ class Destination:
         """Write the networks, as NAME.unproved.onnx unless they are `proved`."""
         output, controller_output = self.proved if proved else self.unproved
         paths = output, None if controller is None else controller_output
-        models = _model(network), None if controller is None else _model(controller)
+        models = model_of(network), None if controller is None else model_of(controller)
         # The controller goes first: a V under its final name means that the pair is complete.
         verdict = Verdict.PROVED if proved else Verdict.UNKNOWN
         summary = f"{'A' if proved else 'No'} network was proved, and not every file was written."
@@ -122,7 +123,3 @@ def _marked(path: Path | None, mark: str) -> Path | None:
         return None
     suffix = "".join(path.suffixes[-2:]) if path.suffix == ".gz" else path.suffix
     return path.with_name(f"{path.name.removesuffix(suffix)}.{mark}{suffix}")
-
-
-def _model(network: Network) -> onnx.ModelProto:
-    return model_from_graph(network.graph) if network.model is None else updated_model(network)

@@ -1,6 +1,7 @@
 """Writing a graph as a model of plain, widely supported operators."""
 
 import math
+from dataclasses import replace
 from fractions import Fraction
 from functools import partial, reduce
 from itertools import pairwise
@@ -11,6 +12,8 @@ import onnx
 from numpy.typing import ArrayLike, DTypeLike
 from scipy.sparse import csr_array
 
+from lyapcert.adapters.onnx.reader import read_network
+from lyapcert.adapters.onnx.source import updated_model
 from lyapcert.core.arrays import (
     Floats,
     Ints,
@@ -24,6 +27,7 @@ from lyapcert.core.arrays import (
 )
 from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph, Stage
+from lyapcert.core.network import Network
 from lyapcert.core.rational import exact_bias, rationals
 from lyapcert.core.units import Product, Smooth, TwoSlope
 
@@ -59,6 +63,16 @@ def model_from_graph(
         ir_version=_IR_VERSION,
         producer_name="lyapcert",
     )
+
+
+def model_of(network: Network) -> onnx.ModelProto:
+    """Return the network's own model with its current parameters, or a new one if it has none."""
+    return model_from_graph(network.graph) if network.model is None else updated_model(network)
+
+
+def as_written(network: Network) -> Network:
+    """Return `network` as a reader of its ONNX file gets it."""
+    return replace(read_network(model_of(network), inputs=network.graph.inputs), name=network.name)
 
 
 class _Writer:

@@ -266,9 +266,8 @@ class _Pass:
         return self.ranges.change(signals) / SCALES
 
     def _twin(self, stage: Stage, unit: Unit) -> Ints:
-        exact = {name: array for name, array in stage.exact.items() if name != "bias"}
-        reads, bias = self.twins[stage.reads], np.zeros(stage.size)
-        twin = replace(stage, reads=reads, bias=bias, unit=unit, exact=exact, origin={})
+        """Add to h the stage of `unit` whose z is the change of the z of `stage`."""
+        twin = replace(stage.unbiased, reads=self.twins[stage.reads], unit=unit, origin={})
         return self.builder.add(twin)
 
 

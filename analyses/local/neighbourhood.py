@@ -27,7 +27,7 @@ from lyapcert.core.builder import Builder
 from lyapcert.core.graph import Graph
 from lyapcert.core.problem import Problem
 from lyapcert.core.query import Query, Witness
-from lyapcert.core.rational import rationals, round_down, round_up
+from lyapcert.core.rational import box_within, rationals, round_up
 from lyapcert.core.result import Verdict
 from lyapcert.core.sets import NO_AXES, Box, Directions
 from lyapcert.core.units import Smooth
@@ -144,11 +144,9 @@ class Near:
             return Neighbourhood(Verdict.UNKNOWN, reason=_TOO_COARSE)
         scale = max(fit.scale, fit.core)
         x, reach = self.frame.x, scale * self.frame.shape
-        lower = np.array([round_up(end) for end in rationals(x) - rationals(reach)])
-        upper = np.array([round_down(end) for end in rationals(x) + rationals(reach)])
-        if not ((lower < x) & (x < upper)).all():
+        if (box := box_within(x, rationals(reach))) is None:
             return Neighbourhood(Verdict.UNKNOWN, reason=_TOO_COARSE)
-        proved = Neighbourhood(Verdict.PROVED, Box(lower, upper), reach)
+        proved = Neighbourhood(Verdict.PROVED, box, reach)
         if not fit.core:
             return proved
         core = round_up(rationals(fit.core).item() / rationals(scale).item())

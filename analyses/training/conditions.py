@@ -20,8 +20,14 @@ from lyapcert.core.builder import Builder
 from lyapcert.core.graph import Graph
 from lyapcert.core.problem import Problem
 from lyapcert.core.sets import Box, Directions
-from lyapcert.encoders.conditions.lyapunov import Condition, Name, decrease, positivity
-from lyapcert.encoders.conditions.ratios import decay_ratio, height_ratio
+from lyapcert.encoders.conditions.lyapunov import (
+    Condition,
+    Name,
+    decay_ratio,
+    decrease,
+    height_ratio,
+    positivity,
+)
 from lyapcert.encoders.conditions.sublevel import confined, walls
 
 _EPS1 = 0.01

@@ -17,11 +17,11 @@ from lyapcert.analyses.training.design import Design, amplified, design
 from lyapcert.core.arrays import Floats, entries
 from lyapcert.core.budget import Budget
 from lyapcert.core.builder import Builder
+from lyapcert.core.derivatives import weighted_gradient
 from lyapcert.core.graph import Graph
 from lyapcert.core.network import Network, Tensor
 from lyapcert.core.problem import Problem
 from lyapcert.core.sets import Directions
-from lyapcert.engines.pwl.pieces import held, parameter_gradients
 
 _SLOPES = (-1.0, float(np.float32(0.1)), -0.5)
 """Taken in turn. A slope of -1 wastes no unit on a symmetric system, but suits no other."""
@@ -193,13 +193,13 @@ def _improved(
 ) -> Floats:
     """Return the parameters after one damped Gauss-Newton step."""
     graph = layout.lyapunov.with_parameters(parameters)
-    ratios = held(graph, x, 1 / targets[:, None])
-    jacobian = layout.project(parameter_gradients(graph, ratios, len(parameters)), parameters)
+    gradients = weighted_gradient(graph, x, 1 / targets[:, None], len(parameters), summed=False)
+    jacobian, misses = layout.project(gradients, parameters), 1 - graph(x)[:, 0] / targets
     wide = len(x) < len(parameters)
     gram = jacobian @ jacobian.T if wide else jacobian.T @ jacobian
     gram += np.eye(len(gram)) * (damping * gram.trace() / min(jacobian.shape) + 1e-300)
     if wide:
-        step = jacobian.T @ np.linalg.solve(gram, 1 - ratios.value)
+        step = jacobian.T @ np.linalg.solve(gram, misses)
     else:
-        step = np.linalg.solve(gram, jacobian.T @ (1 - ratios.value))
+        step = np.linalg.solve(gram, jacobian.T @ misses)
     return layout.restore(parameters + step * layout.scales)

@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor, nn
 
-from lyapcert.adapters.onnx import read_network, updated_model
+from lyapcert.adapters.onnx.writer import as_written
 from lyapcert.adapters.torch.reader import Mirror, Snapshot, differentiable
 from lyapcert.analyses.system.centring import Centred, centre
 from lyapcert.analyses.system.coverage import require_coverage
@@ -113,7 +113,7 @@ class Reading:
 
     def verify(self, budget: Budget) -> Verification:
         """Verify the networks, imported afresh as they would be from files."""
-        lyapunov, *tuned = (_reimported(snapshot.network) for snapshot in self.snapshots)
+        lyapunov, *tuned = (as_written(snapshot.network) for snapshot in self.snapshots)
         problem = self.tuning.design.problem.with_controller(tuned[0] if tuned else None)
         target = self.tuning.conditions.target
         level = None if target is None or target.throughout else target.level
@@ -210,11 +210,6 @@ def _kinks_to_hold(problem: Problem, lyapunov: Network) -> Ints:
     through = kinks_through(lyapunov, problem.equilibrium)
     enough = problem.region is not None and len(through) >= problem.states
     return through if enough or lyapunov.graph.smooth else lyapunov.graph.kink_signals
-
-
-def _reimported(network: Network) -> Network:
-    fresh = read_network(updated_model(network), inputs=network.graph.inputs)
-    return replace(fresh, name=network.name)
 
 
 def _checked_loop(problem: Problem, lyapunov: Network) -> Centred:

@@ -81,11 +81,6 @@ class Verification(Result):
     claim: Claim | None = field(default=None, metadata=HIDDEN, repr=False)
     proofs: tuple[tuple[Obligation, Any], ...] = field(default=(), metadata=HIDDEN, repr=False)
 
-    @property
-    def centred(self) -> Centred | None:
-        """If proved, the loop and the V that the proof read."""
-        return self.claim.loop if self.claim else None
-
 
 def verify(
     problem: Problem,

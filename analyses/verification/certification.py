@@ -1,8 +1,6 @@
 """Turning a proved claim into a certificate: its statement, and the search's trees as hints."""
 
 import math
-import threading
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -119,9 +117,7 @@ def _key(obligation: Obligation) -> _Key:
 
 def _record(proved: list[Obligation], budget: Budget) -> _Proofs:
     """Prove `proved` once more. If time runs out, the checker has to do without the trees."""
-    if budget.remaining < _GRACE_SECONDS:
-        deadline = time.monotonic() + _GRACE_SECONDS
-        budget = replace(budget, deadline=deadline, interrupt=threading.Event())
+    budget = budget.at_least(_GRACE_SECONDS)
     decision = recording_search([obligation.query for obligation in proved], budget)
     if decision.verdict == Verdict.PROVED:
         return list(zip(proved, decision.proofs, strict=True))

@@ -13,8 +13,6 @@ the rate. Intervals bound how high V gets from inside the core.
 """
 
 import math
-import threading
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
@@ -50,9 +48,7 @@ _CORES = (2.0**7, 2.0**20, 2.0**33)
 
 def with_grace(budget: Budget) -> Budget:
     """Return `budget`, or a moment more if it has ended, in which to round off a proof."""
-    if budget.remaining > _GRACE_SECONDS:
-        return budget
-    return replace(budget, deadline=time.monotonic() + _GRACE_SECONDS, interrupt=threading.Event())
+    return budget.at_least(_GRACE_SECONDS)
 
 
 def exit_level(

@@ -26,7 +26,7 @@ from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph
 from lyapcert.core.problem import Problem
 from lyapcert.core.query import Query, Witness
-from lyapcert.core.rational import rationals, round_down, round_up
+from lyapcert.core.rational import box_within, rationals
 from lyapcert.core.sets import Box, Directions, Polytope
 from lyapcert.core.units import Smooth
 from lyapcert.encoders.conditions.lyapunov import (
@@ -249,17 +249,12 @@ class Obligation:
 
 def obligations(loop: Centred, eps1: float | None, eps2: float | None) -> list[Obligation]:
     """Return the obligations of both conditions on the region of a piecewise linear loop."""
-    return positivity_obligations(loop, eps1) + decrease_obligations(loop, eps2)
-
-
-def positivity_obligations(loop: Centred, eps1: float | None) -> list[Obligation]:
-    """Return the first part of `obligations`."""
-    conditions = positivity_conditions(loop, loop.problem.region, eps1)
-    return [found for condition in conditions for found in cover(loop, condition)]
+    (positive,) = positivity_conditions(loop, loop.problem.region, eps1)
+    return cover(loop, positive) + decrease_obligations(loop, eps2)
 
 
 def decrease_obligations(loop: Centred, eps2: float | None) -> list[Obligation]:
-    """Return the second part of `obligations`."""
+    """Return those of the decrease condition alone."""
     conditions = decrease_conditions(loop, loop.problem.region, eps2)
     return [found for condition in conditions for found in cover(loop, condition)]
 
@@ -339,7 +334,12 @@ def _cone_and_boxes(problem: Problem, condition: Condition) -> tuple[list[Obliga
         reach = 0.75 * min(local.radius * shape.min(), clearance)
         scale = math.ldexp(0.5, math.frexp(reach)[1])
         if local.radius < math.inf:
-            boxes = around(region, _box_within(problem, local.radius, shape))
+            if (hole := box_within(x, Fraction(local.radius) * rationals(shape))) is None:
+                raise InputError(
+                    f"{problem.name}: a kink lies closer to the equilibrium than float64 can "
+                    "resolve there. Shift the coordinates so that the equilibrium is the origin."
+                )
+            boxes = around(region, hole)
     elif local.radius < math.inf:
         subject = "V" if condition.mode is None else f"mode {condition.mode}"
         raise NeedsRegion(
@@ -353,19 +353,6 @@ def _cone_and_boxes(problem: Problem, condition: Condition) -> tuple[list[Obliga
         local.cone, Directions(len(x)), condition.strict, secant and localise(secant, x).cone
     )
     return [Obligation(condition.name, condition.mode, None, cone, x, scale)], boxes
-
-
-def _box_within(problem: Problem, radius: float, shape: Floats) -> Box:
-    """Return a box with x* in its interior that lies within `radius * shape` of it."""
-    x, reach = problem.equilibrium, Fraction(radius) * rationals(shape)
-    lower = np.array([round_up(value) for value in rationals(x) - reach])
-    upper = np.array([round_down(value) for value in rationals(x) + reach])
-    if not ((lower < x) & (x < upper)).all():
-        raise InputError(
-            f"{problem.name}: a kink lies closer to the equilibrium than float64 can resolve "
-            "there. Shift the coordinates so that the equilibrium is the origin."
-        )
-    return Box(lower, upper)
 
 
 def around(region: Box, hole: Box) -> list[Box]:

@@ -1,7 +1,8 @@
 """The two Lyapunov conditions, as graphs whose output 0 is the violation.
 
 Each takes a `lyapunov` graph that is zero at the equilibrium: see `vanishing_at`. A graph that
-reads a flow has the inputs (x, w) of its field.
+reads a flow has the inputs (x, w) of its field. For training, each also comes as a ratio of output
+0 to output 1, which is free of the distance from x*.
 """
 
 from dataclasses import dataclass
@@ -73,9 +74,14 @@ def positivity(lyapunov: Graph, equilibrium: Floats, eps1: float, degree: int = 
     return builder.finish(builder.affine(np.concatenate([terms, value]), weight))
 
 
+def add_distances(builder: Builder, equilibrium: Floats) -> Ints:
+    """Add |x_i - x*_i| for each of the builder's inputs."""
+    return builder.combine((1.0, builder.input), bias=-equilibrium, left=-1.0)
+
+
 def _distance_terms(builder: Builder, equilibrium: Floats, degree: int) -> Ints:
     """Add signals whose sum is |x - x*|_1^degree."""
-    sizes = builder.combine((1.0, builder.input), bias=-equilibrium, left=-1.0)
+    sizes = add_distances(builder, equilibrium)
     if degree == 1:
         return sizes
     norm = Expression.of(builder, builder.affine(sizes, np.ones((1, len(sizes)))))
@@ -115,3 +121,29 @@ def add_change(
         return value, [(1.0, builder.call(lyapunov, successor)), (-1.0, value)]
     value, derivative = call_with_tangent(builder, lyapunov, x, successor)
     return value, [(1.0, derivative)]
+
+
+def height_ratio(lyapunov: Graph, equilibrium: Floats) -> Graph:
+    """Return -V(x) and |x - x*|_1. Positivity holds where their ratio is at most -eps1."""
+    builder = Builder(lyapunov.inputs)
+    value = builder.call(lyapunov, builder.input)
+    norm = builder.call(distance(equilibrium), builder.input)
+    return builder.finish(builder.combine((-1.0, value)), norm)
+
+
+def decay_ratio(
+    lyapunov: Graph, flow: Flow, discrete: bool, equilibrium: Floats, floor: float
+) -> Graph:
+    """Return dV(x), max(V(x), floor |x - x*|_1) and the rows of the guard of `flow`.
+
+    The floor keeps the ratio finite where V is not yet positive. Above it, the decrease condition
+    holds where the ratio is at most -eps2.
+    """
+    builder = Builder(lyapunov.inputs)
+    value, change = add_change(builder, lyapunov, flow, discrete)
+    distances = add_distances(builder, equilibrium)
+    weight = np.append(np.full(len(distances), floor), -1.0)[None]
+    shortfall = builder.affine(np.concatenate([distances, value]), weight, left=0.0)
+    divisor = builder.combine((1.0, value), (1.0, shortfall))
+    guard = builder.call(flow.guard, builder.input)
+    return builder.finish(builder.combine(*change), divisor, guard)

@@ -6,6 +6,7 @@ from lyapcert.core.arrays import Floats
 from lyapcert.core.builder import Builder
 from lyapcert.core.graph import Graph
 from lyapcert.core.sets import Box, Directions
+from lyapcert.encoders.conditions.lyapunov import add_distances
 from lyapcert.encoders.dynamics import Flow
 
 
@@ -57,7 +58,7 @@ def widened(flow: Flow, equilibrium: Floats, angles: Floats) -> Flow:
     """Return `flow` with each row of its guard loosened by its angle times |x - x*|_1."""
     builder = Builder(len(equilibrium))
     rows = builder.call(flow.guard, builder.input)
-    distances = builder.combine((1.0, builder.input), bias=-equilibrium, left=-1.0)
+    distances = add_distances(builder, equilibrium)
     weight = np.hstack([np.eye(len(rows)), -np.outer(angles, np.ones(len(distances)))])
     guard = builder.finish(builder.affine(np.concatenate([rows, distances]), weight))
     return Flow(flow.mode, flow.field, guard, flow.uncertainty)

@@ -9,6 +9,7 @@ from lyapcert.core.builder import Builder
 from lyapcert.core.graph import Graph
 from lyapcert.core.problem import FormulaMode, Mode
 from lyapcert.core.sets import Box
+from lyapcert.encoders.conditions.lyapunov import distance
 from lyapcert.encoders.milp.builder import ProgramBuilder, Term
 from lyapcert.encoders.milp.graph import add_graph, switched
 from lyapcert.encoders.transforms.tangent import call_with_tangent
@@ -26,10 +27,7 @@ def network(builder: ProgramBuilder, graph: Graph, x: Ints, kinks: Box | None = 
 
 def one_norm(builder: ProgramBuilder, x: Ints, centre: Floats | float = 0.0) -> Ints:
     """Add |x - centre|_1 (eq. 9)."""
-    stages = Builder(len(x))
-    distances = stages.combine((1.0, stages.input), bias=-centre, left=-1.0)
-    graph = stages.finish(stages.affine(distances, np.ones((1, len(x)))))
-    return network(builder, graph, x)
+    return network(builder, distance(np.full(len(x), centre, float)), x)
 
 
 def dv_chain(

@@ -81,11 +81,9 @@ def _localised(graph: Graph[_Bent], x: Floats, shape: Floats | None) -> Localise
 
 def _settled(stage: Stage[_Bent], sides: Ints) -> Stage[_Bent]:
     """Drop the bias, and keep one slope of each unit whose side is not zero."""
-    return stage.with_numbers(
-        bias=np.zeros(stage.size),
+    return stage.unbiased.with_numbers(
         left=np.where(sides > 0, stage.unit.right, stage.unit.left),
         right=np.where(sides < 0, stage.unit.left, stage.unit.right),
-        exact={name: array for name, array in stage.exact.items() if name != "bias"},
         origin={},
     )
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lyapcert.core.arrays import Ints, entries, entry_rows
+from lyapcert.core.arrays import Ints, entries, entry_columns, entry_rows
 from lyapcert.core.builder import Builder
 from lyapcert.core.graph import Graph, Stage
 from lyapcert.core.units import Smooth, TwoSlope, selected
@@ -77,7 +77,4 @@ def _sources(stage: Stage, units: Ints) -> Ints | None:
     weight = stage.weight
     used = np.ravel(stage.exact.get("weight", entries(weight))) != 0
     used &= np.isin(entry_rows(weight), units)
-    columns = (
-        np.indices(weight.shape)[1].ravel() if isinstance(weight, np.ndarray) else weight.indices
-    )
-    return stage.reads[columns[used]]
+    return stage.reads[entry_columns(weight)[used]]

@@ -34,13 +34,7 @@ def _call_with_change(
     change = np.empty_like(primal)
     change[: graph.inputs] = dx
     for stage, span in zip(graph.stages, graph.spans, strict=True):
-        twin = replace(
-            stage,
-            reads=change[stage.reads],
-            bias=np.zeros(stage.size),
-            exact={name: array for name, array in stage.exact.items() if name != "bias"},
-            origin={name: array for name, array in stage.origin.items() if name != "bias"},
-        )
+        twin = replace(stage.unbiased, reads=change[stage.reads])
         unit = stage.unit
         if isinstance(unit, TwoSlope):
             if unit.bends.any():

@@ -16,6 +16,7 @@ from lyapcert.core.graph import Graph, Stage
 from lyapcert.core.intervals import (
     IntervalDomain,
     affine_range,
+    as_pairs,
     extent,
     intersection,
     interval_bounds,
@@ -50,7 +51,7 @@ def relax(graph: Graph, box: Box, budget: Budget, bounder: Bounder | None = crow
     If a unit may be undefined on the box, every bound on the outputs is infinite.
     """
     domain = _RelaxingDomain(graph, box, budget, bounder)
-    propagate(domain.folded.graph, domain, _ends(box))
+    propagate(domain.folded.graph, domain, as_pairs(box))
     *layers, outputs = domain.layers
     if not domain.defined:
         outputs = replace(outputs, slack=np.full(outputs.size, np.inf))
@@ -123,12 +124,12 @@ class _RelaxingDomain(IntervalDomain):
                 )
             self.known.lower[originals], self.known.upper[originals] = z.lower, z.upper
         self.layers.append(replace(layer, z=z, values=z))
-        return _ends(z)
+        return as_pairs(z)
 
     def two_slope(self, unit: TwoSlope | Secant, z: Floats) -> Floats:
         values = two_slope_range(unit, Box(*z.T))
         self.layers[-1] = replace(self.layers[-1], left=unit.left, right=unit.right, values=values)
-        return _ends(values)
+        return as_pairs(values)
 
     def smooth(self, unit: Smooth, z: Floats) -> Floats:
         self.defined &= bool(unit.function.defined(*z.T).all())
@@ -172,10 +173,6 @@ class _RelaxingDomain(IntervalDomain):
         )
         self.layers[-1] = with_rounding(layer, earlier, self.folded.graph.signals)
         return values
-
-
-def _ends(box: Box) -> Floats:
-    return np.column_stack([box.lower, box.upper])
 
 
 def _reach(box: Box, centre: Floats) -> Floats:

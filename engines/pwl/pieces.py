@@ -101,15 +101,6 @@ def climb(
     return Vertices(peaks, x, value, negative, slopes, on_values, on_inputs)
 
 
-def held(graph: Graph, x: Floats, weights: Floats) -> Vertices:
-    """Return the sums of outputs by `weights`, (batch, outputs), at states that do not move."""
-    inputs, negative, slopes = linearise(graph, x)
-    on_values = np.zeros_like(slopes)
-    np.add.at(on_values, graph.outputs, weights.T)
-    value = (on_values * slopes * inputs[:, :, 0]).sum(0)
-    return Vertices(x, x, value, negative, slopes, on_values, np.zeros_like(slopes))
-
-
 def linearise(
     graph: Graph, x: Floats, before: Floats | None = None, free: Bools | bool = True
 ) -> tuple[Floats, Bools, Floats]:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from lyapcert.adapters.onnx.writer import as_written
 from lyapcert.analyses.attraction.analysis import Attraction
 from lyapcert.analyses.attraction.basin import set_volume
 from lyapcert.analyses.attraction.volume import with_basin
@@ -21,7 +22,6 @@ from lyapcert.analyses.system.centring import centre
 from lyapcert.analyses.training.design import tensor_scales
 from lyapcert.analyses.training.growth.networks import (
     Model,
-    as_written,
     lyapunov_model,
     round_frame,
     written_controller,

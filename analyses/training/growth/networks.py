@@ -14,16 +14,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import DTypeLike
 
-from lyapcert.adapters.onnx import model_from_graph, read_network, updated_model
+from lyapcert.adapters.onnx.writer import as_written
 from lyapcert.analyses.training.constraints import (
     EquilibriumConstraints,
     kinks_through,
     stationary_at,
 )
 from lyapcert.analyses.training.design import tensor_scales
-from lyapcert.analyses.training.growth.backpropagation import Differentiable
 from lyapcert.core.arrays import Floats, Ints
 from lyapcert.core.builder import Builder, affine_graph, compose
+from lyapcert.core.derivatives import output_gradients
 from lyapcert.core.functions import FUNCTIONS
 from lyapcert.core.graph import Graph, Stage
 from lyapcert.core.network import Network, Tensor
@@ -177,12 +177,6 @@ def round_frame(states: Floats, centre: Floats) -> Floats:
     return np.linalg.inv(np.linalg.cholesky(moments))
 
 
-def as_written(network: Network) -> Network:
-    """Return `network` as a reader of its ONNX file gets it."""
-    model = model_from_graph(network.graph) if network.model is None else updated_model(network)
-    return replace(read_network(model, inputs=network.graph.inputs), name=network.name)
-
-
 def written_lyapunov(problem: Problem, model: Model, states: Floats) -> tuple[Network, float]:
     """Return V as written, and the factor that lifts growth's own above eps1 at the `states`."""
     network, factor = model.of_states, 1.0
@@ -218,10 +212,7 @@ def corrected(network: Network, x: Floats, output: Floats) -> Network:
     for _ in range(_NEWTON_STEPS):
         if np.allclose(network.graph(x), output, rtol=1e-14, atol=1e-15):
             break
-        function, rows = Differentiable(network.graph), np.zeros((len(output), len(free) - 1))
-        activations = function(x[:, None])
-        for row, weights in zip(rows, np.eye(len(output)), strict=True):
-            function.backward(activations, weights[:, None], row)
+        rows = output_gradients(network.graph, x, len(network.parameters))
         parameters = network.parameters.copy()
         parameters[biases] -= np.linalg.lstsq(rows[:, biases], network.graph(x) - output)[0]
         network = network.with_parameters(parameters)

@@ -10,13 +10,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from lyapcert.adapters.onnx.writer import as_written
 from lyapcert.analyses.system.basin import Basin, Envelope
 from lyapcert.analyses.training.cegis import Trained
 from lyapcert.analyses.training.constraints import kinks_through, with_kinks_moved_to
 from lyapcert.analyses.training.design import tensor_scales
 from lyapcert.analyses.training.growth.networks import (
     Model,
-    as_written,
     lyapunov_model,
     round_frame,
     written_controller,

@@ -6,9 +6,10 @@ from scipy.optimize import linprog
 from scipy.sparse import csr_array
 
 from lyapcert.core.builder import Builder, affine_graph
+from lyapcert.core.derivatives import weighted_gradient
 from lyapcert.encoders.conditions.lyapunov import decrease
 from lyapcert.encoders.dynamics import Flow
-from lyapcert.engines.pwl.pieces import climb, held, maximize_ratios, parameter_gradients
+from lyapcert.engines.pwl.pieces import climb, maximize_ratios, parameter_gradients
 
 COUNT = 15 + 5 + 20 + 4 + 4 + 1
 
@@ -77,6 +78,6 @@ def test_the_summed_gradient_at_held_states_matches_central_differences():
     rng = np.random.default_rng(2)
     graph, parameters, x = condition(rng, False, True)
     weights, step = rng.normal(size=(len(x), 3)), 1e-7 * rng.normal(size=COUNT)
-    gradient = parameter_gradients(graph, held(graph, x, weights), COUNT, summed=True)
+    gradient = weighted_gradient(graph, x, weights, COUNT)
     above, below = (graph.with_parameters(parameters + s)(x) for s in (step, -step))
     assert gradient @ step == pytest.approx(((above - below) * weights).sum() / 2, rel=1e-5)
