@@ -45,6 +45,17 @@ class _Cache(FunctionCache):
             super().save_overload(signature, compiled)
 
 
+def cached(function: Callable[..., Any], sources: Sequence[Path] = ()) -> Any:
+    """Compile `function` on first use, and keep it if some folder can be written.
+
+    An edit to one of the `sources`, by default its own file, makes it compile again.
+    """
+    run = njit(nogil=True, error_model="numpy")(function)
+    with suppress(RuntimeError):  # numba found no such folder
+        run._cache = _Cache(function, sources or [Path(function.__code__.co_filename)])
+    return run
+
+
 class _NotCached(Exception):
     pass
 
@@ -58,12 +69,9 @@ class Kernel(event.Listener):
     """
 
     def __init__(self, function: Callable[..., Any], sources: Sequence[Path]) -> None:
-        self.run = njit(nogil=True, error_model="numpy")(function)
-        self._module, self._cached = function.__module__, False
+        self.run = cached(function, [*_SHARED_SOURCES, *sources])
+        self._module, self._cached = function.__module__, isinstance(self.run._cache, _Cache)
         self._compiling: threading.Thread | None = None
-        with suppress(RuntimeError):  # numba found no folder that it can write
-            self.run._cache = _Cache(function, [*_SHARED_SOURCES, *sources])
-            self._cached = True
 
     def on_start(self, started: Any) -> None:
         if started.data["dispatcher"] is self.run:

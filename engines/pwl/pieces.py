@@ -7,11 +7,12 @@ the weights as the Lagrangian of that piece's linear program does. Float64, and 
 from dataclasses import dataclass
 
 import numpy as np
-from numba import guvectorize, njit
+from numba import njit
 
 from lyapcert.core.arrays import Bools, Floats, Ints
 from lyapcert.core.derivatives import Trace, reverse_mode
 from lyapcert.core.graph import Graph, piecewise_linear
+from lyapcert.engines.compiling import cached
 
 _FLAT = 1e-10
 """A rate of change below this share of its natural size counts as zero."""
@@ -232,12 +233,9 @@ def _pivot(edges: Floats, leaving: int, normal: Floats) -> None:
             edges[edge, axis] -= rate * edges[leaving, axis]
 
 
-@guvectorize(
-    ["f8[:], f8[:], f8[:, :], f8[:], f8[:], f8[:]"], "(m),(m),(r,n),(r)->(n),(r)", cache=True
-)
 def maximize_ratios(
-    top: Floats, bottom: Floats, normals: Floats, slack: Floats, move: Floats, duals: Floats
-) -> None:
+    top: Floats, bottom: Floats, normals: Floats, slack: Floats
+) -> tuple[Floats, Floats]:
     """Maximise top(d) / bottom(d) over the bounded polytope normals @ d <= slack, from d = 0.
 
     Such a ratio is monotone along every edge, so it peaks at a vertex as a linear function does.
@@ -251,6 +249,26 @@ def maximize_ratios(
     Returns:
         The maximisers (batch, n) and the duals (batch, rows).
     """
+    moves, duals = np.empty(normals.shape[::2]), np.empty(slack.shape)
+    # One layout for all calls keeps numba to one compile.
+    _maximize_each(
+        *(np.array(a, float, order="C") for a in (top, bottom, normals, slack)), moves, duals
+    )
+    return moves, duals
+
+
+@cached
+def _maximize_each(
+    top: Floats, bottom: Floats, normals: Floats, slack: Floats, moves: Floats, duals: Floats
+) -> None:
+    for row in range(len(top)):
+        _maximize(top[row], bottom[row], normals[row], slack[row], moves[row], duals[row])
+
+
+@_kernel
+def _maximize(
+    top: Floats, bottom: Floats, normals: Floats, slack: Floats, move: Floats, duals: Floats
+) -> None:
     size = len(move)
     normals, slack, gradient = normals.T.copy(), slack.copy(), np.empty(size)
     basis, edges = np.full(size, _FREE), np.eye(size)  # edges[i] raises basis row i alone, by one
