@@ -1,11 +1,12 @@
 """`lyapcert-solver`: the command line that VNN-LIB 2.0 prescribes for solvers."""
 
+from contextlib import suppress
 from importlib.metadata import version
 
 import click
 
 from lyapcert.console import CommandGroup, diverted_stdout
-from lyapcert.core.errors import InputError
+from lyapcert.core.errors import InputError, OutOfTime
 
 _CAPABILITIES = {
     # The analysis is over the reals, so by the standard it may claim no floating-point type.
@@ -58,7 +59,8 @@ def verify(query: str, networks: tuple[str, ...], timeout: float | None) -> None
     from lyapcert.analyses.satisfiability import solve
     from lyapcert.session import session
 
-    with diverted_stdout(), session(timeout) as budget:
+    found = None
+    with diverted_stdout(), session(timeout) as budget, suppress(OutOfTime):
         asked = read_property(query)
         name, _, path = networks[0].partition("=") if len(networks) == 1 else ("", "", "")
         if not path or asked.network not in (name, None):
@@ -70,6 +72,9 @@ def verify(query: str, networks: tuple[str, ...], timeout: float | None) -> None
                     "over the reals. Declare it as real, or use `lyapcert vnnlib`."
                 )
         found = solve(load_for_property(path, asked), asked, budget)
+    if found is None:
+        click.echo("timed-out")
+        return
     click.echo("timed-out" if found.answer == "timeout" else found.answer)
     if found.reason:
         click.echo(found.summary, err=True)

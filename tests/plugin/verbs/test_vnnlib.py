@@ -255,6 +255,8 @@ def test_the_standard_solver_interface(tmp_path):
     assert "Gemm" in call("supports", "--onnx-operators").stdout.split()
     found = call("verify", query, "--network", f"f={network}", "--timeout", 60)
     assert (found.exit_code, found.stdout) == (0, "sat\nX real [1,1]\n0.5\nY real [1,1]\n0.5\n")
+    late = call("verify", query, "--network", f"f={network}", "--timeout", 1e-9)
+    assert (late.exit_code, late.stdout) == (0, "timed-out\n")
     assert "--network f=FILE" in call("verify", query, "--network", f"g={network}").stderr
     query.write_text(VERSION_2.replace("real", "float32"))
     refused = call("verify", query, "--network", f"f={network}")
