@@ -67,6 +67,11 @@ class Linearisation:
         return gradient
 
 
+def jacobian_at(graph: Graph, point: Floats) -> Floats:
+    """Return the Jacobian at one point, (outputs, inputs)."""
+    return Linearisation(graph, point[None]).forward(np.eye(len(point)))[1]
+
+
 def pull_back(stage: Stage, on_z: Floats, gradient: Floats) -> None:
     """Add to `gradient`, (signals, batch), what weights on the z of `stage` give its operands."""
     poll(stage)

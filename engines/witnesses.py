@@ -9,7 +9,7 @@ from lyapcert.core.query import Query, Witness
 from lyapcert.core.rational import rationals
 from lyapcert.core.sets import Box
 from lyapcert.core.units import Smooth
-from lyapcert.engines.pwl import exact
+from lyapcert.engines import exact
 
 _NEAR = 2.0**-24
 """A unit's input that comes this close to a pole, relative to its size, is taken to reach it."""

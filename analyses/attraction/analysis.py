@@ -35,7 +35,7 @@ from lyapcert.core.result import HIDDEN, Verdict
 from lyapcert.core.rounding import shortened
 from lyapcert.core.sets import Box
 from lyapcert.engines import search
-from lyapcert.engines.pwl.exact import OutOfReach
+from lyapcert.engines.exact import OutOfReach
 
 TOO_THIN = "its margin is too thin for a quick proof"
 _GROWTH = 10.0

@@ -16,7 +16,7 @@ from lyapcert.encoders.milp import conditions
 from lyapcert.encoders.milp.blocks import on_boundary
 from lyapcert.encoders.milp.builder import ProgramBuilder
 from lyapcert.encoders.milp.program import Program
-from lyapcert.engines.pwl.exact import OutOfReach
+from lyapcert.engines.exact import OutOfReach
 from lyapcert.engines.pwl.milp.big_m import big_m, given_bounds
 
 CONDITIONS = {"positivity": conditions.positivity, "decrease": conditions.decrease}

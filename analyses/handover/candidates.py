@@ -14,7 +14,7 @@ from itertools import combinations_with_replacement
 import numpy as np
 
 from lyapcert.analyses.system.centring import Centred
-from lyapcert.analyses.training.growth.linear import LinearLoop
+from lyapcert.analyses.system.linearised import LinearLoop
 from lyapcert.analyses.verification.sampling import Outline, draw
 from lyapcert.core.arrays import Floats, Ints
 from lyapcert.core.budget import Budget

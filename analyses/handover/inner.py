@@ -15,7 +15,7 @@ from lyapcert.analyses.handover.candidates import Candidate, Fit, fits
 from lyapcert.analyses.local.neighbourhood import NOT_EXPONENTIAL
 from lyapcert.analyses.system.centring import Centred, centre
 from lyapcert.analyses.system.coverage import covered
-from lyapcert.analyses.training.growth.linear import LinearLoop
+from lyapcert.analyses.system.linearised import LinearLoop
 from lyapcert.analyses.verification.guarantees import with_radius
 from lyapcert.analyses.verification.obligations import exit_conditions
 from lyapcert.analyses.verification.sampling import Outline

@@ -20,7 +20,7 @@ from lyapcert.core.problem import Problem
 from lyapcert.core.sets import Box, Polytope
 from lyapcert.core.units import Smooth
 from lyapcert.encoders.trajectories import UnsafeSet
-from lyapcert.engines.pwl.exact import OutOfReach, uncovered_state
+from lyapcert.engines.exact import OutOfReach, uncovered_state
 
 type Method = Literal["search", "sdp", "lipschitz"]
 

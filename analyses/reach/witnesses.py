@@ -19,7 +19,7 @@ from lyapcert.core.rational import evaluate_exactly, rationals
 from lyapcert.core.sets import Box
 from lyapcert.encoders.trajectories import UnsafeSet, trajectory_query
 from lyapcert.engines.bounds.zonotopes import Zonotopes, image
-from lyapcert.engines.pwl.exact import replay
+from lyapcert.engines.exact import replay
 
 _REPLAYS = 3
 _LONGEST_EXACT = 64

@@ -19,7 +19,7 @@ from lyapcert.core.rational import evaluate_exactly, rationals
 from lyapcert.core.sets import Polytope
 from lyapcert.encoders.conditions.sublevel import widened
 from lyapcert.encoders.dynamics import Flow
-from lyapcert.engines.pwl.exact import uncovered_state
+from lyapcert.engines.exact import uncovered_state
 
 WIDENING = 2.0**-36
 """How far a face may be moved, as a share of the distance from x*."""

@@ -12,8 +12,8 @@ from functools import cached_property
 import numpy as np
 
 from lyapcert.analyses.system.centring import Centred
+from lyapcert.analyses.system.linearised import LinearLoop
 from lyapcert.analyses.training.design import Design, sample
-from lyapcert.analyses.training.growth.linear import LinearLoop
 from lyapcert.analyses.verification.obligations import exit_conditions, landing, required_region
 from lyapcert.core.arrays import Floats
 from lyapcert.core.builder import Builder

@@ -31,7 +31,7 @@ from lyapcert.core.derivatives import weighted_gradient
 from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
-from lyapcert.engines.pwl.exact import OutOfReach
+from lyapcert.engines.exact import OutOfReach
 
 _REFERENCE_STATES = 256
 

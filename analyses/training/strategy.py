@@ -12,9 +12,9 @@ from lyapcert.analyses.instability.slowest import Slowest
 from lyapcert.analyses.synthesis.construction import Construction, construct
 from lyapcert.analyses.system.centring import centre
 from lyapcert.analyses.system.equilibria import other_equilibrium
+from lyapcert.analyses.system.linearised import LinearLoop
 from lyapcert.analyses.training.cegis import Trained
 from lyapcert.analyses.training.fitting import fit
-from lyapcert.analyses.training.growth.linear import LinearLoop
 from lyapcert.analyses.training.growth.repair import needs_descent, train_to_proof
 from lyapcert.analyses.training.published import train_as_published
 from lyapcert.analyses.verification.analysis import verify

@@ -27,7 +27,7 @@ from lyapcert.core.rounding import shortened
 from lyapcert.core.sets import Box
 from lyapcert.encoders.conditions.lyapunov import Condition
 from lyapcert.engines import search
-from lyapcert.engines.pwl.exact import OutOfReach
+from lyapcert.engines.exact import OutOfReach
 
 _LEVEL_SECONDS, _LEVEL_SECONDS_PER_NODE = 3.0, 1e-5
 """The level is a by-product, so it may take a moment and about as long again as the proof."""

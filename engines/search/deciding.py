@@ -15,13 +15,13 @@ from lyapcert.core.query import Decision, Query, Witness
 from lyapcert.core.rational import rationals
 from lyapcert.core.result import Verdict
 from lyapcert.core.sets import Box, Directions
-from lyapcert.engines.pwl.exact import OutOfReach, best_vertex, confirm
-from lyapcert.engines.pwl.shallow import Settled, Shortcuts
+from lyapcert.engines.exact import OutOfReach, best_vertex, confirm
 from lyapcert.engines.search.basis import choose_basis, choose_shear, in_basis
 from lyapcert.engines.search.linear.tree import exact_cost
 from lyapcert.engines.search.rounds import Rounds, free_coordinates, root_boxes
 from lyapcert.engines.search.tasks import Subtree, Task
 from lyapcert.engines.search.walks import OPEN, PROVE, REFUTE, Goal, Outcome
+from lyapcert.engines.shallow import Settled, Shortcuts
 from lyapcert.engines.witnesses import examine, replay
 
 _IRRATIONAL = "the margin is within rounding, and a square root in the network has no exact value"

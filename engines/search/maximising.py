@@ -8,7 +8,7 @@ from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.query import Maximum, Query
 from lyapcert.core.rational import round_up
-from lyapcert.engines.pwl.exact import OutOfReach, best_vertex
+from lyapcert.engines.exact import OutOfReach, best_vertex
 from lyapcert.engines.search.rounds import Rounds
 from lyapcert.engines.search.tasks import Task
 from lyapcert.engines.search.walks import MAXIMISE, Goal, Leftover

@@ -14,8 +14,8 @@ from matplotlib.axes import Axes
 from lyapcert.adapters.files import PathLike
 from lyapcert.analyses.attraction.analysis import Attraction
 from lyapcert.analyses.system.basin import converges, drawn_into
+from lyapcert.analyses.system.linearised import LinearLoop
 from lyapcert.analyses.system.simulation import simulate, time_step
-from lyapcert.analyses.training.growth.linear import LinearLoop
 from lyapcert.analyses.verification.analysis import Verification
 from lyapcert.core.arrays import Bools, Floats
 from lyapcert.core.budget import Budget

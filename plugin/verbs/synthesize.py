@@ -21,7 +21,7 @@ from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
 from lyapcert.core.problem import Problem
 from lyapcert.core.result import HIDDEN, Bracket, Verdict
-from lyapcert.engines.pwl.exact import OutOfReach
+from lyapcert.engines.exact import OutOfReach
 from lyapcert.inputs import STABILITY, PathLike, ProblemLike, load_problem
 from lyapcert.outputs import Destination, TrainingResult, proved_fields
 from lyapcert.session import Progress, checked_seed, session, verb

@@ -13,7 +13,7 @@ from lyapcert.checker.shallow import dominated, holds_on_rays
 from lyapcert.checker.system import System
 from lyapcert.core.budget import Budget
 from lyapcert.core.rational import round_down
-from lyapcert.engines.pwl.shallow.form import shallow_form
+from lyapcert.engines.shallow.form import shallow_form
 from lyapcert.inputs import load_network, load_problem
 from tests.support.certificates import certified, rejection, with_cover
 from tests.support.models import norm_model

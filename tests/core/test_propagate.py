@@ -18,7 +18,7 @@ from lyapcert.core.rational import evaluate_exactly
 from lyapcert.core.sets import Box
 from lyapcert.core.units import Gated, Product, Secant, Smooth, TwoSlope
 from lyapcert.engines.bounds.zonotopes import Zonotopes, image
-from lyapcert.engines.pwl.exact import best_vertex, replay
+from lyapcert.engines.exact import best_vertex, replay
 from lyapcert.engines.search import maximize
 from lyapcert.engines.search.linear.packing import pack
 from tests.support.tangles import probes

@@ -5,7 +5,7 @@ import numpy as np
 from lyapcert.core.budget import Budget
 from lyapcert.core.builder import affine_graph, compose
 from lyapcert.core.query import Query
-from lyapcert.engines.pwl.exact import best_vertex
+from lyapcert.engines.exact import best_vertex
 
 
 def exact_maximum(graph, box, direction):

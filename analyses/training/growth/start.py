@@ -7,20 +7,20 @@ import numpy as np
 from scipy.linalg import eigh
 
 from lyapcert.analyses.system.basin import Basin, Membership, simulated_basin
-from lyapcert.analyses.training.design import tensor_scales
-from lyapcert.analyses.training.growth.linear import (
+from lyapcert.analyses.system.linearised import (
     LinearLoop,
     input_scale,
-    jacobian_at,
     regulators,
     resting_input,
 )
+from lyapcert.analyses.training.design import tensor_scales
 from lyapcert.analyses.training.growth.networks import Model, controller_model, corrected
 from lyapcert.analyses.training.growth.violations import Change, Loop, required_rate
 from lyapcert.analyses.verification.sampling import draw
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.builder import affine_graph, compose
+from lyapcert.core.derivatives import jacobian_at
 from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem

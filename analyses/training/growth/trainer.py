@@ -13,8 +13,8 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from lyapcert.analyses.system.basin import Basin
+from lyapcert.analyses.system.linearised import LinearLoop
 from lyapcert.analyses.training.growth.falsifier import CORE, POPULATION, Falsifier, drawn
-from lyapcert.analyses.training.growth.linear import LinearLoop
 from lyapcert.analyses.training.growth.networks import Model, round_frame
 from lyapcert.analyses.training.growth.soap import Soap
 from lyapcert.analyses.training.growth.violations import Change, Loop, Lyapunov, required_rate

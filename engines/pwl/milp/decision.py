@@ -19,7 +19,7 @@ from lyapcert.core.sets import Box
 from lyapcert.core.units import Sloped
 from lyapcert.encoders.milp.graph import encodable
 from lyapcert.engines import search
-from lyapcert.engines.pwl.exact import replay
+from lyapcert.engines.exact import replay
 from lyapcert.engines.pwl.milp.big_m import BigM
 from lyapcert.engines.pwl.milp.optimum import Optimum, boxes_of, ceiling, maximize
 from lyapcert.engines.pwl.pieces import linearise

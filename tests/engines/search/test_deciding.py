@@ -9,7 +9,7 @@ from lyapcert.core.errors import InputError
 from lyapcert.core.query import Query
 from lyapcert.core.rational import evaluate_exactly
 from lyapcert.core.sets import Box
-from lyapcert.engines.pwl.exact import best_vertex
+from lyapcert.engines.exact import best_vertex
 from lyapcert.engines.search import decide, maximize
 from lyapcert.engines.search.linear import packing
 from lyapcert.engines.search.walks import CLOSED, SPLIT, STALLED

@@ -12,9 +12,9 @@ from lyapcert.core.rational import evaluate_exactly
 from lyapcert.core.sets import Box
 from lyapcert.engines.bounds.crown import crown
 from lyapcert.engines.bounds.propagation import relax
+from lyapcert.engines.exact import best_vertex
 from lyapcert.engines.pwl import milp
 from lyapcert.engines.pwl.branching import decide, driver, simplex, tightening
-from lyapcert.engines.pwl.exact import best_vertex
 from tests.support.optima import at_most
 from tests.support.relaxed_lp import lp_optimum
 from tests.support.tangles import perceptron, probes, random_box, tangle

@@ -5,7 +5,7 @@ import numpy as np
 from lyapcert.core.builder import Builder, affine_graph
 from lyapcert.core.query import Query
 from lyapcert.encoders.transforms.tangent import call_with_tangent
-from lyapcert.engines.pwl.exact import replay
+from lyapcert.engines.exact import replay
 from lyapcert.engines.pwl.milp.decision import witness_near
 from tests.support.programs import SQUARE, norm_network
 

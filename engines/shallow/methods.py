@@ -11,10 +11,10 @@ from lyapcert.core.arrangements import MOST_STATES
 from lyapcert.core.arrays import Rationals
 from lyapcert.core.budget import Budget
 from lyapcert.core.query import Query
-from lyapcert.engines.pwl.exact import replay, require_time
-from lyapcert.engines.pwl.shallow.dominance import MOST_SHARES, Sharing, dominated
-from lyapcert.engines.pwl.shallow.form import Method, Settled, Shallow
-from lyapcert.engines.pwl.shallow.rays import Degenerate, failing_ray, states_near
+from lyapcert.engines.exact import replay, require_time
+from lyapcert.engines.shallow.dominance import MOST_SHARES, Sharing, dominated
+from lyapcert.engines.shallow.form import Method, Settled, Shallow
+from lyapcert.engines.shallow.rays import Degenerate, failing_ray, states_near
 
 
 def methods(query: Query, form: Shallow) -> Iterator[Method]:

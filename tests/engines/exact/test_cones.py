@@ -3,8 +3,8 @@ import pytest
 
 from lyapcert.core.budget import Budget
 from lyapcert.core.sets import Box, Polytope
-from lyapcert.engines.pwl.exact import uncovered_state
-from lyapcert.engines.pwl.exact.cones import space
+from lyapcert.engines.exact import uncovered_state
+from lyapcert.engines.exact.cones import space
 from tests.support.enumeration import exact, rays
 
 

@@ -4,7 +4,7 @@ from lyapcert.core.budget import Budget
 from lyapcert.core.graph import piecewise_linear
 from lyapcert.core.query import Query
 from lyapcert.core.sets import Directions
-from lyapcert.engines.pwl.shallow.form import Method, Settled, is_shallow, shallow_form
+from lyapcert.engines.shallow.form import Method, Settled, is_shallow, shallow_form
 
 _MOST_ENTRIES = 2**24
 """Finding the form takes an integer for each signal and each unit that bends."""
@@ -38,6 +38,6 @@ class Shortcuts:
             and (form := shallow_form(graph))
         ):
             # Imported late: most proofs never get here, and do not need HiGHS.
-            from lyapcert.engines.pwl.shallow.methods import methods
+            from lyapcert.engines.shallow.methods import methods
 
             self._methods = sorted(methods(self._query, form), key=lambda method: method[0])

@@ -8,8 +8,8 @@ from lyapcert.core.arrays import Rationals
 from lyapcert.core.budget import Budget
 from lyapcert.core.rational import integers, rationals
 from lyapcert.core.sets import Box, Polytope
-from lyapcert.engines.pwl.exact.cones import Cone, Vector, scale_of, space
-from lyapcert.engines.pwl.exact.pieces import require_time
+from lyapcert.engines.exact.cones import Cone, Vector, scale_of, space
+from lyapcert.engines.exact.pieces import require_time
 
 
 def uncovered_state(

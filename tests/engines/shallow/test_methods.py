@@ -7,11 +7,11 @@ import pytest
 import lyapcert
 from lyapcert.core.budget import Budget
 from lyapcert.core.rational import round_down
-from lyapcert.engines.pwl.exact import OutOfReach, replay
-from lyapcert.engines.pwl.shallow import Shortcuts, dominance, rays, shortcuts
-from lyapcert.engines.pwl.shallow.dominance import dominated
-from lyapcert.engines.pwl.shallow.form import is_shallow, shallow_form
-from lyapcert.engines.pwl.shallow.methods import methods
+from lyapcert.engines.exact import OutOfReach, replay
+from lyapcert.engines.shallow import Shortcuts, dominance, rays, shortcuts
+from lyapcert.engines.shallow.dominance import dominated
+from lyapcert.engines.shallow.form import is_shallow, shallow_form
+from lyapcert.engines.shallow.methods import methods
 from tests.support.certificates import small_steps
 from tests.support.models import norm_model
 from tests.support.norms import one_layer, queries, rotations

@@ -10,9 +10,8 @@ import numpy as np
 from scipy import linalg
 
 from lyapcert.core.arrays import Floats
-from lyapcert.core.derivatives import Linearisation
+from lyapcert.core.derivatives import jacobian_at
 from lyapcert.core.errors import InputError
-from lyapcert.core.graph import Graph
 from lyapcert.core.problem import Problem
 from lyapcert.core.sets import Box
 from lyapcert.encoders.dynamics import Flow, closed_loop, open_loop
@@ -189,7 +188,3 @@ def _jacobians(problem: Problem, region: Box, flows: tuple[Flow, ...], rest: Flo
             f"{problem.name}: the dynamics have no derivative next to the equilibrium."
         )
     return np.array(jacobians)
-
-
-def jacobian_at(graph: Graph, point: Floats) -> Floats:
-    return Linearisation(graph, np.tile(point, (len(point), 1))).forward(np.eye(len(point)))[1]

@@ -15,8 +15,8 @@ from lyapcert.core.arrays import Floats, Ints, Rationals
 from lyapcert.core.budget import Budget
 from lyapcert.core.rational import integers, rationals
 from lyapcert.core.rounding import growth
-from lyapcert.engines.pwl.exact import require_time
-from lyapcert.engines.pwl.shallow.form import Shallow
+from lyapcert.engines.exact import require_time
+from lyapcert.engines.shallow.form import Shallow
 
 _MOST_DOUBTS = 2000
 """How many rays may need integers. More mean nearly dependent planes, which suit the search."""

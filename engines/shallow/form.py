@@ -13,7 +13,7 @@ from lyapcert.core.budget import Budget
 from lyapcert.core.graph import Graph
 from lyapcert.core.query import Witness
 from lyapcert.core.units import Sloped
-from lyapcert.engines.pwl.exact.forms import Forms
+from lyapcert.engines.exact.forms import Forms
 
 
 @dataclass(frozen=True, eq=False)

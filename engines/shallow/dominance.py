@@ -14,8 +14,8 @@ from lyapcert.adapters.highs import solve_lp
 from lyapcert.core.arrays import Floats, Rationals
 from lyapcert.core.budget import Budget
 from lyapcert.core.rational import integers
-from lyapcert.engines.pwl.exact import require_time
-from lyapcert.engines.pwl.shallow.form import Shallow
+from lyapcert.engines.exact import require_time
+from lyapcert.engines.shallow.form import Shallow
 
 MOST_SHARES = 2**17
 _NEGLIGIBLE = 1e-9

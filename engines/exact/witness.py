@@ -10,7 +10,7 @@ from lyapcert.core.query import Query, Witness
 from lyapcert.core.rational import exact_trace, rationals
 from lyapcert.core.sets import Box
 from lyapcert.core.units import Sloped
-from lyapcert.engines.pwl.exact.pieces import OutOfReach, best_vertex
+from lyapcert.engines.exact.pieces import OutOfReach, best_vertex
 
 _KINK_SECONDS = 1.0
 """How long to list the pieces that meet at one state."""

@@ -16,7 +16,7 @@ from lyapcert.core.graph import Graph, piecewise_linear
 from lyapcert.core.query import Witness
 from lyapcert.core.sets import Box, Directions
 from lyapcert.core.units import Sloped
-from lyapcert.engines.pwl.exact.cones import (
+from lyapcert.engines.exact.cones import (
     Cone,
     Vector,
     dot,
@@ -26,7 +26,7 @@ from lyapcert.engines.pwl.exact.cones import (
     space,
     state_of,
 )
-from lyapcert.engines.pwl.exact.forms import Forms
+from lyapcert.engines.exact.forms import Forms
 
 MAX_FREE = 11
 """The most coordinates in which a box may have width: its corners are listed."""
