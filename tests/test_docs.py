@@ -2,7 +2,8 @@
 
 - The `python` blocks of a page share a namespace.
 - In an `sh` block, each line that starts with `lyapcert` is run. It must exit with 0, unless its
-  comment names another outcome: `# refuted`, `# bad input` or `# unknown`.
+  comment names another outcome: `# refuted`, `# bad input` or `# unknown`. `attraction -o`, which
+  trains for as long as it gains, is given a timeout.
 - A block opened as ```yaml title="name.yaml" is saved under that name, in any language.
 """
 
@@ -46,6 +47,8 @@ def run_page(page):
 def run_line(line):
     command, _, comment = line.partition(" #")
     expected = next((code for name, code in STATUS.items() if comment.strip().startswith(name)), 0)
+    if command.startswith("lyapcert attraction") and " -o " in command:
+        command += " --timeout 8"
     if re.search(r"[|<>&;$*]", command):
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
         shell = ["bash", "-o", "pipefail", "-c", command]
@@ -75,10 +78,18 @@ def test_every_snippet_of_a_page_runs(page, scratch):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_every_link_of_a_page_leads_to_a_file(page):
-    prose = BLOCK.sub("", page.read_text(encoding="utf-8"))
-    targets = re.findall(r"\]\((?!\w+:)([^)#\s]+)", re.sub(r"`[^`]*`", "", prose))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_every_link_of_a_page_leads_to_a_file_and_heading(page):
+    prose = re.sub(r"`[^`]*`", "", BLOCK.sub("", page.read_text(encoding="utf-8")))
+    for name, anchor in re.findall(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)", prose):
+        target = page.parent / (name or page.name)
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+
+
+def anchors(page):
+    """The headings of a page, as GitHub spells them in links."""
+    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text(encoding="utf-8")), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize(
