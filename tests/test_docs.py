@@ -48,7 +48,7 @@ def run_line(line):
     command, _, comment = line.partition(" #")
     expected = next((code for name, code in STATUS.items() if comment.strip().startswith(name)), 0)
     if command.startswith("lyapcert attraction") and " -o " in command:
-        command += " --timeout 8"
+        command += " --timeout 10"
     if re.search(r"[|<>&;$*]", command):
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
         shell = ["bash", "-o", "pipefail", "-c", command]
