@@ -1,9 +1,10 @@
-"""Every verb through Python and the command line, small and large, beside its baseline.
+"""Every verb through Python and the command line, small and large, piecewise linear and smooth.
 
 python -m benchmarks [VERB ...]
 """
 
 import argparse
+import json
 import subprocess
 import sys
 import tempfile
@@ -11,11 +12,14 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from scipy.linalg import solve_discrete_are
+from torch import nn
 
 import lyapcert
 from benchmarks.problems import fitted, perceptron, saved_network, saved_problem, system
@@ -98,6 +102,59 @@ def network_jobs(folder: Path, large: bool) -> Iterator[Job]:
     yield Job("lipschitz", (wide,), "the looser closed form", closed)
 
 
+def pendulums(count: int) -> tuple[dict[str, Any], np.ndarray]:
+    """Return the keys of upright pendulums joined by springs, under LQR, and its Riccati matrix."""
+    step, dynamics = 0.05, {}
+    springs = 0.5 * (np.eye(count, k=1) + np.eye(count, k=-1))
+    for i, row in enumerate(springs):
+        pull = "".join(f" + {k}*sin(a{j} - a{i})" for j, k in enumerate(row) if k)
+        dynamics[f"a{i}"] = f"a{i} + {step}*w{i}"
+        dynamics[f"w{i}"] = f"w{i} + {step}*(4*sin(a{i}){pull} + u{i})"
+    stiffness = 4 * np.eye(count) + springs - np.diag(springs.sum(1))
+    rates = np.kron(np.eye(count), [[0, 1], [0, 0]]) + np.kron(stiffness, [[0, 0], [1, 0]])
+    A, B = np.eye(2 * count) + step * rates, step * np.kron(np.eye(count), [[0], [1]])
+    P = step * solve_discrete_are(A, B, np.eye(2 * count), np.eye(count))
+    gain = np.linalg.solve(step * np.eye(count) + B.T @ P @ B, B.T @ P @ A)
+    keys = {"time": "discrete", "inputs": [f"u{i}" for i in range(count)], "dynamics": dynamics}
+    keys |= {"state_names": list(dynamics), "region": {"lower": -3, "upper": 3}}
+    return keys | {"controller": {"gain": gain.tolist(), "lower": -3, "upper": 3}}, P
+
+
+def smooth_jobs(folder: Path, large: bool) -> Iterator[Job]:
+    keys, P = pendulums(3 if large else 1)
+    paths = saved_problem(folder / "loop.yaml", keys), folder / "P.json"
+    paths[1].write_text(json.dumps(((P + P.T) / 2).tolist()))
+    level = {"level": 0.9 * lyapcert.attraction(*paths).level}
+    verify = proves(lyapcert.verify, *paths, **level)
+    yield Job("verify", paths, "attraction", proves(lyapcert.attraction, *paths), level)
+    lyapcert.verify(*paths, **level, certificate=folder / "proof")
+    yield Job("check", (*paths, folder / "proof"), "verify", verify)
+    yield Job(
+        "export",
+        paths,
+        "verify",
+        verify,
+        level | {"output": folder / "instances", "format": "vnnlib"},
+    )
+    yield Job("equilibrium", paths[:1], "verify", verify)
+    start = {"initial": {"lower": 0.1, "upper": 0.2}, "steps": 20}
+    yield Job("reach", (saved_problem(folder / "run.yaml", keys | start),), "verify", verify)
+    if not large:
+        for verb in ("synthesize", "attraction"):
+            extra = {"level": 1.0} if verb == "synthesize" else {}
+            yield Job(verb, paths[:1], "verify", verify, extra | {"output": folder / "V.onnx"})
+    size = (4, 48) if large else (2, 16)
+    torch.manual_seed(0)
+    layers = nn.Linear(*size), nn.Tanh(), nn.Linear(size[1], size[1]), nn.Tanh()
+    network = saved_network(folder / "tanh.onnx", nn.Sequential(*layers, nn.Linear(size[1], 1)))
+    found = lyapcert.bound(network, -np.ones(size[0]), np.ones(size[0]), method="search")
+    claim = written(folder, (size[0], 1), 1.0, 1.01 * found.upper[0] - 0.01 * found.lower[0])
+    crown = proves(lyapcert.bound, network, -np.ones(size[0]), np.ones(size[0]), method="crown")
+    yield Job("vnnlib", (network, claim.property), "the looser CROWN", crown)
+    closed = proves(lyapcert.lipschitz, network, method="closed-form")
+    yield Job("lipschitz", (network,), "the looser closed form", closed)
+
+
 def clocked(work: Callable[[], Any]) -> tuple[Any, float]:
     start = time.perf_counter()
     return work(), time.perf_counter() - start
@@ -125,12 +182,12 @@ def main() -> None:
     print("|---|---|---|---|---|---|---|---|")
     for size, widths in SIZES.items():
         with tempfile.TemporaryDirectory() as name:
-            for job in (
-                *lyapunov_jobs(Path(name), widths),
-                *network_jobs(Path(name), size == "large"),
-            ):
-                if job.verb in chosen or not chosen:
-                    print(row(size, job), flush=True)
+            folder, large = Path(name), size == "large"
+            sloped = chain(lyapunov_jobs(folder, widths), network_jobs(folder, large))
+            for kind, jobs in (("", sloped), (", smooth", smooth_jobs(folder, large))):
+                for job in jobs:
+                    if job.verb in chosen or not chosen:
+                        print(row(size + kind, job), flush=True)
 
 
 if __name__ == "__main__":
