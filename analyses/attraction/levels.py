@@ -123,8 +123,11 @@ class Levels:
             if upper <= self.lower * (1 + tolerance) or undecided == _MOST_UNDECIDED:
                 return
             if upper < math.inf:
-                # A failure just under the last one shows that the random search is of no help.
-                step = min(3 * step, 0.9) if before * (1 - 3 * step) < upper < before else step
+                # A failure just under the last one shows that the random search is of no help, and
+                # so does one failure after another before any level is proved.
+                creeping = before * (1 - 3 * step) < upper < before
+                if creeping or (before < math.inf and not self.lower):
+                    step = min(3 * step, 0.9)
                 level = shortened(max(upper * (1 - step), (self.lower + upper) / 2), 5, up=False)
             elif self.lower < guess:
                 level = guess

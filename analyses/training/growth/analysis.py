@@ -182,10 +182,8 @@ class _Growth:
         start, x = self._start, self._start.problem.equilibrium
         root = np.linalg.cholesky(P).T
         edge = x + np.linalg.solve(root, self._rng.normal(size=(len(x), 1000))).T
-        plain, factor = written_lyapunov(
-            start.problem, lyapunov_model(P, x, root, (), self._rng), edge
-        )
-        self._prove(start.problem, plain, _UNDER * factor, 0.6)
+        plain, _ = written_lyapunov(start.problem, lyapunov_model(P, x, root, (), self._rng), edge)
+        self._prove(start.problem, plain, None, 0.5)
         if (basin := self._simulated()) is None:
             return
         offsets, frame = basin.inside - x, _INPUT_SCALE * round_frame(basin.inside, x)

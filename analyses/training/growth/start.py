@@ -162,6 +162,10 @@ def _lowest_failure(
     rng, x = np.random.default_rng(0), problem.equilibrium[:, None]
     loop = Loop(problem, region, np.linalg.cholesky(P / top).T, None)
     rays = rng.normal(size=(problem.states, _POINTS))
+    # Half of the rays lead about to where the ellipsoid first meets a face, since exits lie there.
+    extremes = np.linalg.inv(loop.frame).T[:, rng.integers(problem.states, size=_POINTS // 2)]
+    extremes *= rng.choice([-1, 1], _POINTS // 2) / np.linalg.norm(extremes, axis=0)
+    rays[:, ::2] = extremes + 0.2 * rays[:, ::2] / problem.states**0.5
     rays *= _SCALES ** rng.random(_POINTS) ** 2 / np.linalg.norm(rays, axis=0)
     points = draw(loop.points, rng, _POINTS).T
     points[: len(x)] = np.clip(
