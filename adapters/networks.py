@@ -43,7 +43,7 @@ def load_network(
         if output is not None:
             raise InputError(f"{source.name} is read already; choose its output when reading it.")
         return source
-    if _is_module(source):
+    if is_module(source):
         from lyapcert.adapters.torch.reader import read_module
 
         return read_module(source, inputs, output=output)
@@ -54,7 +54,7 @@ def load_network(
 
 def load_for_property(source: NetworkLike, asked: Property) -> Network:
     """Import the network of a VNN-LIB property. Version 2.0 declares shapes, which must match."""
-    if asked.network is None or isinstance(source, Network) or _is_module(source):
+    if asked.network is None or isinstance(source, Network) or is_module(source):
         return load_network(source, asked.sizes[0])
     network = _read_onnx(source, shapes=[variable.shape for variable in asked.inputs])
     found, declared = (
@@ -125,8 +125,8 @@ def _states(where: Box | Floats) -> Floats:
         return where.centre + where.radius * offsets
 
 
-def _is_module(source: object) -> TypeIs[torch.nn.Module]:
-    # Whoever holds a module has imported torch; nobody else should pay for that import.
+def is_module(source: object) -> TypeIs[torch.nn.Module]:
+    """Whoever holds a torch module has imported torch, so nobody else pays for that import."""
     return "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module)
 
 

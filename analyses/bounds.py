@@ -59,10 +59,6 @@ class _Task:
     tolerance: float
     device: str
 
-    @property
-    def varying(self) -> int:
-        return int((self.box.lower < self.box.upper).sum())
-
     def relaxed(self, bounder: Bounder | None = crown) -> Layers:
         return relax(self.graph, self.box, self.budget, bounder).layers
 
@@ -185,9 +181,9 @@ def _search(task: _Task) -> _Found:
     from lyapcert.engines.portfolio import SEARCH_INPUTS, for_search
     from lyapcert.engines.search import maximize
 
-    if task.varying > SEARCH_INPUTS:
+    if task.box.dimension > SEARCH_INPUTS:
         raise InputError(
-            f"The box varies in {task.varying} inputs, and method 'search' takes {SEARCH_INPUTS}"
+            f"The box varies in {task.box.dimension} inputs, and method 'search' takes {SEARCH_INPUTS}"
             " at most. Use 'milp' for a tight answer, or 'alpha-crown'."
         )
     upper, shortfall = _crown(task).upper, None

@@ -27,6 +27,21 @@ class Box:
     lower: Floats
     upper: Floats
 
+    @classmethod
+    def around(cls, points: Floats) -> Box:
+        """Return the least box that holds the rows of `points`."""
+        return cls(points.min(0), points.max(0))
+
+    @property
+    def free(self) -> Bools:
+        """Which coordinates vary."""
+        return self.lower < self.upper
+
+    @property
+    def dimension(self) -> int:
+        """The number of coordinates that vary."""
+        return int(self.free.sum())
+
     @property
     def centre(self) -> Floats:
         return 0.5 * self.lower + 0.5 * self.upper
@@ -44,6 +59,10 @@ class Box:
     def polytope(self) -> Polytope:
         identity = np.eye(len(self.lower))
         return Polytope(np.vstack([identity, -identity]), np.concatenate([self.upper, -self.lower]))
+
+    def scaled(self, factor: float, about: Floats) -> Box:
+        """Return the box with its distances from the state `about` multiplied, in float64."""
+        return Box(about + factor * (self.lower - about), about + factor * (self.upper - about))
 
     def times(self, other: Box) -> Box:
         """Return the box of this one's variables followed by those of `other`."""

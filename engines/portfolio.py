@@ -127,7 +127,7 @@ def _decide(queries: Sequence[Query], budget: Budget) -> Decision:
 
 def _decide_smooth(queries: Sequence[Query], groups: list[Joined], budget: Budget) -> Decision:
     """Only inputs can be split. Where there are many, CROWN is far cheaper than the first box."""
-    if all(_varying(query) <= SEARCH_INPUTS for query in queries):
+    if all(box_of(query).dimension <= SEARCH_INPUTS for query in queries):
         return next(filter(None, _splitting_inputs(queries, groups, budget)))
     left = []
     for group in groups:
@@ -148,7 +148,7 @@ def _decide_smooth(queries: Sequence[Query], groups: list[Joined], budget: Budge
 
 def search_share(query: Query) -> float:
     """Return the share of the time that splitting the inputs of `query` deserves."""
-    varying = _varying(query)
+    varying = box_of(query).dimension
     limits = [most for most in _SEARCH_SHARES if varying <= most]
     return _SEARCH_SHARES[limits[0]] if limits and _fits(query) else 0.0
 
@@ -156,7 +156,7 @@ def search_share(query: Query) -> float:
 def for_search(query: Query) -> Query:
     """Return `query`, marked as sparse if its graph would be mostly zeros or too large if dense."""
     stages = query.graph.stages
-    dense = sum(stage.size * (_varying(query) + _spread(stage.reads)) for stage in stages)
+    dense = sum(stage.size * (box_of(query).dimension + _spread(stage.reads)) for stage in stages)
     if dense <= _SMALL_DENSE:
         return query
     used = sum(np.count_nonzero(entries(stage.weight)) for stage in stages)
@@ -164,12 +164,7 @@ def for_search(query: Query) -> Query:
 
 
 def _fits(query: Query) -> bool:
-    return query.graph.signals * (_varying(query) + 16) <= _LARGEST_DENSE
-
-
-def _varying(query: Query) -> int:
-    box = box_of(query)
-    return int((box.lower < box.upper).sum())
+    return query.graph.signals * (box_of(query).dimension + 16) <= _LARGEST_DENSE
 
 
 def _spread(reads: Ints) -> int:

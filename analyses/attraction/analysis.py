@@ -191,7 +191,7 @@ def _search_boxes(
         if levels.smaller is not None:
             box, growing, cuts = levels.smaller, False, cuts + 1
         elif growing and (levels.whole or limit == "invariance") and len(searches) < _MOST_BOXES:
-            box = Box(x + _GROWTH * (box.lower - x), x + _GROWTH * (box.upper - x))
+            box = box.scaled(_GROWTH, x)
         else:
             return searches
 

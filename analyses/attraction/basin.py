@@ -35,7 +35,7 @@ def fence(lyapunov: Graph, centre: Floats, box: Box, outlier: Floats) -> Box | N
     edges = map(rays.edge, path.max() * _LEVELS)
     fences = [
         intersection(found, box)
-        for found in (Box(edge.min(0), edge.max(0)) for edge in edges)
+        for found in map(Box.around, edges)
         if ((found.lower < centre) & (centre < found.upper)).all() and not found.contains(outlier)
     ]
     return max(fences, key=lambda found: _lowest_on_walls(lyapunov, centre, found), default=None)

@@ -137,9 +137,7 @@ def _queries(
 
 def _shrunk(problem: Problem, share: float) -> Box:
     x, region = problem.equilibrium, required_region(problem, problem.region)
-    if share == 1:
-        return region
-    return Box(x + share * (region.lower - x), x + share * (region.upper - x))
+    return region if share == 1 else region.scaled(share, x)
 
 
 def _unused(condition: Condition, place: str, files: dict[str, bytes]) -> str:

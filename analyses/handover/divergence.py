@@ -70,7 +70,7 @@ def _symmetric(matrix: Floats) -> Floats:
 def second_equilibrium(problem: Problem, near: Box, budget: Budget) -> Floats | None:
     """Return a state about the box `near`, apart from x*, next to which the loop provably rests."""
     x = problem.equilibrium
-    wider = Box(x - 2 * (x - near.lower), x + 2 * (near.upper - x))
+    wider = near.scaled(2, x)
     region = wider if problem.region is None else intersection(wider, problem.region)
     rest = other_equilibrium(replace(problem, region=region), budget)
     box = rest and enclosure(problem, rest.x)

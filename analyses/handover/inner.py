@@ -110,8 +110,7 @@ class InnerSearch:
         if problem.uncertain or any(flow.field.smooth for flow in self.loop.flows):
             return None
         level = shortened(min(2 * self.low + self.high / 1000, self.high), 2, up=False)
-        extent = self._extent(level)
-        near = intersection(Box(2 * extent.lower - x, 2 * extent.upper - x), self.box)
+        near = intersection(self._extent(level).scaled(2, x), self.box)
         budget = self.budget.within(min(_SYNTHESIS_SECONDS, self.budget.remaining / 2))
         try:
             built = construct(replace(problem, region=near), budget, 0, False)

@@ -35,7 +35,7 @@ def obstacle(graph: Graph, box: Box | None, norm: float) -> str | None:
     """Say why the search does not apply, if so."""
     if box is None:
         return "it needs a box"
-    inputs, outputs = int((box.lower < box.upper).sum()), len(graph.outputs)
+    inputs, outputs = box.dimension, len(graph.outputs)
     if not 0 < inputs <= MOST_INPUTS:
         return f"it takes 1 to {MOST_INPUTS} free inputs, not {inputs}"
     if {1: outputs, 2: inputs + outputs, np.inf: inputs}[norm] > _MOST_SIGNS:
@@ -75,7 +75,7 @@ def search_constant(
     graph: Graph, box: Box, norm: float, known: Pair, budget: Budget
 ) -> tuple[float, Floats]:
     """Return a proved constant, within `TOLERANCE` if the budget allows, and some steep inputs."""
-    free = np.eye(graph.inputs)[:, box.lower < box.upper]
+    free = np.eye(graph.inputs)[:, box.free]
     inputs, outputs = free.shape[1], len(graph.outputs)
     if norm == 2:
         # In the singular bases of a steep piece, most entries of most Jacobians are small.

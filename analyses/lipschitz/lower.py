@@ -121,7 +121,7 @@ def steepest(
     if seeds is not None:
         near = seeds[np.arange(len(x)) % len(seeds)]
         x = near + (x - near) * 10 ** rng.uniform(-12, -2, (len(x), 1))
-    free = np.full(graph.inputs, box is None or box.lower < box.upper, float)[:, None]
+    free = np.full(graph.inputs, box is None or box.free, float)[:, None]
     kept = np.empty((0, 1 + 3 * graph.inputs))
     directions = rng.normal(size=x.shape)
     for _ in range(int(np.clip(_WORK / size / count / 2, 4, 60))):

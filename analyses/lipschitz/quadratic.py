@@ -58,7 +58,7 @@ def certify(graph: Graph, form: Floats, box: Box | None, budget: Budget) -> Incr
 def _worst_pair(graph: Graph, form: Floats, box: Box | None, budget: Budget) -> Pair | None:
     """Return a close pair, along the worst direction of the worst of some sampled Jacobians."""
     n = graph.inputs
-    free = np.eye(n) if box is None else np.eye(n)[:, box.lower < box.upper]
+    free = np.eye(n) if box is None else np.eye(n)[:, box.free]
     count = int(np.clip(_WORK / (n * (graph.signals + n) ** 2), 4, 512))
     worst, x, direction = 0.0, None, None
     for point in starting_points(n, box, np.random.default_rng(0), count):

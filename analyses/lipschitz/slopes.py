@@ -45,7 +45,7 @@ class Slopes:
         """Narrow the slopes to those taken on `box`, whose fixed coordinates then drop out."""
         builder = Builder(graph.inputs)
         numbers, unbounded = np.arange(graph.signals), None
-        if box is not None and not (free := box.lower < box.upper).all():
+        if box is not None and not (free := box.free).all():
             numbers[: graph.inputs] = builder.combine((free, builder.input))
         ranges = _ranges(graph, box, budget)
         for stage, span in zip(graph.stages, graph.spans, strict=True):

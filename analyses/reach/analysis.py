@@ -12,7 +12,6 @@ from lyapcert.analyses.reach.system import ReachProblem, explore
 from lyapcert.analyses.reach.templates import extent_of
 from lyapcert.analyses.system.coverage import WIDENING
 from lyapcert.analyses.system.simulation import Trajectories
-from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
 from lyapcert.core.intervals import extent, interval_bounds
@@ -103,8 +102,7 @@ def _widened(system: ReachProblem) -> ReachProblem:
 def _hull(system: ReachProblem, sets: list[Polytope]) -> Box:
     """Return a box of the states from which a step is taken."""
     boxes = [system.initial, *map(extent_of, sets[:-1])]
-    corners: Floats = np.vstack([(box.lower, box.upper) for box in boxes])
-    return Box(corners.min(0), corners.max(0))
+    return Box.around(np.vstack([(box.lower, box.upper) for box in boxes]))
 
 
 def _covered(system: ReachProblem, box: Box | None, budget: Budget) -> bool:

@@ -213,7 +213,7 @@ def _search(system: ReachProblem, unsafe: UnsafeSet, survey: _Survey, budget: Bu
     step = survey.threats.any(0).argmax()
     overlap = f"the bounds at step {step} are too loose to show it, yet no failing run was found"
     inputs = system.inputs(system.steps)
-    if (inputs.lower < inputs.upper).sum() > _MOST_INPUTS:
+    if inputs.dimension > _MOST_INPUTS:
         return Finding(Verdict.UNKNOWN, reason=overlap)
     paths = _paths(survey)
     if len(paths) > _MOST_QUERIES:

@@ -226,4 +226,4 @@ class _Solver:
 
 
 def _few_inputs(box: Box) -> bool:
-    return bool((box.lower < box.upper).sum() <= portfolio.SEARCH_INPUTS)
+    return box.dimension <= portfolio.SEARCH_INPUTS

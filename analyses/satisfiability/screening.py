@@ -92,7 +92,7 @@ def _enclosed(graph: Graph, boxes: Floats) -> tuple[Zonotopes, Ints]:
     Only the coordinates that vary get generators, since a property may fix hundreds of others.
     """
     box, members = Box(*boxes.transpose(1, 2, 0)), np.arange(len(boxes))
-    count = max(1, int((box.lower < box.upper).sum(0).max()))
+    count = max(1, int(box.free.sum(0).max()))
     axes = np.argsort(box.lower == box.upper, axis=0, kind="stable")[:count]
     terms = np.zeros((graph.inputs, 1 + count, len(boxes)))
     terms[:, 0], radii = box.centre, box.radius[axes, members]

@@ -69,7 +69,7 @@ def other_equilibrium(problem: Problem, budget: Budget) -> Rest | None:
         roots = np.vstack([_roots(problem, f, _starts(problem, centre), budget) for f in flows])
     size = max(1.0, np.abs(centre).max())
     if region is not None:
-        roots = roots[((region.lower <= roots) & (roots <= region.upper)).all(1)]
+        roots = roots[region.contains(roots)]
     distances = np.abs((roots - centre) / (region.upper - region.lower if region else size)).max(1)
     nearest_first = np.argsort(distances)[np.sort(distances) > _APART][:_MOST_TRIED]
     tried = (_at_rest(problem, flows, x) for r in roots[nearest_first] for x in _spellings(r))

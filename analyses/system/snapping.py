@@ -97,7 +97,7 @@ def snap_flow(problem: Problem, flow: Flow, x: Floats) -> SnappedFlow:
         motion = field.outputs - rationals(x) if problem.discrete else field.outputs
     explained = field.explains(motion)
     if region is not None and motion.any():
-        states = _probes(x, 0.5 * region.upper - 0.5 * region.lower)
+        states = _probes(x, region.radius)
         with np.errstate(all="ignore"):
             motions = np.abs(flow.field(states) - problem.discrete * states)
         explained &= _slight(motion, largest := np.fmax.reduce(motions))

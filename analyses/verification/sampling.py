@@ -101,7 +101,7 @@ class Outline:
 
     @property
     def extent(self) -> Box:
-        return Box(self.edge.min(0), self.edge.max(0))
+        return Box.around(self.edge)
 
     def sizes(self, x: Floats) -> Floats:
         """Return how far out the states are: about 1 on the edge."""
@@ -124,7 +124,7 @@ def set_extent(lyapunov: Graph, centre: Floats, box: Box, level: float) -> Box:
     states = draw(box, np.random.default_rng(0), _BATCH)
     edge = Outline.of(lyapunov, centre, box, level).edge
     states = np.vstack([edge, states[lyapunov(states)[:, 0] <= level]])
-    return Box(states.min(0), states.max(0))
+    return Box.around(states)
 
 
 def draw(box: Box, rng: np.random.Generator, count: int) -> Floats:

@@ -109,7 +109,7 @@ class Abstraction:
 
 def _order(layers: Layers) -> int:
     """Return the length of v."""
-    return 1 + sum(int(_varying(layer.values).sum()) for layer in layers[:-1])
+    return 1 + sum(layer.values.dimension for layer in layers[:-1])
 
 
 def abstraction(layers: Layers, within: Polytope | None = None) -> Abstraction:
@@ -122,7 +122,7 @@ def abstraction(layers: Layers, within: Polytope | None = None) -> Abstraction:
     start = 0
     for layer in layers[:-1]:
         values.append(_value_forms(layer.values, start, size))
-        start += int(_varying(layer.values).sum())
+        start += layer.values.dimension
         if len(values) > 1:
             products += _unit_products(layer, _input_forms(layer, values, one), values[-1], one)
     if within is not None:
@@ -159,13 +159,9 @@ def _unit_products(
     ]
 
 
-def _varying(box: Box) -> Bools:
-    return box.lower < box.upper
-
-
 def _value_forms(box: Box, start: int, size: int) -> EnclosedForms:
     """Define the coordinates of v from `start` on, so that they stay within [-1, 1]."""
-    varying = np.flatnonzero(_varying(box))
+    varying = np.flatnonzero(box.free)
     centre = box.centre.clip(box.lower, box.upper)
     radius = upward(np.maximum(box.upper - centre, centre - box.lower))
     rows = np.zeros((len(centre), size))

@@ -71,7 +71,7 @@ def best_vertex(
     sloped, size = piecewise_linear(graph, "Exact arithmetic"), graph.inputs
     if isinstance(domain, Directions):
         start = space(size, size + 1)
-    elif (domain.lower < domain.upper).sum() <= MAX_FREE:
+    elif domain.dimension <= MAX_FREE:
         start = over_box(domain.lower, domain.upper)
     else:
         raise OutOfReach(f"the margin is within rounding, and more than {MAX_FREE} inputs vary")

@@ -139,7 +139,7 @@ class _Splitting:
     def __init__(self, layers: Layers, device: torch.device) -> None:
         self.device = device
         inner = layers[:-1]
-        self._varying = np.concatenate([layer.values.lower < layer.values.upper for layer in inner])
+        self._varying = np.concatenate([layer.values.free for layer in inner])
         self._centre = np.concatenate([layer.values.centre for layer in inner])
         self._scale = np.concatenate([_scales(layer) for layer in inner])[self._varying]
         self._width = layers[0].size
@@ -269,7 +269,7 @@ def _array(tensor: Tensor) -> Floats:
 
 
 def _scales(layer: RelaxedLayer) -> Floats:
-    count = (layer.values.lower < layer.values.upper).sum()
+    count = layer.values.dimension
     return (layer.z.upper - layer.z.lower) * np.sqrt(count)
 
 

@@ -98,7 +98,7 @@ def choose_shear(graph: Graph, box: Box) -> Floats | None:
     Returns None if they are nearly so already. The first axis stays as it is, and so does any on
     which the box is thin, so the slabs around a hole keep their walls.
     """
-    free = np.flatnonzero(box.lower < box.upper)
+    free = np.flatnonzero(box.free)
     if len(graph.outputs) == 1 or not _FEWEST_SHEARED <= len(free) <= _MOST_SHEARED:
         return None
     try:

@@ -34,12 +34,12 @@ def root_boxes(query: Query) -> list[Box]:
 def free_coordinates(query: Query) -> int:
     if isinstance(query.domain, Directions):
         return query.domain.size - 1
-    return int((query.domain.lower < query.domain.upper).sum())
+    return query.domain.dimension
 
 
 def _share(box: Box, domain: Box | Directions) -> float:
     """Return the share of the domain, or of its face, that `box` fills."""
-    free = box.lower < box.upper
+    free = box.free
     return float(
         np.prod(box.radius[free] / (domain.radius[free] if isinstance(domain, Box) else 1))
     )

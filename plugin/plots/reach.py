@@ -47,7 +47,7 @@ def plot_reach(path: PathLike, problem: Problem, result: Reachability) -> None:
 def _window(boxes: list[Box], result: Reachability) -> Box:
     """Return the states to show. Sets that diverge must not shrink the simulations to a dot."""
     runs = result.simulations[np.isfinite(result.simulations).all(-1)]
-    seen = Box(runs.min(0), runs.max(0))
+    seen = Box.around(runs)
     corners = np.array([(box.lower, box.upper) for box in boxes]).reshape(-1, runs.shape[1])
     limit = _WIDEST * np.where(seen.radius > 0, seen.radius, np.inf)
     corners = np.vstack([corners.clip(seen.centre - limit, seen.centre + limit), runs])

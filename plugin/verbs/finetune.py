@@ -1,7 +1,6 @@
 """`lyapcert.finetune`."""
 
 import copy
-import sys
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnx
 
-from lyapcert.adapters.networks import cross_check_loop
+from lyapcert.adapters.networks import cross_check_loop, is_module
 from lyapcert.analyses.training.cegis import Trained
 from lyapcert.analyses.training.design import Movement, movement
 from lyapcert.analyses.training.growth.repair import needs_descent, train_to_proof
@@ -139,7 +138,7 @@ def _when_stalled(problem: Problem, trained: Trained) -> str:
 
 
 def _tuned_module(source: NetworkLike, network: Network) -> torch.nn.Module | None:
-    if "torch" not in sys.modules or not isinstance(source, sys.modules["torch"].nn.Module):
+    if not is_module(source):
         return None
     from lyapcert.adapters.torch.reader import Mirror
 

@@ -38,7 +38,6 @@ from lyapcert.core.problem import Problem
 from lyapcert.core.query import Query
 from lyapcert.core.result import Bracket, Verdict
 from lyapcert.core.rounding import shortened
-from lyapcert.core.sets import Box
 from lyapcert.encoders.conditions.lyapunov import vanishing_at
 from lyapcert.encoders.conditions.sublevel import confined
 from lyapcert.encoders.dynamics import control_law
@@ -118,8 +117,7 @@ def grow(
         growth.from_ellipsoid(start.P)
     if given is None and not growth.best.rank[0] and _needs_corners(start) and not budget.expired:
         # The construction need only hold next to x*: the proof finds how far out it does.
-        x = problem.equilibrium
-        near = Box(*(x + _NEAR * (end - x) for end in (region.lower, region.upper)))
+        near = region.scaled(_NEAR, problem.equilibrium)
         share = budget.within(min(budget.remaining / 3, _CONSTRUCTION_SECONDS))
         growth.enlarge(
             as_written(construct(replace(start.problem, region=near), share, seed, False).network)

@@ -29,7 +29,7 @@ def sdp_bounds(
     remedy = "Use the method 'search', which takes smooth units."
     layers = relax(piecewise_linear(graph, "The method 'sdp'", remedy), box, budget).layers
     upper = crown(layers, directions, budget)
-    _refuse_large(1 + int((box.lower < box.upper).sum()) + count_unstable(layers))
+    _refuse_large(1 + box.dimension + count_unstable(layers))
     layers = condensed(layers, budget)
     if budget.expired or not np.isfinite(upper).all():
         return upper
