@@ -18,10 +18,10 @@ from lyapcert.core.arrays import Floats
 from lyapcert.core.certificate import (
     Certificate,
     Condition,
-    Cone,
+    ConeHint,
     Cover,
-    Inner,
-    Neighbourhood,
+    InnerCertificate,
+    NeighbourhoodHint,
     Slab,
     Sublevel,
     Tree,
@@ -235,12 +235,14 @@ def _certificate(document: _Document) -> Certificate:
         cone = None
         if keys.cone is not None:
             basis = _square(keys.cone.basis)
-            cone = Cone(basis, tuple(map(unpacked, keys.cone.faces)), np.array(keys.cone.shares))
+            cone = ConeHint(
+                basis, tuple(map(unpacked, keys.cone.faces)), np.array(keys.cone.shares)
+            )
         near = keys.neighbourhood
-        neighbourhood = Neighbourhood(np.array(near.reach), near.core) if near else None
+        neighbourhood = NeighbourhoodHint(np.array(near.reach), near.core) if near else None
         return Cover(keys.condition, keys.mode, keys.wall, keys.secant, slabs, cone, neighbourhood)
 
-    def claim(keys: _Claim, inner: Inner | None = None) -> Certificate:
+    def claim(keys: _Claim, inner: InnerCertificate | None = None) -> Certificate:
         parts: dict[str, Any] = {name: getattr(keys, name) for name in _Claim.model_fields} | {
             "sublevel": keys.sublevel and Sublevel(keys.sublevel.box, keys.sublevel.level),
             "misses": None if keys.misses is None else frozenset(keys.misses),
@@ -252,4 +254,4 @@ def _certificate(document: _Document) -> Certificate:
         return claim(document)
     model = onnx.load_from_string(base64.b64decode(document.inner.onnx, validate=True))
     network = read_network(model, name="the certificate's inner function")
-    return claim(document, Inner(network, claim(document.inner)))
+    return claim(document, InnerCertificate(network, claim(document.inner)))

@@ -183,8 +183,8 @@ def _search(task: _Task) -> _Found:
 
     if task.box.dimension > SEARCH_INPUTS:
         raise InputError(
-            f"The box varies in {task.box.dimension} inputs, and method 'search' takes {SEARCH_INPUTS}"
-            " at most. Use 'milp' for a tight answer, or 'alpha-crown'."
+            f"The box varies in {task.box.dimension} inputs, and method 'search' takes "
+            f"{SEARCH_INPUTS} at most. Use 'milp' for a tight answer, or 'alpha-crown'."
         )
     upper, shortfall = _crown(task).upper, None
     for index, row, absolute, share in task.turns(upper):

@@ -16,7 +16,7 @@ from lyapcert.checker.reals import ZERO, exact, rounded_up
 from lyapcert.checker.shallow import dominated, holds_on_rays, shallow_form
 from lyapcert.checker.trees import Walker
 from lyapcert.core.arrays import Floats
-from lyapcert.core.certificate import LEAF, Cone, Cover, Tree
+from lyapcert.core.certificate import LEAF, ConeHint, Cover, Tree
 from lyapcert.core.sets import NO_AXES, Box, Directions
 
 _SHRINKINGS = 64
@@ -110,7 +110,7 @@ class Prover:
         The blow-up is positively homogeneous, so a violation would have a multiple on a face.
         """
         size, budget = len(claim.system.centre), self._walker.budget
-        cone = cover.cone or Cone(np.eye(size), (LEAF,) * 2 * size)
+        cone = cover.cone or ConeHint(np.eye(size), (LEAF,) * 2 * size)
         basis = cone.basis if cone.faces else np.eye(size)
         require(len(cone.faces) in (0, 2 * size), "a cone has the wrong size")
         _inverse(basis, size)

@@ -18,7 +18,7 @@ from lyapcert.checker.reals import PRECISION, ZERO, exact, rounded_up
 from lyapcert.checker.system import System, output_ranges, require_coverage
 from lyapcert.checker.trees import Walker, count_leaves, require_whole
 from lyapcert.core.budget import Budget
-from lyapcert.core.certificate import Certificate, Inner
+from lyapcert.core.certificate import Certificate, InnerCertificate
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 
@@ -130,7 +130,7 @@ class _Argument:
             cover = self._prover.cover(claim := decrease(certificate.degree))
             yield claim if not floor or cover.cone or cover.neighbourhood else decrease(0)
 
-    def _hand_over(self, inner: Inner) -> Checked:
+    def _hand_over(self, inner: InnerCertificate) -> Checked:
         """Check the second function's own claim, and that its set holds all under the floor."""
         require(self.certificate.floor > 0, "it hands over at no level")
         try:

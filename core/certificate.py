@@ -36,7 +36,7 @@ LEAF: Tree = np.array([Step.BOUND], np.uint32)
 
 
 @dataclass(frozen=True, eq=False)
-class Cone:
+class ConeHint:
     """A tree for each face of the unit box in y, where x - x* = basis @ y.
 
     With no trees, the whole cone is closed at once: by its `shares` if there are any, and else by
@@ -58,7 +58,7 @@ class Slab:
 
 
 @dataclass(frozen=True, eq=False)
-class Neighbourhood:
+class NeighbourhoodHint:
     """Next to x* a condition holds where some |x_i - x*_i| is at least `core * reach[i]`."""
 
     reach: Floats
@@ -80,8 +80,8 @@ class Cover:
     wall: int | None
     secant: bool = False
     slabs: tuple[Slab, ...] = ()
-    cone: Cone | None = None
-    neighbourhood: Neighbourhood | None = None
+    cone: ConeHint | None = None
+    neighbourhood: NeighbourhoodHint | None = None
 
     @property
     def trees(self) -> list[Tree]:
@@ -128,7 +128,7 @@ class Certificate:
     widening: float = 0.0
     avoids: bool = False
     initial: bool = False
-    inner: Inner | None = None
+    inner: InnerCertificate | None = None
 
     @property
     def trees(self) -> list[Tree]:
@@ -138,7 +138,7 @@ class Certificate:
 
 
 @dataclass(frozen=True, eq=False)
-class Inner:
+class InnerCertificate:
     """A second Lyapunov function, and the certificate of its own invariant set."""
 
     network: Network

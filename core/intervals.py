@@ -13,14 +13,14 @@ from lyapcert.core.units import Gated, Secant, Smooth, TwoSlope
 
 
 @dataclass(frozen=True, eq=False)
-class Intervals:
+class SignalBounds:
     """Enclosures of each signal's input z and of its value, as in `Graph.trace`."""
 
     before: Box
     values: Box
 
 
-def interval_bounds(graph: Graph, box: Box, known: Box | None = None) -> Intervals:
+def interval_bounds(graph: Graph, box: Box, known: Box | None = None) -> SignalBounds:
     """Enclose every signal of `graph`, in real arithmetic on its true numbers, over `box`.
 
     A bound that overflows is infinite. A gate whose input may be zero allows both slopes.
@@ -32,7 +32,7 @@ def interval_bounds(graph: Graph, box: Box, known: Box | None = None) -> Interva
     def refine(span: slice, z: Floats) -> Floats:
         return z if known is None else as_pairs(intersection(_box(z), part(known, span)))
 
-    return Intervals(*map(_box, propagate(graph, IntervalDomain(), as_pairs(box), refine)))
+    return SignalBounds(*map(_box, propagate(graph, IntervalDomain(), as_pairs(box), refine)))
 
 
 class IntervalDomain(Domain[Floats]):

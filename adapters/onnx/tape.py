@@ -1,8 +1,9 @@
 """The list of stages that a model's operators append to, as in the tracing of a program.
 
-Reading a model is running it on *references* (see `values`) in place of numbers. An operator that
-computes something calls a method of the `Tape`, which appends a `Stage` and returns references to
-its units. For y = Relu(W x + b):
+Reading a model is running it on *references* (see `values`) in place of numbers: one of 0 or more
+is a signal, and a negative one is a constant in the `pool`. An operator that computes something
+calls a method of the `Tape`, which appends a `Stage` and returns references to its units.
+For y = Relu(W x + b):
 
     product = tape.linear(x, columns, W)  # MatMul: a stage with the weight W
     total = tape.two_slope(product, bias=b)  # Add: a stage that adds b to each element

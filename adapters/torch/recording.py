@@ -45,7 +45,7 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Call:
+class RecordedCall:
     """One torch call, with slots in place of tensors."""
 
     function: Callable[..., Any]
@@ -59,7 +59,7 @@ class Recording:
 
     inputs: tuple[Tensor, ...]
     operands: tuple[Tensor, ...]
-    calls: tuple[Call, ...]
+    calls: tuple[RecordedCall, ...]
     answer: Slot
 
     @cached_property
@@ -199,11 +199,11 @@ class _Recorder(TorchFunctionMode):
     def __init__(self, inputs: Sequence[Tensor], name: str, taint: _Taint | None = None) -> None:
         super().__init__()
         self.name, self._taint = name, taint
-        self.calls: list[Call] = []
+        self.calls: list[RecordedCall] = []
         self.operands: list[Tensor] = []
         self.bound = {id(x): (x, Slot("input", index), 0) for index, x in enumerate(inputs)}
         self._constants: dict[tuple[int, int], tuple[Tensor, Slot]] = {}
-        self._transposes: dict[int, tuple[Tensor, Call]] = {}
+        self._transposes: dict[int, tuple[Tensor, RecordedCall]] = {}
         self._writes: Counter[int] = Counter()
         self._results = 0
 
@@ -224,7 +224,7 @@ class _Recorder(TorchFunctionMode):
         if word in _LAYOUT_QUESTIONS or not any(id(tensor) in self.bound for tensor in read):
             result = func(*args, **kwargs)
             if word in _TRANSPOSES and read and isinstance(read[0], nn.Parameter):
-                self._transposes[id(result)] = result, Call(func, args, kwargs)
+                self._transposes[id(result)] = result, RecordedCall(func, args, kwargs)
             return result
         arguments, keywords = _mapped(self.slot, (args, kwargs))
         versions = [tensor._version for tensor in read]
@@ -239,7 +239,7 @@ class _Recorder(TorchFunctionMode):
                 f"{self.name} takes a value that depends on its input out of torch, by `{word}`. "
                 "One pass cannot show every branch: use torch.where, max, min or clamp instead."
             )
-        self.calls.append(Call(_TRACEABLE.get(word, func), arguments, keywords))
+        self.calls.append(RecordedCall(_TRACEABLE.get(word, func), arguments, keywords))
         for tensor in made:
             self.bound[id(tensor)] = tensor, self._new_result(), self._writes[_storage(tensor)]
         return result
@@ -265,7 +265,7 @@ class _Recorder(TorchFunctionMode):
                 # Recording the transposition keeps a weight tied to its transpose.
                 _, call = self._transposes[id(tensor)]
                 self.calls.append(
-                    Call(call.function, _mapped(self.slot, call.arguments), call.keywords)
+                    RecordedCall(call.function, _mapped(self.slot, call.arguments), call.keywords)
                 )
                 slot = self._new_result()
             else:

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from lyapcert.analyses.attraction.basin import set_volume
 from lyapcert.analyses.attraction.levels import TOLERANCE, Levels
 from lyapcert.analyses.system.centring import Centred, centre
 from lyapcert.analyses.system.coverage import covered
@@ -25,6 +24,7 @@ from lyapcert.analyses.verification.obligations import (
     first_box,
     initial_condition,
 )
+from lyapcert.analyses.verification.sampling import set_volume
 from lyapcert.analyses.verification.trials import Engine, Trial, Trials, refuted
 from lyapcert.core.budget import Budget
 from lyapcert.core.network import Network

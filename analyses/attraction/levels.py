@@ -11,7 +11,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from lyapcert.analyses.attraction.basin import fence
 from lyapcert.analyses.system.centring import Centred
 from lyapcert.analyses.verification.counterexamples import Attack, Failure
 from lyapcert.analyses.verification.guarantees import exit_level, invariant_level, with_grace
@@ -21,7 +20,7 @@ from lyapcert.analyses.verification.obligations import (
     exit_conditions,
     landing,
 )
-from lyapcert.analyses.verification.sampling import Outline
+from lyapcert.analyses.verification.sampling import Outline, fence
 from lyapcert.analyses.verification.trials import Engine, Trial, Trials
 from lyapcert.core.balls import Undefined
 from lyapcert.core.budget import Budget

@@ -52,7 +52,7 @@ _MOST_QUARTIC_STATES = 6
 
 
 @dataclass(frozen=True, eq=False)
-class Candidate:
+class InnerCandidate:
     """A W that seems to fall wherever it is at most `level`, which includes V <= `inner_level`."""
 
     graph: Graph
@@ -116,7 +116,7 @@ class Fit:
             rows.append(_rows(terms / (self._pace * squares), 1.0, 0.0)[(guard <= 0).all(1)])
         self._rows = np.vstack([self._rows, *(r[np.isfinite(r).all(1)] for r in rows)])
 
-    def given(self, matrix: Floats) -> Candidate | None:
+    def given(self, matrix: Floats) -> InnerCandidate | None:
         """Return the quadratic with this matrix, if the samples allow it."""
         whitened = self._inner.shape.T @ matrix @ self._inner.shape
         coefficients = (2 * whitened - np.diag(whitened.diagonal()))[np.triu_indices(len(matrix))]
@@ -125,7 +125,7 @@ class Fit:
             return None
         return self._candidate(coefficients, "the quadratic of the linearised loop")
 
-    def best(self, budget: Budget) -> Candidate | None:
+    def best(self, budget: Budget) -> InnerCandidate | None:
         """Return the polynomial with the largest margin, by linear programs on ever more rows."""
         from scipy.optimize import linprog
 
@@ -146,7 +146,7 @@ class Fit:
             self._active = np.union1d(self._active, worst)
         return None
 
-    def _candidate(self, coefficients: Floats, description: str) -> Candidate | None:
+    def _candidate(self, coefficients: Floats, description: str) -> InnerCandidate | None:
         graph = compose(self._terms, affine_graph(coefficients[None]))
         if self._degree == 2:
             upper = np.zeros(self._whitening.shape)
@@ -156,7 +156,7 @@ class Fit:
                 return None
             rows = (vectors * np.sqrt(values)).T @ self._whitening
             graph = _sum_of_squares(self._inner.centre, rows)
-        return Candidate(graph, _LEVEL, self._level, description)
+        return InnerCandidate(graph, _LEVEL, self._level, description)
 
 
 def _rows(terms: Floats, margin: float, constant: float) -> Floats:

@@ -10,15 +10,14 @@ from typing import Any
 import numpy as np
 
 from lyapcert.analyses.attraction.analysis import Inner, attraction
-from lyapcert.analyses.attraction.basin import fence
-from lyapcert.analyses.handover.candidates import Candidate, Fit, fits
+from lyapcert.analyses.handover.candidates import Fit, InnerCandidate, fits
 from lyapcert.analyses.local.neighbourhood import NOT_EXPONENTIAL
 from lyapcert.analyses.system.centring import Centred, centre
 from lyapcert.analyses.system.coverage import covered
 from lyapcert.analyses.system.linearised import LinearLoop
 from lyapcert.analyses.verification.guarantees import with_radius
 from lyapcert.analyses.verification.obligations import exit_conditions
-from lyapcert.analyses.verification.sampling import Outline
+from lyapcert.analyses.verification.sampling import Outline, fence
 from lyapcert.analyses.verification.trials import Engine, Trial, Trials
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
@@ -94,7 +93,7 @@ class InnerSearch:
                 fit.cover(self._outlier)
         return None
 
-    def _prove(self, candidate: Candidate) -> Trial:
+    def _prove(self, candidate: InnerCandidate) -> Trial:
         loop = covered(centre(self._problem, Network(candidate.graph, "W")), self.budget)
         trials = Trials(loop, self.box, self.budget, candidate.level, engine=self.engine)
         trial = trials.suspect(trials.decrease(), None)
@@ -124,14 +123,14 @@ class InnerSearch:
         self.nodes += result.nodes
         if result.claim is None or not result.level or result.box is not self.box:
             return None
-        candidate = Candidate(result.claim.loop.as_stored.lyapunov, result.level, level, "")
+        candidate = InnerCandidate(result.claim.loop.as_stored.lyapunov, result.level, level, "")
         found = self._containment(candidate)
         return found and Inner(result.claim, result.proofs, found, "a synthesised network")
 
     def _extent(self, level: float) -> Box:
         return Outline.of(self.loop.lyapunov, self._problem.equilibrium, self.box, level).extent
 
-    def _containment(self, candidate: Candidate) -> tuple[Query, Any] | None:
+    def _containment(self, candidate: InnerCandidate) -> tuple[Query, Any] | None:
         """Prove that W is at most its level under the inner one, which may have to be lowered."""
         lyapunov, level, box = self.loop.lyapunov, candidate.inner_level, self.box
         excess = compose(candidate.graph, affine_graph(np.ones((1, 1)), -candidate.level))

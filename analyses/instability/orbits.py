@@ -14,7 +14,7 @@ import numpy as np
 from flint import arb, arb_mat, ctx, fmpq
 from numpy.typing import ArrayLike
 
-from lyapcert.analyses.system.cones import Cone
+from lyapcert.analyses.system.cones import ConicPiece
 from lyapcert.core.arrays import Bools, Floats, Rationals
 from lyapcert.core.rational import rationals
 
@@ -38,13 +38,13 @@ class Leg:
         partner: For sliding, the cone across the wall, whose share of the motion is `amount`.
     """
 
-    cone: Cone
+    cone: ConicPiece
     amount: float = 0.0
     wall: int | None = None
-    partner: Cone | None = None
+    partner: ConicPiece | None = None
 
     @property
-    def cones(self) -> tuple[Cone, ...]:
+    def cones(self) -> tuple[ConicPiece, ...]:
         return (self.cone,) if self.partner is None else (self.cone, self.partner)
 
 
@@ -237,7 +237,7 @@ def _map(orbit: Orbit, leg: Leg, amount: arb) -> tuple[arb_mat, arb_mat]:
     return matrix + difference * amount, difference
 
 
-def _inside(cone: Cone, leg: Leg, state: arb_mat) -> bool:
+def _inside(cone: ConicPiece, leg: Leg, state: arb_mat) -> bool:
     """Test a state that lies exactly on the leg's wall, if it has one."""
     rows = cone.guard[~_on_wall(cone.guard, leg)]
     return all(value <= 0 for value in (balls(rows) * state).entries())

@@ -15,7 +15,7 @@ from flint import fmpq, fmpq_mat
 from scipy.linalg import expm
 
 from lyapcert.analyses.instability.orbits import Evidence, Leg, Orbit, check
-from lyapcert.analyses.system.cones import Cone, LocalSystem, local_system
+from lyapcert.analyses.system.cones import ConicPiece, LocalSystem, local_system
 from lyapcert.core.arrays import Floats, Ints, Rationals
 from lyapcert.core.budget import Budget
 from lyapcert.core.builder import affine_graph, compose
@@ -63,7 +63,7 @@ class _Run:
         _, second, _, last = np.array_split(self.logs, 4)
         return float(last.max() - second.max()) / (self.dt * len(self.choices) / 2)
 
-    def evidence(self, cones: Sequence[Cone]) -> Evidence:
+    def evidence(self, cones: Sequence[ConicPiece]) -> Evidence:
         """Return its first steps, unchecked."""
         states = np.exp(self.logs[: _SHOWN + 1, None]) * self.directions[: _SHOWN + 1]
         modes = tuple(cones[choice].mode for choice in self.choices[:_SHOWN])
@@ -77,7 +77,7 @@ class _Run:
 
 
 def _worst_run(
-    cones: Sequence[Cone], dt: float | None, starts: Floats, basis: Floats, budget: Budget
+    cones: Sequence[ConicPiece], dt: float | None, starts: Floats, basis: Floats, budget: Budget
 ) -> _Run | None:
     """Return the run from `starts` that ends largest, or None if all die out.
 
@@ -158,7 +158,7 @@ def _time_steps(local: LocalSystem) -> list[float]:
     return [_FINEST_STEP * k / fastest for k in (1, 8, 64) if k == 1 or k < 4 * spread]
 
 
-def _short_sequences(cones: Sequence[Cone]) -> Iterator[Orbit]:
+def _short_sequences(cones: Sequence[ConicPiece]) -> Iterator[Orbit]:
     """Yield the discrete-time orbits of the shortest sequences, which may repel a simulation."""
     for length in range(1, 5):
         if length == 1 or len(cones) ** length <= _MOST_SEQUENCES:
@@ -166,7 +166,7 @@ def _short_sequences(cones: Sequence[Cone]) -> Iterator[Orbit]:
                 yield from _eigenrays(tuple(Leg(cone) for cone in sequence))
 
 
-def _ray_orbits(cones: Sequence[Cone]) -> Iterator[Orbit]:
+def _ray_orbits(cones: Sequence[ConicPiece]) -> Iterator[Orbit]:
     """Yield the continuous-time orbits of single modes, and of sliding between two."""
     for cone in cones:
         if not len(cone.guard):
@@ -181,7 +181,7 @@ def _ray_orbits(cones: Sequence[Cone]) -> Iterator[Orbit]:
                 yield from _sliding(first, second, int(wall))
 
 
-def _sliding(first: Cone, second: Cone, wall: int) -> Iterator[Orbit]:
+def _sliding(first: ConicPiece, second: ConicPiece, wall: int) -> Iterator[Orbit]:
     """Yield the eigenvectors of the modes' mixtures that come nearest to lying on the wall."""
     normal, found = first.P[wall], []
     for share in _SHARES:
@@ -194,7 +194,7 @@ def _sliding(first: Cone, second: Cone, wall: int) -> Iterator[Orbit]:
     yield from (orbit for *_, orbit in found[:4])
 
 
-def _near_returns(run: _Run, cones: Sequence[Cone], discrete: bool) -> Iterator[Orbit]:
+def _near_returns(run: _Run, cones: Sequence[ConicPiece], discrete: bool) -> Iterator[Orbit]:
     """Yield the stretches of `run` that are short, or end nearer their start than shorter ones."""
     cuts = np.arange(len(run.choices)) if discrete else np.flatnonzero(np.diff(run.choices)) + 1
     legs = [_leg(run, cones, a, b, discrete) for a, b in pairwise(cuts.tolist())]
@@ -215,7 +215,7 @@ def _near_returns(run: _Run, cones: Sequence[Cone], discrete: bool) -> Iterator[
             yield Orbit("arcs", sequence, run.directions[a], math.exp(min(growth, 700)), exponent)
 
 
-def _leg(run: _Run, cones: Sequence[Cone], start: int, end: int, discrete: bool) -> Leg:
+def _leg(run: _Run, cones: Sequence[ConicPiece], start: int, end: int, discrete: bool) -> Leg:
     cone = cones[run.choices[start]]
     if discrete:
         return Leg(cone)

@@ -15,7 +15,7 @@ from lyapcert.core.budget import Budget
 from lyapcert.core.builder import Builder, affine_graph, compose
 from lyapcert.core.definite import largest_eigenvalue
 from lyapcert.core.graph import Graph, Stage
-from lyapcert.core.intervals import Intervals, interval_bounds, part
+from lyapcert.core.intervals import SignalBounds, interval_bounds, part
 from lyapcert.core.propagate import Domain, poll, propagate
 from lyapcert.core.rounding import growth, magnitude, matrix_magnitude, stage_magnitudes, upward
 from lyapcert.core.sets import Box
@@ -69,12 +69,12 @@ class Slopes:
         return replace(self, graph=cast(Graph[TwoSlope], graph))
 
 
-def _ranges(graph: Graph, box: Box | None, budget: Budget) -> Intervals:
+def _ranges(graph: Graph, box: Box | None, budget: Budget) -> SignalBounds:
     """Enclose the z of every unit, and the value of every factor of a product."""
     known = None if box is None else relax(graph, box, budget).known
     if graph.smooth:
         return interval_bounds(graph, box or _unbounded(graph.inputs), known)
-    return Intervals(known or _unbounded(graph.signals), _unbounded(graph.signals))
+    return SignalBounds(known or _unbounded(graph.signals), _unbounded(graph.signals))
 
 
 def _unbounded(size: int) -> Box:

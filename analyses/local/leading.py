@@ -131,7 +131,7 @@ class Curvature:
 
 
 @dataclass(frozen=True, eq=False)
-class Quadratic:
+class QuadraticViolation:
     """The violation dV + weight * V + eps1 * |x - x*|_1^2, for a V that is flat at x*.
 
     Attributes:

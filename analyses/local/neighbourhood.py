@@ -18,7 +18,12 @@ import numpy as np
 
 from lyapcert.analyses.local.derivatives import Derivatives, Interval
 from lyapcert.analyses.local.expansion import CLOSE, SCALES, Expansion, Frame
-from lyapcert.analyses.local.leading import Curvature, LeadingTerm, Quadratic, first_order_term
+from lyapcert.analyses.local.leading import (
+    Curvature,
+    LeadingTerm,
+    QuadraticViolation,
+    first_order_term,
+)
 from lyapcert.analyses.local.sectors import always_negative, lure_form
 from lyapcert.core.arrays import Floats
 from lyapcert.core.balls import ball_trace, lower_end
@@ -79,7 +84,7 @@ class Neighbourhood:
 
 
 @dataclass(frozen=True)
-class _Fit:
+class _Shell:
     """A condition holds where core <= r <= scale."""
 
     scale: float
@@ -95,7 +100,7 @@ class _Failure:
     positive: bool = False
 
 
-class Near:
+class LocalProver:
     """A loop and its V next to x*. It keeps what the proofs for different eps share.
 
     Args:
@@ -122,7 +127,7 @@ class Near:
     ) -> Neighbourhood:
         """Decide `condition` next to x*. A witness lies in `box`, and has V <= `level`."""
         attempt = _Attempt(self, condition, budget)
-        if isinstance(found := attempt.run(), _Fit):
+        if isinstance(found := attempt.run(), _Shell):
             return replace(self._proved(found, attempt.flow), nodes=attempt.nodes)
         if witness := self._witness(condition.graph, found, box, level):
             return Neighbourhood(Verdict.REFUTED, witness=witness, nodes=attempt.nodes)
@@ -139,7 +144,7 @@ class Near:
             self._motions[mode] = motion, motion.point.miss(steps) if flow else np.zeros(len(steps))
         return self._motions[mode]
 
-    def _proved(self, fit: _Fit, flow: Flow | None) -> Neighbourhood:
+    def _proved(self, fit: _Shell, flow: Flow | None) -> Neighbourhood:
         if fit.core == math.inf:
             return Neighbourhood(Verdict.UNKNOWN, reason=_TOO_COARSE)
         scale = max(fit.scale, fit.core)
@@ -207,37 +212,37 @@ class Near:
 class _Attempt:
     """The proof of one condition."""
 
-    def __init__(self, near: Near, condition: Condition, budget: Budget) -> None:
+    def __init__(self, near: LocalProver, condition: Condition, budget: Budget) -> None:
         self.near, self.budget, self.nodes = near, budget, 0
         self.flow = flow = near.flows.get(condition.mode)
         self.guard = None
         if flow is not None and len(flow.guard.outputs):
             self.guard = Expansion(flow.guard, near.frame, NO_AXES)
-        self.leading: Quadratic | Expansion
+        self.leading: QuadraticViolation | Expansion
         if near.curvature.flat:
             eps, half = condition.eps or 0.0, 0.5 * near.problem.discrete
             terms = (0.0, -1.0, eps) if flow is None else (half, eps, 0.0)
-            self.leading = Quadratic(near.curvature, *near.motion(condition.mode), *terms)
+            self.leading = QuadraticViolation(near.curvature, *near.motion(condition.mode), *terms)
         else:
             self.leading = Expansion(condition.graph, near.frame, condition.uncertainty)
 
-    def run(self) -> _Fit | _Failure:
+    def run(self) -> _Shell | _Failure:
         if self.guard is not None and (clear := _clearance(self.guard)):
-            return _Fit(clear)
+            return _Shell(clear)
         if isinstance(self.leading, Expansion):
             return self._on_faces(first_order_term(self.leading), self.leading)
         quadratic, found = self.leading, None
         if not quadratic.curvature.kinked:
             found = self._by_matrix(quadratic)
-            if isinstance(found, _Fit) and found.scale > _SMALL:
+            if isinstance(found, _Shell) and found.scale > _SMALL:
                 return found
             uncertain = quadratic.motion.uncertainty.radius.any()
             if not (quadratic.eps1 or self.guard or uncertain or quadratic.motion.kinks.any()):
                 return found
         searched = self._on_faces(quadratic.term(), quadratic.motion)
-        return found if isinstance(searched, _Failure) and isinstance(found, _Fit) else searched
+        return found if isinstance(searched, _Failure) and isinstance(found, _Shell) else searched
 
-    def _by_matrix(self, quadratic: Quadratic) -> _Fit | _Failure:
+    def _by_matrix(self, quadratic: QuadraticViolation) -> _Shell | _Failure:
         """Test one matrix inequality. It ignores the guard, and gives a kink both slopes."""
         ranges, shape = quadratic.motion.ranges, self.near.frame.shape
         lure = cache(lambda i: lure_form(ranges, i, quadratic.motion.varying))
@@ -247,7 +252,7 @@ class _Attempt:
                 return False
             return always_negative(*quadratic.form(lure(i), i, core), core * shape, slack)
 
-        if found := _largest_fit(holds, quadratic.exact):
+        if found := _largest_shell(holds, quadratic.exact):
             return found
         matrix = quadratic.form(lure(-1), -1, math.inf)[0][: len(shape), : len(shape)]
         matrix *= Interval.exact(np.outer(shape, shape))
@@ -259,7 +264,7 @@ class _Attempt:
         peak = np.append(direction, quadratic.motion.uncertainty.centre)
         return _Failure(self._no_margin(), peak, bool(positive))
 
-    def _on_faces(self, term: LeadingTerm, expansion: Expansion) -> _Fit | _Failure:
+    def _on_faces(self, term: LeadingTerm, expansion: Expansion) -> _Shell | _Failure:
         """Find the margin of the leading term by a search over directions."""
         least = term.remainder(-1, math.inf)
         if not math.isfinite(least):
@@ -276,7 +281,7 @@ class _Attempt:
         def holds(i: int, core: float, slack: float) -> bool:
             return core >= least_core and slack * term.remainder(i, core) < -peak.upper
 
-        if found := _largest_fit(holds, term.exact and not least_core):
+        if found := _largest_shell(holds, term.exact and not least_core):
             return found
         reason = _JUMP if least > CLOSE * size and expansion.graph.gated else None
         return _Failure(reason or self._no_margin(), peak.x, peak.lower > 2 * noise)
@@ -324,20 +329,20 @@ class _Attempt:
         return "next to x*, V does not fall at an exponential rate with a margin, in some direction"
 
 
-def _largest_fit(holds: Callable[[int, float, float], bool], exact: bool) -> _Fit | None:
+def _largest_shell(holds: Callable[[int, float, float], bool], exact: bool) -> _Shell | None:
     """Bisect for the largest box, and then the smallest core, for which `holds(i, core, slack)`."""
     slack = _SLACK if exact else 2 * _SLACK
     i = bisect_left(range(len(SCALES)), True, key=lambda i: holds(i, math.inf, slack))
     if i == len(SCALES):
         return None
     if exact:
-        return _Fit(SCALES[i])
+        return _Shell(SCALES[i])
     cores = _CORES[: np.searchsorted(_CORES, SCALES[i] / 2, "right")]
     if (j := bisect_left(cores, True, key=lambda core: holds(i, core, _SLACK))) < len(cores):
-        return _Fit(SCALES[i], cores[j])
+        return _Shell(SCALES[i], cores[j])
     # The miss reaches as far as the box. Claim nothing in it, and leave the rest to the search.
     j = bisect_left(_CORES, True, key=lambda core: holds(-1, core, _SLACK))
-    return _Fit(0.0, 4 * _CORES[j] if j < len(_CORES) else math.inf)
+    return _Shell(0.0, 4 * _CORES[j] if j < len(_CORES) else math.inf)
 
 
 def _clearance(guard: Expansion) -> float:

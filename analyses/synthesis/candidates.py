@@ -11,7 +11,7 @@ from scipy.linalg import matrix_balance, solve_continuous_lyapunov
 from scipy.sparse import csr_array
 
 from lyapcert.adapters.highs import solve_lp
-from lyapcert.analyses.system.cones import Cone
+from lyapcert.analyses.system.cones import ConicPiece
 from lyapcert.core.arrays import Floats, Matrix
 from lyapcert.core.budget import Budget
 from lyapcert.core.builder import Builder
@@ -26,7 +26,7 @@ _ROUGHLY = 0.3
 
 
 @dataclass(frozen=True)
-class Goal:
+class RateGoal:
     """The rates that are sought.
 
     Attributes:
@@ -75,7 +75,7 @@ class ConicSystem:
     """
 
     problem: Problem
-    cones: tuple[Cone, ...]
+    cones: tuple[ConicPiece, ...]
     flows: tuple[Flow, ...]
     basis: Floats
 
@@ -169,7 +169,7 @@ def square_root(form: Floats) -> Floats:
 
 
 def best_weights(
-    change: Matrix, value: Matrix, goal: Goal, budget: Budget, guess: float = -math.inf
+    change: Matrix, value: Matrix, goal: RateGoal, budget: Budget, guess: float = -math.inf
 ) -> tuple[Floats, float]:
     """Return weights w >= 1 and the greatest rate found with change @ w <= -rate * value @ w.
 

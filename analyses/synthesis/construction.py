@@ -18,12 +18,12 @@ from lyapcert.analyses.instability.slowest import (
     expands,
     slowest_motion,
 )
-from lyapcert.analyses.synthesis.candidates import Candidate, ConicSystem, Goal, whitened
+from lyapcert.analyses.synthesis.candidates import Candidate, ConicSystem, RateGoal, whitened
 from lyapcert.analyses.synthesis.fan import fans
 from lyapcert.analyses.synthesis.norms import fitted_norms, modal_norms
 from lyapcert.analyses.synthesis.polytope import polytope_norms
 from lyapcert.analyses.system.centring import centre_flows
-from lyapcert.analyses.system.cones import Cone, LocalSystem, local_system
+from lyapcert.analyses.system.cones import ConicPiece, LocalSystem, local_system
 from lyapcert.analyses.system.coverage import require_coverage
 from lyapcert.analyses.system.equilibria import other_equilibrium
 from lyapcert.analyses.verification.analysis import Verification, verify
@@ -52,7 +52,7 @@ _FEW_STATES = 4
 
 
 @dataclass(frozen=True, eq=False)
-class Proof:
+class ProvedNetwork:
     """A network, as read from its ONNX model, and its proof."""
 
     network: Network
@@ -81,7 +81,7 @@ class Attempts:
     def __init__(self, problem: Problem, budget: Budget, best_rate: bool, first: Candidate) -> None:
         self.problem, self.budget, self.best_rate = problem, budget, best_rate
         self.best = first
-        self.proof: Proof | None = None
+        self.proof: ProvedNetwork | None = None
         self.counterexamples: list[Floats] = []
 
     def reached(self, rate: float = -math.inf) -> bool:
@@ -110,7 +110,7 @@ class Attempts:
         if answer.counterexample is not None:
             self.counterexamples.append(answer.counterexample.x)
         if answer.verdict == Verdict.PROVED:
-            proof = Proof(network, answer)
+            proof = ProvedNetwork(network, answer)
             self.proof = proof if self.proof is None or proof.rate > self.proof.rate else self.proof
 
     def relaxed(self) -> Attempts:
@@ -136,7 +136,7 @@ class Construction:
 
     network: Network
     estimate: float
-    proof: Proof | None
+    proof: ProvedNetwork | None
     proved: bool
     slowest: Slowest
     hopeless: bool
@@ -191,11 +191,11 @@ def _prepared(problem: Problem, budget: Budget) -> tuple[ConicSystem, LocalSyste
     return whitened(ConicSystem(problem, local.cones, outer, np.eye(problem.states))), local
 
 
-def _modest_goal(system: ConicSystem, eps2: float | None, limit: float = math.inf) -> Goal:
+def _modest_goal(system: ConicSystem, eps2: float | None, limit: float = math.inf) -> RateGoal:
     """Aim at a margin over eps2 that makes proofs quick."""
     needed = eps2 or 0.0
     enough = min(max(2 * needed, needed + 0.1 * system.pace), limit)
-    return Goal(needed, min(enough, 1.0) if system.discrete else enough, 0.1)
+    return RateGoal(needed, min(enough, 1.0) if system.discrete else enough, 0.1)
 
 
 def _try_the_rest(system: ConicSystem, attempts: Attempts, slowest: Slowest, seed: int) -> Attempts:
@@ -211,7 +211,7 @@ def _try_the_rest(system: ConicSystem, attempts: Attempts, slowest: Slowest, see
         if limit == math.inf:
             run = slowest.simulated
             limit = max(run.rate(system.discrete), goal.needed * 2) if run else 1.0
-        goal = Goal(goal.needed, max(limit, _MARGINAL * system.pace), 0.004)
+        goal = RateGoal(goal.needed, max(limit, _MARGINAL * system.pace), 0.004)
         attempts.consider(quick_candidates(system, goal, budget), _ALL_BUT_BEST * limit)
     attempts.consider(thorough_candidates(system, goal, budget, seed), _NEAR_BEST * limit)
     return attempts if attempts.reached() or eps2 is None else attempts.relaxed()
@@ -276,7 +276,7 @@ def _expansion(system: ConicSystem, local: LocalSystem, budget: Budget, seed: in
     return None
 
 
-def quick_candidates(system: ConicSystem, goal: Goal, budget: Budget) -> Iterator[Candidate]:
+def quick_candidates(system: ConicSystem, goal: RateGoal, budget: Budget) -> Iterator[Candidate]:
     """Yield the candidates that take a fraction of a second."""
     if system.states == 2:
         coarse = fans(system, goal, budget, _COARSE_FANS)
@@ -285,7 +285,7 @@ def quick_candidates(system: ConicSystem, goal: Goal, budget: Budget) -> Iterato
 
 
 def thorough_candidates(
-    system: ConicSystem, goal: Goal, budget: Budget, seed: int
+    system: ConicSystem, goal: RateGoal, budget: Budget, seed: int
 ) -> Iterator[Candidate]:
     """Yield the rest."""
     if system.states == 2 and not system.flows:
@@ -303,16 +303,16 @@ def thorough_candidates(
 def reversed_in_time(system: ConicSystem) -> ConicSystem | None:
     """Return the cones run backwards, or None if a discrete-time map is singular."""
     if not system.discrete:
-        cones = [Cone(cone.mode, -cone.A, cone.P) for cone in system.cones]
+        cones = [ConicPiece(cone.mode, -cone.A, cone.P) for cone in system.cones]
     elif (np.linalg.cond(system.matrices) < 1e12).all():
         inverses = zip(system.cones, np.linalg.inv(system.matrices), strict=True)
-        cones = [Cone(cone.mode, inverse, cone.P @ inverse) for cone, inverse in inverses]
+        cones = [ConicPiece(cone.mode, inverse, cone.P @ inverse) for cone, inverse in inverses]
     else:
         return None
     return replace(system, cones=tuple(cones), flows=())
 
 
-def _while_gaining(candidates: Iterable[Candidate], goal: Goal) -> Iterator[Candidate]:
+def _while_gaining(candidates: Iterable[Candidate], goal: RateGoal) -> Iterator[Candidate]:
     """Stop after two candidates in a row that each close under a tenth of the gap to the goal."""
     best, idle = -np.inf, 0
     for candidate in candidates:

@@ -13,7 +13,7 @@ from scipy.sparse import csr_array, vstack
 from lyapcert.analyses.synthesis.candidates import (
     Candidate,
     ConicSystem,
-    Goal,
+    RateGoal,
     best_weights,
     square_root,
 )
@@ -32,7 +32,7 @@ _FLAT = 1e-9
 
 
 def fans(
-    system: ConicSystem, goal: Goal, budget: Budget, sizes: Sequence[int]
+    system: ConicSystem, goal: RateGoal, budget: Budget, sizes: Sequence[int]
 ) -> Iterator[Candidate]:
     """Yield a candidate for each size of fan, each in coordinates that make the last one round.
 

@@ -19,7 +19,7 @@ from scipy.linalg import block_diag, expm, schur
 from lyapcert.analyses.synthesis.candidates import (
     Candidate,
     ConicSystem,
-    Goal,
+    RateGoal,
     best_weights,
     square_root,
 )
@@ -64,7 +64,7 @@ def slopes(z: Floats, u: Floats, discrete: bool) -> Floats:
     return np.where(signs == 0, np.sign(u), signs)
 
 
-def modal_norms(system: ConicSystem, goal: Goal, budget: Budget) -> Iterator[Candidate]:
+def modal_norms(system: ConicSystem, goal: RateGoal, budget: Budget) -> Iterator[Candidate]:
     """Yield the best weighted norm of the problem's own axes, then those of the modes' mixture."""
     yield _weighted(system.along(system.basis), [], goal, budget)
     # Unequal shares keep eigenvalues apart that each mode alone has in common.
@@ -124,7 +124,7 @@ def _polygons(form: Floats, discrete: bool, needed: float, share: float) -> list
 
 
 def _weighted(
-    system: ConicSystem, pairs: list[tuple[int, int]], goal: Goal, budget: Budget
+    system: ConicSystem, pairs: list[tuple[int, int]], goal: RateGoal, budget: Budget
 ) -> Candidate:
     """Weigh the axes and polygons. Each vertex of the unit ball is a vertex of one of them."""
     # Two rows are the axes themselves, which must be free to weigh differently: rounding turns a
@@ -164,7 +164,7 @@ class _Rays:
 
 
 def fitted_norms(
-    system: ConicSystem, goal: Goal, budget: Budget, rng: np.random.Generator
+    system: ConicSystem, goal: RateGoal, budget: Budget, rng: np.random.Generator
 ) -> Iterator[Candidate]:
     """Yield fitted norms of ever more rows, while their vertices are few enough to list."""
     system = _contracting(system)
@@ -233,7 +233,7 @@ def _listable(system: ConicSystem, rows: int) -> bool:
 
 
 def _fit_rows(
-    system: ConicSystem, rows: Floats, goal: Goal, budget: Budget, rng: np.random.Generator
+    system: ConicSystem, rows: Floats, goal: RateGoal, budget: Budget, rng: np.random.Generator
 ) -> tuple[Floats, float]:
     """Run Adam on a soft maximum of dV / V, and return the best rows that it met."""
     walls = _walls(system)

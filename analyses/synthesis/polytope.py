@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from lyapcert.adapters.highs import solve_lp
-from lyapcert.analyses.synthesis.candidates import Candidate, ConicSystem, Goal
+from lyapcert.analyses.synthesis.candidates import Candidate, ConicSystem, RateGoal
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.builder import Builder
@@ -23,7 +23,7 @@ _MOST_PROGRAMS = 2000
 _LONGEST_ROW = 1e3
 
 
-def polytope_norms(system: ConicSystem, goal: Goal, budget: Budget) -> Iterator[Candidate]:
+def polytope_norms(system: ConicSystem, goal: RateGoal, budget: Budget) -> Iterator[Candidate]:
     """Yield a candidate for each rate, in a bisection of the goal, at which the rows close."""
     fastest = np.abs(np.linalg.eigvals(system.matrices)).max() or system.pace
     steps = [1.0] if system.discrete else np.array([1.0, 0.3]) / fastest

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from lyapcert.analyses.local.neighbourhood import Near
+from lyapcert.analyses.local.neighbourhood import LocalProver
 from lyapcert.analyses.local.point import Point
 from lyapcert.analyses.system.equilibria import diagnosis
 from lyapcert.analyses.system.snapping import SnappedFlow, lowered, snap_flow, snap_kinks
@@ -66,9 +66,9 @@ class Centred:
         return round_up(max(map(abs, self.misses))) if self.misses else 0.0
 
     @cached_property
-    def near(self) -> Near:
+    def near(self) -> LocalProver:
         """The prover of conditions next to x*, where they are not positively homogeneous."""
-        return Near(self.problem, self.lyapunov, self.flows, self.network.roundoff)
+        return LocalProver(self.problem, self.lyapunov, self.flows, self.network.roundoff)
 
     @cached_property
     def proved_nearby(self) -> dict[tuple[Name, int | None, float | None], Any]:

@@ -22,7 +22,7 @@ _ON_BOUNDARY = 1e-9
 
 
 @dataclass(frozen=True, eq=False)
-class Cone:
+class ConicPiece:
     """For small d with guard @ d <= 0, `mode` may give x* + d the motion matrix @ d.
 
     The motion is the derivative in continuous time, and the successor minus x* in discrete time.
@@ -52,10 +52,10 @@ class Cone:
         heights = self.P @ d.T
         return np.asarray((heights <= _ON_BOUNDARY).all(0) | (heights >= -_ON_BOUNDARY).all(0))
 
-    def transformed(self, basis: Floats) -> Cone:
+    def transformed(self, basis: Floats) -> ConicPiece:
         """Return the cone in the coordinates basis @ d, rounded."""
         inverse = np.linalg.inv(basis)
-        return Cone(self.mode, basis @ self.A @ inverse, self.P @ inverse)
+        return ConicPiece(self.mode, basis @ self.A @ inverse, self.P @ inverse)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +69,7 @@ class LocalSystem:
     """
 
     flows: tuple[Flow, ...]
-    cones: tuple[Cone, ...]
+    cones: tuple[ConicPiece, ...]
     everywhere: bool
 
 
@@ -90,7 +90,7 @@ def local_system(flows: tuple[Flow, ...], equilibrium: Floats) -> LocalSystem:
     return LocalSystem(tuple(found), cones, everywhere)
 
 
-def _pieces(flow: Flow) -> list[Cone]:
+def _pieces(flow: Flow) -> list[ConicPiece]:
     """Return the pieces of a localised flow that random directions hit most often."""
     graph = piecewise_linear(flow.field)
     directions = Directions(graph.inputs).sample(np.random.default_rng(0), _PROBES)
@@ -104,7 +104,7 @@ def _pieces(flow: Flow) -> list[Cone]:
         inputs, values = _jacobians(graph, patterns[index])
         walls = np.where(patterns[index][:, None], inputs, -inputs)[bends]
         guard = np.vstack([values[flow.guard.outputs], walls])
-        cones.append(Cone(flow.mode, values[graph.outputs], guard[(guard != 0).any(1)]))
+        cones.append(ConicPiece(flow.mode, values[graph.outputs], guard[(guard != 0).any(1)]))
     return cones
 
 

@@ -32,7 +32,7 @@ class Peaks:
     vertices: Vertices
 
 
-class Attack:
+class VertexAttack:
     """Remembers the worst states of each ratio: -V / |x - x*|_1, then dV / V in each mode."""
 
     def __init__(self, design: Design, floor: float, rng: np.random.Generator) -> None:

@@ -30,7 +30,7 @@ from lyapcert.engines import search
 from lyapcert.engines.pwl.milp.presolve import WarmSolver
 from lyapcert.engines.pwl.pieces import climb, parameter_gradients
 
-type Engine = Literal["search", "milp"]
+type EngineName = Literal["search", "milp"]
 
 CAPACITY = 10_000
 """A full pool drops its oldest states."""
@@ -149,7 +149,7 @@ class WorstCaseSearch:
         solver, bounds: For the MILP engine, its solver and its method for big-M constants.
     """
 
-    engine: Engine = "search"
+    engine: EngineName = "search"
     gap: float = 1e-8
     solver: str = "highs"
     bounds: str = "auto"

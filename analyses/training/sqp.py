@@ -19,7 +19,7 @@ import numpy as np
 from scipy.linalg import solve_triangular
 from scipy.optimize import nnls
 
-from lyapcert.analyses.training.attack import Attack, Peaks
+from lyapcert.analyses.training.attack import Peaks, VertexAttack
 from lyapcert.analyses.training.design import Design, sample
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
@@ -115,7 +115,7 @@ class TrustRegionSQP:
         heights = np.abs(design.lyapunov(x)[:, 0]) / np.abs(x - problem.equilibrium).sum(1)
         self._target_eps1 = problem.eps1 or 1e-3 * float(heights.mean()) or 1.0
         self._design, self._budget = design, budget
-        self.attack = Attack(design, self._target_eps1, rng)
+        self.attack = VertexAttack(design, self._target_eps1, rng)
         rates = [np.abs(r[:, 0]) / r[:, 1] for r in (ratio(x) for ratio in self.attack.ratios[1:])]
         self._typical_rate = float(np.median(rates)) or 1.0
         self.effort, self.steps = 1, 0
@@ -193,10 +193,9 @@ class TrustRegionSQP:
         count, gradients, excesses = len(iterate.parameters), [], []
         remaining = self.target_rate - iterate.rate
         margin = self.margin + np.clip(0.1 * remaining, 0.0, 3 * self.margin)
-        positivity, decrease = (
-            (self._rate_per_eps1, 1.01 * self._target_eps1),
-            (1.0, self.target_rate),
-        )
+        # For each condition, what turns its ratio into a rate, and the value that it must reach.
+        positivity = self._rate_per_eps1, 1.01 * self._target_eps1
+        decrease = 1.0, self.target_rate
         for index, peaks in enumerate(iterate.peaks):
             vertices = peaks.vertices[:_STATES_PER_RATIO]
             weight, target = decrease if index else positivity

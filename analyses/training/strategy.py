@@ -35,7 +35,7 @@ _GROWTH = (4, 8, 16)
 
 
 @dataclass(frozen=True, eq=False)
-class Outcome:
+class SynthesisOutcome:
     """The best networks and what is known of the system.
 
     Attributes:
@@ -65,7 +65,7 @@ def synthesize(
     tune_controller: bool = False,
     level: float | None = None,
     seed: int = 0,
-) -> Outcome:
+) -> SynthesisOutcome:
     """Construct a V, and train one where that fails or where a shape or method is prescribed.
 
     A constructed V that has the wrong shape still serves as the teacher of the trained one.
@@ -85,20 +85,22 @@ def synthesize(
     if impossible or (not prescribed and (settled or budget.expired)):
         return outcome
     if published:
-        return Outcome(train_as_published(problem, widths, budget, seed=seed), built.slowest)
+        return SynthesisOutcome(
+            train_as_published(problem, widths, budget, seed=seed), built.slowest
+        )
     teacher = built.network.graph
     train = partial(
         fit, problem, budget=budget, seed=seed, tune_controller=tune_controller, best_rate=best_rate
     )
     if widths is not None:
         attempts = None if budget.deadline < math.inf else _MOST_STARTS
-        return Outcome(train(widths, teacher=teacher, attempts=attempts), built.slowest)
+        return SynthesisOutcome(train(widths, teacher=teacher, attempts=attempts), built.slowest)
     # A teacher that failed may have a misleading shape, so each size also starts without it.
     schedule = [((k * problem.states, k), start) for k in _GROWTH for start in (teacher, None)]
     for shape, start in schedule[:1] if built.proved else schedule:
         trained = train(shape, teacher=start, attempts=2)
         if _standing(trained) > _standing(outcome.best) and (trained.proved or not outcome.reached):
-            outcome = Outcome(trained, built.slowest)
+            outcome = SynthesisOutcome(trained, built.slowest)
         if _standing(outcome.best)[0] or budget.expired:
             break
     return outcome
@@ -112,7 +114,7 @@ def _by_descent(
     tune_controller: bool,
     level: float | None,
     seed: int,
-) -> Outcome:
+) -> SynthesisOutcome:
     """Train a tanh network, unless the nominal loop plainly has no V."""
     region, unseen = required_region(problem, problem.region), Slowest(None, None)
     centre(problem, Network(affine_graph(np.zeros((1, problem.states)))))  # Is x* at rest?
@@ -121,9 +123,9 @@ def _by_descent(
         if level is None and not problem.uncertain:
             other = other_equilibrium(problem, budget)
         if other is not None:
-            return Outcome(None, unseen, other_rest=other.x)
+            return SynthesisOutcome(None, unseen, other_rest=other.x)
         if len(problem.plants) == 1 and linear.slowest_rate < -_UNSTABLE * linear.typical_rate:
-            return Outcome(None, unseen, linear_growth=-linear.slowest_rate)
+            return SynthesisOutcome(None, unseen, linear_growth=-linear.slowest_rate)
     best = train_to_proof(
         problem,
         None,
@@ -137,7 +139,7 @@ def _by_descent(
         loop = problem.with_controller(best.controller)
         answer = verify(loop, best.network, budget, level=level, best_rate=True)
         best = replace(best, verification=answer) if answer.verdict == Verdict.PROVED else best
-    return Outcome(best, unseen)
+    return SynthesisOutcome(best, unseen)
 
 
 def _improvable(problem: Problem, built: Construction) -> bool:
@@ -156,15 +158,17 @@ def _standing(trained: Trained | None) -> tuple[bool, float]:
     return True, answer.rate.lower if answer.rate else 0.0
 
 
-def _from_construction(problem: Problem, built: Construction, tune_controller: bool) -> Outcome:
+def _from_construction(
+    problem: Problem, built: Construction, tune_controller: bool
+) -> SynthesisOutcome:
     needed = problem.eps2 or 0.0
     answer = None if built.proof is None else built.proof.verification
     controller = problem.controller.network if problem.controller and tune_controller else None
     best = Trained(built.network, controller, None, needed - built.estimate)
     if answer is not None and built.proved:
-        return Outcome(replace(best, verification=answer), built.slowest)
+        return SynthesisOutcome(replace(best, verification=answer), built.slowest)
     reached = None if answer is None else answer.rate
     if tune_controller:
-        return Outcome(best, built.slowest, reached)
+        return SynthesisOutcome(best, built.slowest, reached)
     motion = built.slowest.checked if built.hopeless else None
-    return Outcome(best, built.slowest, reached, motion, built.other_rest)
+    return SynthesisOutcome(best, built.slowest, reached, motion, built.other_rest)

@@ -17,10 +17,10 @@ from lyapcert.core.certificate import (
     LEAF,
     Certificate,
     Condition,
-    Cone,
+    ConeHint,
     Cover,
-    Inner,
-    Neighbourhood,
+    InnerCertificate,
+    NeighbourhoodHint,
     Slab,
     Step,
     Sublevel,
@@ -67,7 +67,7 @@ def certify(
         statement = replace(
             statement,
             covers=(*statement.covers, containment),
-            inner=Inner(inner.claim.loop.network, second),
+            inner=InnerCertificate(inner.claim.loop.network, second),
         )
     return replace(
         statement, problem=problem_fingerprint(problem), network=network_fingerprint(network)
@@ -107,7 +107,7 @@ def _covers(claim: Claim, proofs: _Proofs, budget: Budget) -> tuple[Cover, ...]:
         if found.reach is not None:
             key = condition, mode, None
             cover = covers.get(key, Cover(*key, secant=True))
-            covers[key] = replace(cover, neighbourhood=Neighbourhood(found.reach, found.core))
+            covers[key] = replace(cover, neighbourhood=NeighbourhoodHint(found.reach, found.core))
     return tuple(covers.values())
 
 
@@ -136,7 +136,7 @@ def _cover(key: _Key, proofs: Sequence[tuple[Query, search.Proof | None]]) -> Co
             slabs.append(Slab(domain, trees[0] if trees else whole, proof.basis if proof else None))
         elif proof is not None:
             basis = np.eye(domain.size) if proof.basis is None else proof.basis
-            cone = Cone(basis, trees, np.empty(0) if proof.shares is None else proof.shares)
+            cone = ConeHint(basis, trees, np.empty(0) if proof.shares is None else proof.shares)
     secant = any(query.secant is not None for query, _ in proofs)
     return Cover(*key, secant, tuple(slabs), cone)
 

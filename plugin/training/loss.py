@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lyapcert.analyses.training.loss import (
     CAPACITY,
-    Engine,
+    EngineName,
     Enlargement,
     Evaluation,
     Pools,
@@ -71,7 +71,7 @@ class LyapunovLoss:
         weights: Sequence[float] = (0.01, 0.01, 1.0, 1.0),
         samples: int = 500,
         closeness: float = 10.0,
-        engine: Engine = "search",
+        engine: EngineName = "search",
         solver: str = "highs",
         bounds: str = "auto",
         gap: float = 0.01,

@@ -13,7 +13,7 @@ from lyapcert.analyses.instability.orbits import Evidence
 from lyapcert.analyses.training import strategy
 from lyapcert.analyses.training.cegis import Trained
 from lyapcert.analyses.training.design import Movement, movement
-from lyapcert.analyses.training.strategy import Outcome
+from lyapcert.analyses.training.strategy import SynthesisOutcome
 from lyapcert.analyses.verification.analysis import conclude_inside
 from lyapcert.certificates import with_certificate_of_models
 from lyapcert.core.arrays import Floats
@@ -113,7 +113,7 @@ def synthesize(
 
 
 def _report(
-    problem: Problem, outcome: Outcome, destination: Destination, budget: Budget
+    problem: Problem, outcome: SynthesisOutcome, destination: Destination, budget: Budget
 ) -> Synthesis:
     """Write the networks, unless the system is unstable, and say what is known."""
     motion, best = outcome.hopeless, outcome.best
@@ -169,7 +169,7 @@ def _checked_widths(widths: Sequence[int]) -> tuple[int, ...]:
 
 
 def _findings(
-    problem: Problem, outcome: Outcome, best: Trained, budget: Budget
+    problem: Problem, outcome: SynthesisOutcome, best: Trained, budget: Budget
 ) -> tuple[dict[str, Any], list[str]]:
     """Return the fields that depend on the verdict, and the first lines of the summary."""
     if (proof := best.verification) is not None:
@@ -198,7 +198,7 @@ def _findings(
     }, lines
 
 
-def _obstacle(problem: Problem, outcome: Outcome, budget: Budget) -> tuple[str, str]:
+def _obstacle(problem: Problem, outcome: SynthesisOutcome, budget: Budget) -> tuple[str, str]:
     """Return why there is no proof, and what to try."""
     smaller = "`lyapcert attraction PROBLEM -o V.onnx` finds the largest set that does converge."
     if (rest := outcome.other_rest) is not None:

@@ -11,7 +11,7 @@ from lyapcert.checker.bounds import Bounds
 from lyapcert.checker.folding import Folded
 from lyapcert.checker.local import BlowUp
 from lyapcert.checker.system import System
-from lyapcert.core.certificate import Certificate, Cover, Neighbourhood, Sublevel
+from lyapcert.core.certificate import Certificate, Cover, NeighbourhoodHint, Sublevel
 from lyapcert.core.sets import Box
 from lyapcert.encoders.dynamics import closed_loop
 from lyapcert.inputs import load_lyapunov
@@ -101,13 +101,13 @@ def test_a_false_claim_has_no_hole_to_hide_in(rate, formula, degree, fault):
 
 def test_a_core_needs_its_floor_and_the_floor_its_radius():
     problem = scalar("x/2 + 1e-9", "discrete")
-    near = Cover("decrease", 0, None, neighbourhood=Neighbourhood(np.ones(1), 1e-8))
+    near = Cover("decrease", 0, None, neighbourhood=NeighbourhoodHint(np.ones(1), 1e-8))
     claim = replace(bare(0.5, 0.5, floor=4e-17, radius=1e-8), covers=(near,))
     claim = replace(claim, sublevel=Sublevel(problem.region, 0.2))
     assert rejection(problem, "x^2", claim) is None
     assert "decrease" in rejection(problem, "x^2", replace(claim, floor=3e-18))
     assert "end only within" in rejection(problem, "x^2", replace(claim, radius=8e-9))
-    smaller = replace(near, neighbourhood=Neighbourhood(np.ones(1), 3e-9))
+    smaller = replace(near, neighbourhood=NeighbourhoodHint(np.ones(1), 3e-9))
     assert "decrease" in rejection(problem, "x^2", replace(claim, covers=(smaller,)))
 
 

@@ -6,7 +6,7 @@ import pytest
 import lyapcert
 from lyapcert.checker import OutOfTime, check_proof
 from lyapcert.core.budget import Budget
-from lyapcert.core.certificate import Cone, Slab, Step, Sublevel
+from lyapcert.core.certificate import ConeHint, Slab, Step, Sublevel
 from lyapcert.core.rational import round_down
 from lyapcert.core.sets import Box
 from lyapcert.inputs import load_network
@@ -57,7 +57,7 @@ def test_any_trees_prove_the_largest_constants_and_not_the_next_float(seed):
     model = load_network(mlp_model(weights, activation="LeakyRelu", slope=0.25))
     leaves = rng.choice([Step.BOUND, Step.ENUMERATE], 2 * size)
     faces = tuple(tree(*random_words(rng, size - 1, leaf)) for leaf in leaves)
-    for cone in (None, Cone(rng.normal(size=(size, size)), faces)):
+    for cone in (None, ConeHint(rng.normal(size=(size, size)), faces)):
         secant = seed % 4 == 0
         assert rejection(problem, model, forged(problem, eps1, eps2, cone, secant)) is None
         for constants, condition in (
@@ -92,7 +92,7 @@ def test_small_steps_close_on_secants_without_more_splits(region):
     assert "decrease" in rejection(problem, model, replace(certificate, eps2=0.001))
 
 
-@pytest.mark.parametrize("cone", [None, Cone(np.eye(2), (LEAF,) * 4)])
+@pytest.mark.parametrize("cone", [None, ConeHint(np.eye(2), (LEAF,) * 4)])
 class TestTraps:
     def test_a_tie_holds(self, cone):
         problem = linear("discrete", {"A": [[0, 0.5], [-0.5, 0]]})
@@ -150,16 +150,16 @@ def test_a_piece_outside_the_region_counts_where_it_touches():
 )
 def test_a_malformed_tree_is_rejected(words, fault):
     problem, model = switched()
-    cone = Cone(np.eye(2), (LEAF, LEAF, LEAF, tree(*words)))
+    cone = ConeHint(np.eye(2), (LEAF, LEAF, LEAF, tree(*words)))
     assert fault in rejection(problem, model, forged(problem, 0.5, 0.1, cone))
 
 
 @pytest.mark.parametrize(
     ("cone", "fault"),
     [
-        (Cone(np.ones((2, 2)), (LEAF,) * 4), "singular"),
-        (Cone(np.eye(2), (LEAF,) * 3), "wrong size"),
-        (Cone(np.eye(3), (LEAF,) * 4), "wrong size"),
+        (ConeHint(np.ones((2, 2)), (LEAF,) * 4), "singular"),
+        (ConeHint(np.eye(2), (LEAF,) * 3), "wrong size"),
+        (ConeHint(np.eye(3), (LEAF,) * 4), "wrong size"),
     ],
 )
 def test_a_cone_must_span_every_direction(cone, fault):

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from lyapcert.analyses.verification.resuming import digest
 from lyapcert.core.balls import ball_trace
 from lyapcert.core.budget import Budget
 from lyapcert.core.builder import Builder
-from lyapcert.core.digest import digest
 from lyapcert.core.errors import InputError
 from lyapcert.core.functions import FUNCTIONS
 from lyapcert.core.graph import Stage, piecewise_linear

@@ -13,7 +13,7 @@ from lyapcert.analyses.verification.analysis import verify
 from lyapcert.analyses.verification.certification import certify, recording_search
 from lyapcert.checker import Rejected, check_proof
 from lyapcert.core.budget import Budget
-from lyapcert.core.certificate import Certificate, Cone, Cover, Step
+from lyapcert.core.certificate import Certificate, ConeHint, Cover, Step
 from lyapcert.inputs import load_lyapunov, load_network
 from tests.support.models import mlp_model, norm_model
 
@@ -142,7 +142,7 @@ def random_words(rng, axes, leaf, depth=2):
 
 def forged(problem, eps1, eps2, cone=None, secant=False):
     """Claim the constants everywhere, with one cone for each condition; by default, no trees."""
-    cone = cone or Cone(np.eye(problem.states), ())
+    cone = cone or ConeHint(np.eye(problem.states), ())
     keys = [("positivity", None), *(("decrease", mode) for mode in range(len(problem.modes)))]
     covers = tuple(Cover(*key, None, secant, (), cone) for key in keys)
     return Certificate("", "", eps1, eps2, None, frozenset(), covers)

@@ -14,7 +14,6 @@ import numpy as np
 
 from lyapcert.adapters.onnx.writer import as_written
 from lyapcert.analyses.attraction.analysis import Attraction
-from lyapcert.analyses.attraction.basin import set_volume
 from lyapcert.analyses.attraction.volume import with_basin
 from lyapcert.analyses.synthesis.construction import construct
 from lyapcert.analyses.system.basin import Basin, Membership, simulated_basin
@@ -29,6 +28,7 @@ from lyapcert.analyses.training.growth.networks import (
 )
 from lyapcert.analyses.training.growth.start import Start, as_given, with_free_controller
 from lyapcert.analyses.training.growth.trainer import Schedule, Trainer
+from lyapcert.analyses.verification.sampling import set_volume
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.builder import Builder, affine_graph

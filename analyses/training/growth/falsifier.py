@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from lyapcert.analyses.system.basin import Envelope
-from lyapcert.analyses.training.growth.violations import Change, Loop, Lyapunov
+from lyapcert.analyses.training.growth.violations import BatchedLoop, BatchedLyapunov, Change
 from lyapcert.analyses.verification.counterexamples import Counterexample
 from lyapcert.core.arrays import Floats
 
@@ -33,7 +33,7 @@ class Falsifier:
     """The climbers on a `loop`, none of which has |core @ (x - x*)| < 1."""
 
     def __init__(
-        self, loop: Loop, envelope: Envelope, core: Floats, rng: np.random.Generator
+        self, loop: BatchedLoop, envelope: Envelope, core: Floats, rng: np.random.Generator
     ) -> None:
         self.loop, self.core, self._rng = loop, core, rng
         self._size, self._centre = loop.problem.states, loop.problem.equilibrium[:, None]
@@ -47,7 +47,7 @@ class Falsifier:
         point = np.concatenate([found.x, found.w, [0.0]])
         self._remembered = np.column_stack([self._remembered, point])
 
-    def climb(self, lyapunov: Lyapunov, score: Callable[[Change], Floats]) -> Floats:
+    def climb(self, lyapunov: BatchedLyapunov, score: Callable[[Change], Floats]) -> Floats:
         """Run one generation, and return the scores of the new population."""
         rng, count = self._rng, POPULATION
         newcomers = drawn(self.stock, _NEWCOMERS, rng)

@@ -15,7 +15,7 @@ from lyapcert.analyses.system.linearised import (
 )
 from lyapcert.analyses.training.design import tensor_scales
 from lyapcert.analyses.training.growth.networks import Model, controller_model, corrected
-from lyapcert.analyses.training.growth.violations import Change, Loop, required_rate
+from lyapcert.analyses.training.growth.violations import BatchedLoop, Change, required_rate
 from lyapcert.analyses.verification.sampling import draw
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
@@ -160,7 +160,7 @@ def _lowest_failure(
 ) -> float:
     """Return the lowest x'Px, up to `top`, of samples that leave or where it does not fall."""
     rng, x = np.random.default_rng(0), problem.equilibrium[:, None]
-    loop = Loop(problem, region, np.linalg.cholesky(P / top).T, None)
+    loop = BatchedLoop(problem, region, np.linalg.cholesky(P / top).T, None)
     rays = rng.normal(size=(problem.states, _POINTS))
     # Half of the rays lead about to where the ellipsoid first meets a face, since exits lie there.
     extremes = np.linalg.inv(loop.frame).T[:, rng.integers(problem.states, size=_POINTS // 2)]

@@ -17,7 +17,12 @@ from lyapcert.analyses.system.linearised import LinearLoop
 from lyapcert.analyses.training.growth.falsifier import CORE, POPULATION, Falsifier, drawn
 from lyapcert.analyses.training.growth.networks import Model, round_frame
 from lyapcert.analyses.training.growth.soap import Soap
-from lyapcert.analyses.training.growth.violations import Change, Loop, Lyapunov, required_rate
+from lyapcert.analyses.training.growth.violations import (
+    BatchedLoop,
+    BatchedLyapunov,
+    Change,
+    required_rate,
+)
 from lyapcert.analyses.verification.counterexamples import Counterexample
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
@@ -91,11 +96,15 @@ class Trainer:
         self._optimisers = [Soap(each.network.tensors) for each in self._models]
         self._usual_lengths = [math.inf] * len(self._models)
         self._everywhere, self._disturbed = level == math.inf, floor is not None
-        typical = np.median(np.abs(Lyapunov(model, 1.0)(basin.inside.T))) if self._everywhere else 0
+        typical = (
+            np.median(np.abs(BatchedLyapunov(model, 1.0)(basin.inside.T)))
+            if self._everywhere
+            else 0
+        )
         self.unit = (float(typical) or 1.0) if self._everywhere else level
-        self.lyapunov = Lyapunov(model, self.unit)
+        self.lyapunov = BatchedLyapunov(model, self.unit)
         frame = round_frame(basin.inside, problem.equilibrium)
-        self._loop = Loop(problem, basin.envelope.box, frame, controller)
+        self._loop = BatchedLoop(problem, basin.envelope.box, frame, controller)
         self._core = frame / CORE if floor is None else np.linalg.cholesky(floor).T
         self._margin = self._required_rate = required_rate(problem)
         self.falsifier = Falsifier(self._loop, basin.envelope, self._core, rng)

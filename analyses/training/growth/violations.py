@@ -49,7 +49,7 @@ class Motion:
         return self.before is self.x
 
 
-class Loop:
+class BatchedLoop:
     """The closed loop on batches of points. A `controller` that is trained replaces the problem's.
 
     Args:
@@ -125,7 +125,7 @@ class Loop:
         return [np.flatnonzero(row) for row in chosen]
 
 
-class Lyapunov:
+class BatchedLyapunov:
     """V on batches of states, less its value at x* and in units of `level`."""
 
     def __init__(self, model: Model, level: float) -> None:

@@ -3,14 +3,14 @@ import pytest
 from scipy.linalg import block_diag, companion
 
 from lyapcert.analyses.synthesis import norms
-from lyapcert.analyses.synthesis.candidates import Goal
+from lyapcert.analyses.synthesis.candidates import RateGoal
 from lyapcert.analyses.synthesis.fan import fans
 from lyapcert.analyses.synthesis.norms import modal_norms
 from lyapcert.analyses.synthesis.polytope import maximum_network, polytope_norms
 from lyapcert.core.budget import Budget
 from tests.support.switching import contracting, problem, rotation, sampled_rate, system
 
-GOAL = Goal(0.01, 0.2, 0.1)
+GOAL = RateGoal(0.01, 0.2, 0.1)
 FAMILIES = {
     "fan": (2, lambda view: fans(view, GOAL, Budget(), [32])),
     "modal": (3, lambda view: modal_norms(view, GOAL, Budget())),
@@ -37,7 +37,7 @@ def test_no_sample_undercuts_a_candidates_rate_or_floor(family, time):
 
 def test_a_regular_polygon_has_the_rate_that_geometry_gives():
     view = system(problem("continuous", [[[-1, 2], [-2, -1]]]))
-    (candidate,) = fans(view, Goal(0.01, 1.0, 1e-4), Budget(), [16])
+    (candidate,) = fans(view, RateGoal(0.01, 1.0, 1e-4), Budget(), [16])
     assert candidate.rate == pytest.approx(1 - 2 * np.tan(np.pi / 16), rel=1e-3)
 
 

@@ -5,7 +5,7 @@ import lyapcert
 from lyapcert.analyses.training.growth.backpropagation import Differentiable
 from lyapcert.analyses.training.growth.networks import controller_model, lyapunov_model
 from lyapcert.analyses.training.growth.soap import Soap
-from lyapcert.analyses.training.growth.violations import Loop, Lyapunov
+from lyapcert.analyses.training.growth.violations import BatchedLoop, BatchedLyapunov
 from lyapcert.core.network import Tensor
 from lyapcert.inputs import STABILITY, load_problem
 
@@ -40,8 +40,8 @@ def test_gradients_in_v_and_the_controller_match_finite_differences(time, monkey
         "equilibrium": CENTRE,
     }
     problem = load_problem(lyapcert.Problem(**keys), STABILITY | {"ranges", "open_loop"})
-    loop = Loop(problem.with_controller(u.of_states), problem.region, FRAME, u)
-    lyapunov, points = Lyapunov(V, 3.0), loop.points.sample(rng, 20).T
+    loop = BatchedLoop(problem.with_controller(u.of_states), problem.region, FRAME, u)
+    lyapunov, points = BatchedLyapunov(V, 3.0), loop.points.sample(rng, 20).T
     on_value, on_rate = rng.normal(size=(2, 20))
     motion = loop(points)
     change, _, activations = lyapunov.along(motion)
