@@ -98,6 +98,8 @@ class _Argument:
         require(
             certificate.misses is None or not certificate.floor, "it recentres a loop with a floor"
         )
+        # Where V is negative, a larger eps2 would let it rise above the level.
+        require(certificate.eps2 <= 1 or not system.problem.discrete, "its eps2 is above 1")
         require_coverage(system, self.box, self.walker.budget)
         for claim in self._inequalities():
             self._prover.prove(replace(claim, level=None if certificate.throughout else self.level))

@@ -1,6 +1,6 @@
 """Evaluating graphs in Arb's ball arithmetic: every result encloses the real number."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -24,14 +24,18 @@ _NUMBERS: WeakKeyDictionary[Stage, tuple[Any, Balls]] = WeakKeyDictionary()
 
 
 class Undefined(InputError):
-    """A unit's input lies outside the domain of its function at the state `x`."""
+    """A unit's input lies outside the domain of its function at the point `x`.
 
-    def __init__(self, unit: Smooth, x: ArrayLike) -> None:
-        self.x = np.asarray(x, float)
-        state = self.x.tolist()
+    That is a state, followed by one uncertain value for each of `names`.
+    """
+
+    def __init__(self, unit: Smooth, x: ArrayLike, names: Sequence[str] = ()) -> None:
+        self.unit, self.x = unit, np.asarray(x, float)
+        state, values = (part.tolist() for part in np.split(self.x, [self.x.size - len(names)]))
+        pairs = ", ".join(f"{name} = {value}" for name, value in zip(names, values, strict=True))
         super().__init__(
-            f"The {unit} is undefined at the state {state}. Shrink `region` or the box to leave "
-            "that state out, or correct the model."
+            f"The {unit} is undefined at the state {state}{pairs and f' with {pairs}'}. Shrink "
+            "`region` or the box to leave that state out, or correct the model."
         )
 
     def __reduce__(self) -> tuple[type[InputError], tuple[str]]:

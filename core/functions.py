@@ -214,7 +214,8 @@ def _least_cosine(m: Any, lower: Any, upper: Any) -> Any:
     """A lower bound on |cos| on an interval, which is positive only if cos has no zero there."""
     first = m.cos(lower)
     ends = m.minimum(m.abs(first), m.copysign(1.0, first) * m.cos(upper))
-    return m.minimum(ends, 3.1415 - (upper - lower))
+    # The compiled cos is NaN far from zero, and its `minimum` keeps only a second operand's NaN.
+    return m.minimum(3.1415 - (upper - lower), ends + 0.0 * first)
 
 
 def _tanh_fifth(z: Any) -> Any:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lyapcert.core.arrays import Floats, Ints
+from lyapcert.core.balls import Undefined
 from lyapcert.core.builder import Builder, affine_graph
 from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph
@@ -40,6 +41,13 @@ def uncertainty(problem: Problem) -> Box:
         return problem.ranges
     axes = disturbed_states(problem)
     return problem.ranges.times(Box(pushes.lower[axes], pushes.upper[axes]))
+
+
+def with_names(error: Undefined, problem: Problem) -> Undefined:
+    """Return an error of the search, which cannot tell x from w, with the entries of w named."""
+    pushes = [f"disturbance of {problem.state_names[axis]}" for axis in disturbed_states(problem)]
+    names = [*problem.range_names, *pushes][: len(error.x) - problem.states]
+    return Undefined(error.unit, error.x, names)
 
 
 def disturbed_states(problem: Problem) -> Ints:

@@ -223,6 +223,9 @@ def _result(levels: Levels, budget: Budget) -> Attraction:
         if found.mode is not None and len(problem.modes) > 1:
             fault += f" under mode {found.mode}"
         lines.append(f"Level {shortened(upper, 6, up=True)} fails: {fault} at {found.place}.")
+    elif levels.obstacle is not None and levels.obstacle.along_wall:
+        place = levels.obstacle.counterexample().place
+        lines.append(f"The set stops short of {place}, where the velocity runs along a face.")
     if levels.upper > levels.lower * (1 + TOLERANCE) and not (levels.whole or levels.settled):
         if levels.reason or levels.undefined is None:
             lines.append(f"A higher level may hold: {levels.reason or 'the search gave up'}.")
@@ -256,7 +259,7 @@ def _with_initial(claim: Claim, level: float, budget: Budget) -> tuple[Claim, li
         return claim, []
     if not (box.contains(initial.lower) and box.contains(initial.upper)):
         return claim, ["It does not cover `initial`, which reaches beyond the box."]
-    trials = Trials(loop, initial, budget)
+    trials = Trials(loop, box, budget)
     trial = trials.decide([initial_condition(loop, initial, level)])
     if trial.proved:
         return replace(claim, initial=initial), ["It covers `initial`."]

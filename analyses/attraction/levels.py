@@ -27,6 +27,7 @@ from lyapcert.core.budget import Budget
 from lyapcert.core.rational import round_up
 from lyapcert.core.rounding import shortened
 from lyapcert.core.sets import Box
+from lyapcert.encoders.dynamics import with_names
 
 TOLERANCE = 0.01
 _LOST_VOLUME, _FINEST, _VOLUME_SAMPLES = 0.03, 2e-4, 4096
@@ -159,7 +160,7 @@ class Levels:
 
     def _under_undefined(self, error: Undefined, level: float) -> float:
         """Return about the lowest V at which a formula has no value."""
-        loop, self.undefined = self.loop, error
+        loop, self.undefined = self.loop, with_names(error, self.loop.problem)
         conditions = decrease_conditions(loop, self.box, None)
         point = np.append(error.x, conditions[0].uncertainty.centre)[: conditions[0].graph.inputs]
         return Attack(loop, self.box, self._budget, level).lowest_undefined(conditions, point)

@@ -29,7 +29,7 @@ from lyapcert.encoders.conditions.lyapunov import Name, vanishing_at
 from lyapcert.encoders.dynamics import Flow, closed_loop, disturbed_states
 
 _DRAWS = 2
-"""Random values of the parameters at which x* is tested, beside the ends of their ranges."""
+"""Random values of the parameters at which x* is tested, beside their ends and middles."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,7 +145,8 @@ def _unmoved(problem: Problem, network: Network, flows: tuple[Flow, ...]) -> Cen
     if len(disturbed_states(problem)):
         return loop
     if problem.range_names:
-        values = [ranges.lower, ranges.upper, *ranges.sample(np.random.default_rng(0), _DRAWS)]
+        draws = ranges.sample(np.random.default_rng(0), _DRAWS)
+        values = [ranges.lower, ranges.upper, ranges.centre, *draws]
         if any(snap_flow(problem, flow.at(w), x).moves for flow in flows for w in values):
             return loop
     nominal = _at_rest(problem.nominal, tuple(flow.at(ranges.centre) for flow in flows))
@@ -180,6 +181,9 @@ def _scales(x: Floats, graph: Graph, uncertainty: Box, value: Floats, degree: in
             z[curved] += np.where(point.miss(unit.factors[curved]), np.nan, 0)
             z += degrees[unit.factors]
         elif isinstance(unit, Smooth):
+            if unit.function.partial and curved.any():
+                # It is undefined somewhere, which matters even if its term cancels.
+                return False
             z[curved] *= 2 if unit.function.name == "square" else np.nan
         z[curved] += np.where(point.input_miss(signals[curved]), np.nan, 0)
         degrees[span] = z

@@ -19,6 +19,7 @@ from lyapcert.analyses.verification.obligations import (
 )
 from lyapcert.analyses.verification.sampling import set_extent
 from lyapcert.analyses.verification.trials import Engine, Observer, Trial, Trials
+from lyapcert.core.balls import Undefined
 from lyapcert.core.budget import Budget
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
@@ -26,6 +27,7 @@ from lyapcert.core.result import HIDDEN, Bracket, Result, Verdict
 from lyapcert.core.rounding import shortened
 from lyapcert.core.sets import Box
 from lyapcert.encoders.conditions.lyapunov import Condition
+from lyapcert.encoders.dynamics import with_names
 from lyapcert.engines import search
 from lyapcert.engines.exact import OutOfReach
 
@@ -105,7 +107,21 @@ def verify(
         return Verification(
             verdict=Verdict.UNKNOWN, summary=summary, reason=str(limit), advice=_ADVICE
         )
-    box = problem.region
+    try:
+        return _verified(loop, budget, level, best_rate, engine, observe)
+    except Undefined as error:
+        raise with_names(error, problem) from None
+
+
+def _verified(
+    loop: Centred,
+    budget: Budget,
+    level: float | None,
+    best_rate: bool,
+    engine: Engine,
+    observe: Observer,
+) -> Verification:
+    box = loop.problem.region
     if loop.stored:
         explored(loop, box)
     within = highest = math.inf
@@ -122,6 +138,10 @@ def verify(
             within = highest = _TINY_SET * abs(guarantees.invariant_level(loop, box, [], budget))
     trials = Trials(loop, box, budget, within, engine=engine, observe=observe)
     trial = trials.establish(highest, exits, best_rate=best_rate)
+    if trial.failure is not None and trial.failure.along_wall:
+        trial = _other_failure(trials, highest, exits) or trial
+    elif trial.failure is not None and box is None and level is not None:
+        trial = replace(trial, failure=trial.failure.drawn_in(level))
     facts: dict[str, Any] = {"rate": trial.rate, "nodes": trials.nodes}
     if trial.claim is None:
         return not_proved(loop, trial, box, level or math.inf, budget, **facts)
@@ -132,6 +152,13 @@ def verify(
         return with_guarantees(result, budget)
     # Rounding can still overturn the verdict, so then the conclusion cannot wait.
     return conclude(result, budget) if loop.stored or loop.misses else result
+
+
+def _other_failure(trials: Trials, level: float, exits: Sequence[Condition]) -> Trial | None:
+    """Look for a velocity that points outwards, or a state that breaks one of the inequalities."""
+    trial = trials.decide([replace(condition, strict=False) for condition in exits])
+    trial = trial if trial.failure else trials.establish(level)
+    return trial if trial.failure else None
 
 
 def proved(claim: Claim, level: float | None, **facts: Any) -> Verification:
@@ -172,7 +199,10 @@ def not_proved(
         summary = "\n".join([str(found), *_rate_remark(facts)])
         return Verification(verdict=Verdict.REFUTED, summary=summary, counterexample=found, **facts)
     reason, advice, detail = decision.reason, _ADVICE, ""
-    if trial.failure is not None:
+    if trial.failure is not None and trial.failure.along_wall:
+        reason = f"at {trial.failure.counterexample().place} the velocity runs along that face"
+        advice = "Lower the level, or move that face of the region a little."
+    elif trial.failure is not None:
         reason = "it fails once the rounding about x* is taken out, but not by more than that"
         advice = "Leave more margin with a smaller eps1 or eps2."
     elif trial.nearby and not budget.expired:

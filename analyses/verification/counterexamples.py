@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
 import numpy as np
@@ -22,7 +22,7 @@ from lyapcert.core.budget import Budget
 from lyapcert.core.graph import Graph
 from lyapcert.core.intervals import intersection
 from lyapcert.core.query import Query, Witness
-from lyapcert.core.rational import evaluate_exactly
+from lyapcert.core.rational import evaluate_exactly, rationals
 from lyapcert.core.result import HIDDEN
 from lyapcert.core.sets import Box
 from lyapcert.encoders.conditions.lyapunov import Condition, Name
@@ -107,9 +107,23 @@ class Failure:
         return 0.0 if stated else self.condition.eps or 0.0
 
     @property
+    def along_wall(self) -> bool:
+        """Whether the velocity only runs along a wall, which does not show that a state leaves."""
+        return self.condition.name == "invariance" and self.witness.value <= 0
+
+    @property
     def _size(self) -> Fraction:
         scale = self.condition.scale
         return Fraction(0) if scale is None else max(Fraction(0), _at_most(scale, self.state))
+
+    def drawn_in(self, level: float) -> Failure:
+        """Move a failure of a homogeneous condition towards x*, until V is under `level`."""
+        x, failure = rationals(self.loop.problem.equilibrium), self
+        while level < math.inf and failure.height > level:
+            point, value = failure.witness.x.copy(), failure.witness.value
+            point[: len(x)] = x + (failure.state - x) / 16
+            failure = replace(failure, witness=Witness(point, value / 16**self.condition.degree))
+        return failure
 
     def counterexample(self) -> Counterexample:
         """Describe it, with its violation at the eps that the problem states."""
@@ -134,7 +148,7 @@ class Failure:
     def as_stored(self, box: Box | None, level: float, budget: Budget) -> Failure | None:
         """Return a failure of the stored numbers with V <= `level`, here or nearby, if any."""
         stored, problem, failed = self.loop.as_stored, self.loop.problem, self.condition
-        if stored is self.loop:
+        if stored is self.loop and not self.along_wall:
             return self
         conditions = positivity_conditions(stored, box, problem.eps1)
         conditions += decrease_conditions(stored, box, problem.eps2)
@@ -146,7 +160,8 @@ class Failure:
         nearby = Box(x - reach, x + reach)
         nearby = nearby if condition.domain is None else intersection(nearby, condition.domain)
         graph = confined(condition.graph, stored.lyapunov, level)
-        query = Query(graph, nearby.times(condition.uncertainty), condition.strict)
+        strict = condition.strict and condition.name != "invariance"
+        query = Query(graph, nearby.times(condition.uncertainty), strict)
         witness = search.replay(query, self.witness.x)
         if witness is None:
             witness = search.decide([query], budget.within(_CONFIRMING_SECONDS)).witness

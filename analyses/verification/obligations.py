@@ -21,7 +21,7 @@ import numpy as np
 from lyapcert.analyses.local.neighbourhood import Neighbourhood
 from lyapcert.analyses.system.centring import Centred
 from lyapcert.core.arrays import Floats
-from lyapcert.core.builder import affine_graph, compose
+from lyapcert.core.builder import Builder, affine_graph, compose
 from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph
 from lyapcert.core.problem import Problem
@@ -159,6 +159,24 @@ def landing(loop: Centred, flow: Flow) -> Graph:
     if loop.problem.discrete:
         return compose(flow.field, loop.lyapunov)
     return compose(affine_graph(np.eye(loop.problem.states, flow.field.inputs)), loop.lyapunov)
+
+
+def definedness_conditions(loop: Centred, box: Box | None) -> list[Condition]:
+    """Return conditions that hold wherever the fields have a value, for those that may have none.
+
+    Elsewhere the decrease reads them, but under a floor, or in a state that V ignores, it need not.
+    """
+    conditions = []
+    for flow in loop.flows:
+        units = (stage.unit for stage in flow.field.stages)
+        if any(isinstance(unit, Smooth) and unit.function.partial for unit in units):
+            builder = Builder(flow.field.inputs)
+            field = builder.call(flow.field, builder.input)
+            guard = builder.call(flow.guard, builder.input[: flow.guard.inputs])
+            graph = builder.finish(builder.affine(field, np.zeros((1, len(field))), -1.0), guard)
+            statement = "Whether the dynamics have a value"
+            conditions.append(Condition("decrease", statement, graph, box, flow.uncertainty))
+    return conditions
 
 
 def _takes_small_steps(loop: Centred, flow: Flow, box: Box | None) -> bool:

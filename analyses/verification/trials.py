@@ -21,6 +21,7 @@ from lyapcert.analyses.verification.obligations import (
     Obligation,
     cover,
     decrease_conditions,
+    definedness_conditions,
     explored,
     landing,
     needs_neighbourhood,
@@ -28,8 +29,8 @@ from lyapcert.analyses.verification.obligations import (
 )
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
-from lyapcert.core.query import Decision, Query, Witness
-from lyapcert.core.rational import rationals, round_down
+from lyapcert.core.query import Decision, Query
+from lyapcert.core.rational import round_down
 from lyapcert.core.result import Bracket, Verdict
 from lyapcert.core.rounding import shortened
 from lyapcert.core.sets import Box, Directions
@@ -52,8 +53,8 @@ _SMOOTH_SHARE = 0.25
 """Bounds on smooth units need a margin, so less of the estimated eps is claimed."""
 _FASTEST = {True: 0.999, False: 1e9}
 """By whether time is discrete, where the search for eps2 ends if no step fails above the floor."""
-_LOWEST_FLOOR = 1e-12
-"""As a share of the level."""
+_LOWEST_FLOOR, _HIGHEST_FLOOR = 1e-12, 1 - 1e-5
+"""As shares of the level."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,6 +162,9 @@ class Trials:
             return steps[-1]
         eps1 = steps[-1].eps if positive else None
         if self.loop.disturbed:
+            partial_fields = definedness_conditions(self.loop, self.box)
+            if partial_fields and not (defined := self.decide(partial_fields)).proved:
+                return defined
             last, floor = self.lowest_floor(level, floor, ceiling)
             if best_rate and last.proved:
                 last = self._with_rate(self.decrease(floor), last)
@@ -175,7 +179,9 @@ class Trials:
             return last
         steps.append(last)
         near = {key: found for step in steps for key, found in step.neighbourhoods.items()}
-        claim = Claim(self.loop, eps1, last.eps, self.box, level, self.level == math.inf, floor)
+        # A step cannot take away more than all of V, though any eps2 holds if all end in the floor.
+        eps2 = min(last.eps, 1.0) if problem.discrete else last.eps
+        claim = Claim(self.loop, eps1, eps2, self.box, level, self.level == math.inf, floor)
         proofs = tuple(pair for step in steps for pair in step.proofs)
         return replace(last, claim=replace(claim, neighbourhoods=near), proofs=proofs)
 
@@ -216,7 +222,7 @@ class Trials:
             return Trial(condition, decision)
         failure = Failure(loop, condition, obligation.locate(decision.witness))
         if obligation.origin is not None:
-            return refuted(self._drawn_in(failure), nearby=True)
+            return refuted(failure.drawn_in(self.level), nearby=True)
         return refuted(self.attack.worsened(failure) if self._costly else failure)
 
     def _neighbourhood(self, condition: Condition) -> Neighbourhood:
@@ -228,14 +234,6 @@ class Trials:
         if found.verdict == Verdict.PROVED:
             loop.proved_nearby[key] = found
         return found
-
-    def _drawn_in(self, failure: Failure) -> Failure:
-        """Move a failure of a cone towards x*, until V is under the level."""
-        x, witness = rationals(self.loop.problem.equilibrium), failure.witness
-        while self.level < math.inf and failure.height > self.level:
-            witness = Witness(x + (witness.x - x) / 16, witness.value / 16)
-            failure = replace(failure, witness=witness)
-        return failure
 
     def suspect(self, family: Family, eps: float | None) -> Trial | None:
         """Return a refutation that needs no search, if the attack finds one."""
@@ -323,11 +321,16 @@ class Trials:
             floor = min(max(floor, raised), most)
             family = self.decrease(floor)
             trial = self.suspect(family, eps2) or self.settle(family, eps2)
-            if trial.failure is None or floor == most or trial.failure.height > ceiling:
+            if trial.failure is None or trial.failure.height > ceiling:
                 return trial, floor
             flow = self.loop.flows[trial.condition.mode or 0]
             landed = float(landing(self.loop, flow)(trial.failure.point)[0])
             needed = max(floor, landed, self.attack.highest_landing(plain, ceiling, trial.failure))
+            if floor == most:
+                # Giving up refutes a level that was asked for, so there the floor goes higher.
+                if ceiling < math.inf or needed >= level * _HIGHEST_FLOOR:
+                    return trial, floor
+                most = shortened((needed + level) / 2, 8, up=False)
             step *= 1.5
 
     def _sampled_eps(self, family: Family) -> float:

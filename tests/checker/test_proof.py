@@ -6,7 +6,7 @@ import pytest
 import lyapcert
 from lyapcert.checker import OutOfTime, check_proof
 from lyapcert.core.budget import Budget
-from lyapcert.core.certificate import ConeHint, Slab, Step, Sublevel
+from lyapcert.core.certificate import Certificate, ConeHint, Slab, Step, Sublevel
 from lyapcert.core.rational import round_down
 from lyapcert.core.sets import Box
 from lyapcert.inputs import load_network
@@ -298,3 +298,13 @@ def test_an_expired_budget_gives_no_answer():
     problem, model = switched()
     with pytest.raises(OutOfTime):
         check_proof(problem, load_network(model), forged(problem, 0.5, 0.1), Budget(deadline=0))
+
+
+def test_an_eps2_above_one_cannot_lift_a_negative_v_over_the_level():
+    # V is -1 at x = -0.8, which jumps to x = 0.5, where V is 0.5 and so above the level.
+    boxes = {"region": {"lower": -1, "upper": 1}, "disturbance": {"lower": -0.01, "upper": 0.01}}
+    dynamics = {"x": "clip(-10*x - 6, 0, 0.5)"}
+    problem = lyapcert.Problem(time="discrete", dynamics=dynamics, **boxes)
+    network, sublevel = "max(min(abs(x), 100*x + 50), -1)", Sublevel(problem.region, 0.05)
+    certificate = Certificate("", "", None, 2.0, sublevel, None, (), floor=0.02)
+    assert rejection(problem, network, certificate) == "its eps2 is above 1"

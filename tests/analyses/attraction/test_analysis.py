@@ -160,7 +160,8 @@ def test_an_interrupt_keeps_a_level(patience, monkeypatch):
     interrupt = threading.Event()
 
     def progress(line):
-        if line.startswith("level") and (patience or float(line.split()[1]) > 0.5):
+        proved = float(line.split()[1]) if line.startswith("level") else 0.0
+        if "trying" in line and (patience or proved > 0.5):
             interrupt.set()
 
     problem = lyapcert.Problem(region={"lower": -4, "upper": 4}, **saturated("discrete", 1.5))

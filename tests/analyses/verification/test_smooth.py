@@ -187,3 +187,60 @@ def test_a_disturbance_that_leaves_no_room_refutes():
 def test_the_milp_engine_names_the_smooth_unit():
     with pytest.raises(lyapcert.InputError, match=r"sin in dynamics\.x"):
         verify(loop("continuous", x="-sin(x)"), "abs(x)", engine="milp")
+
+
+def test_a_velocity_along_a_wall_refutes_nothing():
+    # The square is invariant: x' = 0 only at two corners, where y' points inwards.
+    problem = loop("continuous", x="y - x", y="-y - y^3")
+    result = verify(problem, "x^2 + y^2", level=3)
+    assert result.verdict == "unknown" and "runs along" in result.reason
+    assert verify(problem, "x^2 + y^2", level=1.99).verdict == "proved"
+    region = lyapcert.attraction(problem, "x^2 + y^2", threads=1)
+    assert region.level > 1.98 and region.obstacle is None
+
+
+@pytest.mark.parametrize(("A", "condition"), [([[0, -1], [0, -1]], "invariance"), (0, "decrease")])
+def test_a_velocity_along_a_wall_hides_no_real_failure(A, condition):
+    modes = [{"A": [[-1, 1], [0, -1]]}, {"A": A or [[-1, 0], [0, 0]]}]
+    problem = lyapcert.Problem(time="continuous", modes=modes, region={"lower": -1, "upper": 1})
+    found = verify(problem, "abs(x1) + 2*abs(x2)", level=5).counterexample
+    assert found.condition == condition and found.mode == 1
+
+
+@pytest.mark.parametrize("term", ["0.1*sqrt(x^2 - 0.0001)", "0.0001/(x - 0.01)"])
+def test_a_formula_must_have_a_value_under_the_floor_too(term):
+    problem = loop("continuous", x=f"{term} - x", disturbance={"lower": -0.1, "upper": 0.1})
+    for verb in (lyapcert.verify, lyapcert.attraction):
+        with pytest.raises(lyapcert.InputError, match=r"state \[[^,]*\] with disturbance of x ="):
+            verb(problem, "x^2", threads=1)
+
+
+def test_a_global_claim_does_not_overlook_an_undefined_term_that_cancels():
+    with pytest.raises(lyapcert.InputError, match="region"):
+        verify(loop("discrete", None, x="0.5*x + 0*log(x + 5)"), "x^2")
+
+
+@pytest.mark.parametrize(("network", "degree"), [("abs(x)", 1), ("x^2", 2)])
+def test_a_counterexample_lies_under_the_level_without_a_region_too(network, degree):
+    found = verify(loop("discrete", None, x="2*x"), network, level=1e-3).counterexample
+    height = abs(found.x[0]) ** degree
+    assert 0 < height <= 1e-3 and found.violation == pytest.approx((2**degree - 1) * height)
+
+
+@pytest.mark.parametrize(("time", "x"), [("discrete", "0.5*x"), ("continuous", "-0.5*x")])
+def test_a_level_is_refuted_only_under_the_least_floor(time, x):
+    problem = loop(time, x=x, disturbance={"lower": -0.1, "upper": 0.1})
+    assert 0.2 < verify(problem, "abs(x)", level=0.2002).floor < 0.2002
+    assert verify(problem, "abs(x)", level=0.1998).verdict == "refuted"
+
+
+def test_a_parameter_may_move_the_equilibrium_in_the_middle_of_its_range_alone():
+    bump = "0.5*x + max(0.01 - abs(p), 0)"
+    problem = loop("discrete", x=bump, parameters={"p": {"lower": -1, "upper": 1}})
+    assert 0.02 < verify(problem, "abs(x)").floor < 0.021
+
+
+def test_an_initial_state_outside_the_set_is_reported():
+    start = {"lower": 0.9, "upper": 0.9}
+    problem = loop("discrete", x="2*x^3 + 0.1*x", y="0.5*y", initial=start)
+    assert lyapcert.attraction(problem, "x^2 + y^2", threads=1).covers_initial is False

@@ -1,3 +1,4 @@
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -157,6 +158,13 @@ def test_an_undefined_unit_is_bad_input_unless_it_is_infeasible(text, operation)
         search.decide([formulas(f"0*({text}) - 1")], Budget().within(60))
     away = formulas(f"0*({text}) - 1", "(x - 0.7)^2 + y^2 - 0.01")
     assert search.decide([away], Budget()).verdict == "proved"
+
+
+@pytest.mark.parametrize("angle", [2e6, -2e6, -(2.0**20)])
+def test_a_pole_of_tan_is_not_overlooked_far_from_zero(angle):
+    query = formulas(f"1e-9*tan(x + {angle}) - 1", box=((-2, 0), (2, 0)))
+    with suppress(Undefined):
+        assert search.decide([query], Budget().within(60)).verdict != "proved"
 
 
 @pytest.mark.parametrize("text", ["sqrt(abs(y))", "sqrt(2*x)", "sqrt(x^2 + y^2)", "sqrt(x*abs(y))"])
