@@ -1,5 +1,6 @@
 """Evaluating graphs in Arb's ball arithmetic: every result encloses the real number."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from typing import Any
@@ -19,7 +20,8 @@ type Balls = NDArray[Any]
 """An object array of `arb`s."""
 
 PRECISION = 256
-_LEAST_EXPONENT = -(2**16)
+_MOST_BITS = 2**16
+"""Caps the exponent of a fraction. That of exp(-1e12) would fill the memory."""
 _NUMBERS: WeakKeyDictionary[Stage, tuple[Any, Balls]] = WeakKeyDictionary()
 
 
@@ -52,9 +54,13 @@ def lower_end(ball: arb) -> Fraction:
     """Return a fraction at or below a finite `ball`."""
     with ctx.workprec(PRECISION):
         mantissa, exponent = ball.lower().man_exp()
-    if exponent + mantissa.bit_length() < _LEAST_EXPONENT and not ball.is_exact():
-        # As a fraction, the tail of a narrow Gaussian could fill the memory.
-        mantissa, exponent = -(mantissa < 0), _LEAST_EXPONENT
+    size = 0 if ball.is_exact() else exponent + mantissa.bit_length()
+    if size < -_MOST_BITS:
+        mantissa, exponent = -(mantissa < 0), -_MOST_BITS
+    elif size >= sys.float_info.max_exp and mantissa > 0:
+        mantissa, exponent = 1, sys.float_info.max_exp - 1
+    elif size > _MOST_BITS:
+        raise InputError("A value overflows float64. Shrink `region` or the box, or rescale.")
     return int(mantissa) * Fraction(2) ** int(exponent)
 
 

@@ -82,3 +82,10 @@ def test_the_tail_of_a_distant_gaussian_leaves_a_tiny_radius(height, width):
     result = lyapcert.verify(problem, "x^2")
     # The true equilibrium is about height * exp(-0.81 / width).
     assert result.verdict == "proved" and 0.1 * np.exp(-0.81 / width) < result.radius < 1e-15
+
+
+def test_a_violation_beyond_float64_is_refuted():
+    dynamics, region = {"x": "-x + x*exp(1e12*(x - 0.9))"}, {"lower": -1, "upper": 1}
+    problem = lyapcert.Problem(time="continuous", dynamics=dynamics, region=region)
+    found = lyapcert.verify(problem, "x^2").counterexample
+    assert found.x[0] >= 0.9 and 0 <= found.violation < np.inf
