@@ -106,11 +106,14 @@ class LinearLoop:
         return self.A * np.exp(rate) if self.discrete else self.A + rate * np.eye(len(self.A))
 
     def _gramian(self, A: Floats, weights: Floats) -> Floats:
+        # The solvers lose all accuracy unless the states' units are evened out.
+        A, (units, _) = linalg.matrix_balance(A, permute=False, separate=True)
+        weights = weights / np.outer(units, units)
         if self.discrete:
             solution = linalg.solve_discrete_lyapunov(A, weights)
         else:
             solution = linalg.solve_continuous_lyapunov(A, -weights)
-        return (solution + solution.T) / 2
+        return (solution + solution.T) / 2 * np.outer(units, units)
 
 
 def resting_input(problem: Problem, region: Box, guess: Floats) -> Floats:

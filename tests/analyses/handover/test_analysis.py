@@ -107,6 +107,13 @@ def test_instability_is_shown_whatever_the_units_of_the_states():
     assert instability(system) == pytest.approx(1.1)
 
 
+def test_a_second_function_takes_over_whatever_the_units_of_the_states():
+    region = {"lower": [-1e3, -1e-3], "upper": [1e3, 1e-3]}
+    system = problem("discrete", {"x": "0.5*x + 2e5*y", "y": "0.5*y - 2e-7*x"}, region=region)
+    result = lyapcert.attraction(system, "(x/1000 - 0.001)^2 + (1000*y)^2")
+    assert result.verdict == "proved" and result.inner_level and result.level > 1.9
+
+
 def test_a_small_limit_cycle_is_reached_but_not_called_convergence():
     pull = "(0.01 - x^2 - y^2)"
     system = problem("continuous", {"x": f"y + x*{pull}", "y": f"-x + y*{pull}"})
