@@ -32,6 +32,7 @@ _FEATURES = {
     "drift": 0.08,
     "no region": 0.04,
     "partial formula": 0.04,
+    "nested formula": 0.25,
     "V off centre": 0.12,
     "unstable core": 0.06,
     "avoid": 0.3,
@@ -49,6 +50,11 @@ _SMOOTH_TERMS = (
     *("sin(2*{a})", "{a}*{b}", "{a}^3", "(1 - cos(3*{a}))", "tanh(2*{a})", "{a}*cos({b})"),
     *("(exp({a}) - 1)", "(log(3 + {a}) - log(3))", "(sqrt(4 + {a}) - 2)", "{a}/(1 + {b}^2)"),
     *("atan({a} + {b})", "tan(0.6*{a})", "(sigmoid(4*{a}) - 0.5)", "{a}*abs({b})", "-{a}^2"),
+)
+_NESTINGS = (
+    *("sin({a})", "cos({a})", "tanh({a})", "atan({a})", "sigmoid({a})", "abs({a})", "exp(-{a}^2)"),
+    *("sqrt(1 + {a}^2)", "log(1 + {a}^2)", "{a}/(1 + {b}^2)", "{a}*{b}", "{a} - {b}", "{a} + 0.3"),
+    *("max({a}, {b})", "clip({a}, -0.5, 1)"),
 )
 _PARTIAL_TERMS = "(sqrt(0.25 + {a}) - 0.5)", "{a}/(2 + 4*{b})", "log(1 + 2*{a})"
 _UNCERTAIN_TERMS = "p*{a}", "sin({a})/p", "{a}*cos(6*p)", "abs(p*{a} - {b})", "0.1*(p - 0.65)"
@@ -160,11 +166,12 @@ class _Draw:
         }
 
     def drop_conflicts(self) -> None:
+        curved = {"ranges", "partial formula", "nested formula"}
         for feature, barred in (
             ("continuous", {"small steps"}),
-            ("modes", {"ranges", "partial formula", "unstable core"}),
-            ("learned plant", {"ranges", "partial formula", "unstable core", "needle in plant"}),
-            ("piecewise linear", {"ranges", "partial formula"}),
+            ("modes", curved | {"unstable core"}),
+            ("learned plant", curved | {"unstable core", "needle in plant"}),
+            ("piecewise linear", curved),
             ("V matrix", {"V off centre", "needle in V"}),
         ):
             self.features -= barred if self.has(feature) else set()
@@ -278,6 +285,8 @@ class _Draw:
         self.keys |= {"inputs": inputs} if inputs else {}
         kinds = _KINKED_TERMS + _SMOOTH_TERMS * (not self.has("piecewise linear"))
         terms = list(rng.choice(kinds, rng.integers(4)))
+        if self.has("nested formula"):
+            terms.append(f"{{a}}*tanh({self.nested(3)})")
         if self.has("partial formula"):
             terms.append(rng.choice(_PARTIAL_TERMS))
         if self.has("ranges"):
@@ -292,6 +301,12 @@ class _Draw:
             self.add(
                 shape.format(f"{z[axis]}/{width}"), rng.uniform(0, 2) * width * np.eye(size)[axis]
             )
+
+    def nested(self, depth: int) -> str:
+        if not depth:
+            return f"({10 ** self.rng.uniform(-0.5, 1.2)}*{self.rng.choice(self.z)})"
+        nesting = self.rng.choice(_NESTINGS)
+        return f"({nesting.format(a=self.nested(depth - 1), b=self.nested(depth // 3))})"
 
     def add(self, term: str, motion: np.ndarray) -> None:
         """Add `term` times `motion` to the formulas."""

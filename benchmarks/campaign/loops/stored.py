@@ -69,6 +69,9 @@ OPERATORS: dict[str, Function] = {name.capitalize(): function for name, function
     "Identity": lambda z: z,
     "Gemm": lambda x, W, b=0, transB=0: x @ (W.T if transB else W) + b,
     "Concat": lambda *parts, axis: np.concatenate(parts, axis),
+    "Gather": lambda z, indices, axis: z.take(indices, axis),
+    "ReduceSum": lambda z, axes, keepdims: z.sum(tuple(axes), keepdims=bool(keepdims)),
+    "Reciprocal": lambda z: 1 / z,
     "Relu": lambda z: _larger(z, 0 * z),
     "LeakyRelu": lambda z, alpha=_LEAK: np.where(z < 0, alpha * z, z),
     "Elu": lambda z: np.where(z < 0, _F["exp"](z) - 1, z),
@@ -80,12 +83,15 @@ OPERATORS: dict[str, Function] = {name.capitalize(): function for name, function
 def network(path: Path) -> Function:
     """Return the function of real numbers that an ONNX file stores."""
     graph = onnx.load(path).graph
-    floats = {t.name: onnx.numpy_helper.to_array(t).astype(float) for t in graph.initializer}
+    arrays = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    weights = {
+        name: array.astype(float) for name, array in arrays.items() if array.dtype.kind == "f"
+    }
+    floats, exact = arrays | weights, arrays | {name: balls(w) for name, w in weights.items()}
     steps = []
     for node in graph.node:
         options = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
         steps.append((partial(OPERATORS[node.op_type], **options), [*node.input], node.output[0]))
-    exact = {name: balls(value) for name, value in floats.items()}
 
     def run(x: Rows) -> Rows:
         values = (exact if x.dtype == object else floats) | {graph.input[0].name: x}
