@@ -51,16 +51,19 @@ def check_proof(
 ) -> Checked:
     """Return only if the claim of `certificate` is a theorem; else raise `Rejected`."""
     eps1, eps2 = certificate.eps1, certificate.eps2
-    require(
-        eps1 is None or eps1 >= (problem.eps1 or 0), "it claims a smaller eps1 than the problem"
-    )
+    require((eps1 or 0) >= (problem.eps1 or 0), "it claims a smaller eps1 than the problem")
     require(eps2 >= (problem.eps2 or 0), "it claims a smaller eps2 than the problem")
     trees = certificate.trees
     for tree in trees:
         require_whole(tree)
     with ctx.workprec(PRECISION), ThreadPoolExecutor(budget.threads) as pool:
         walker = Walker(budget, pool, sum(map(count_leaves, trees)))
-        return _Argument(problem, network, certificate, walker).check()
+        checked = _Argument(problem, network, certificate, walker).check()
+    require(
+        checked.radius is not None or problem.uncertain,
+        "it stops at a floor, though nothing disturbs the loop",
+    )
+    return checked
 
 
 class _Argument:

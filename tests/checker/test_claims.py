@@ -32,7 +32,7 @@ def test_a_smooth_claim_holds_and_no_larger_one(time, formula, tmp_path):
     assert rejection(problem, formula, replace(certificate, covers=())) is None
     for changed, fault in (
         (at_level(certificate, 1.02 * result.upper), "decrease"),
-        (replace(certificate, eps2=2.0), "decrease"),
+        (replace(certificate, eps2=1.0), "decrease"),
         (replace(certificate, eps1=1.0), "positivity"),
         (replace(certificate, degree=1), "positivity"),
         (replace(certificate, misses=frozenset()), "only a piecewise linear loop"),
@@ -96,6 +96,7 @@ def test_both_parts_of_a_handover_are_checked(tmp_path):
         (with_inner(at_level(inner, inner.sublevel.level / 100)), "containment"),
         (with_inner(at_level(inner, inner.sublevel.level * 1e6)), "the inner function: "),
         (with_inner(replace(inner, eps2=5.0)), "the inner function: decrease"),
+        (replace(certificate, inner=None, eps1=None), "stops at a floor"),
         (with_inner(replace(inner, sublevel=small, covers=())), "does not hold its own"),
     ):
         assert fault in rejection(problem, formula, changed)
