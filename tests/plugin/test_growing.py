@@ -100,7 +100,9 @@ def test_ctrl_c_keeps_the_ellipsoid(tmp_path):
 def test_a_controller_is_designed_from_its_limits(tmp_path):
     problem = lyapcert.Problem(**PENDULUM)
     files = {"output": tmp_path / "V.onnx", "controller_out": tmp_path / "u.onnx"}
-    result = lyapcert.attraction(problem, **files)
+    result = lyapcert.attraction(problem, **files, certificate=tmp_path / "c")
+    closed = problem.replace(controller=PENDULUM["controller"] | {"onnx": files["controller_out"]})
+    assert lyapcert.check(closed, result.output, result.certificate).verdict == "proved"
     assert result.volume > 2.5 and result.control_change is None
     assert np.abs(pendulum_ends(result, problem)).max() < 1e-3
 

@@ -173,6 +173,7 @@ class _Growth:
         self._report, self._budget = budget.progress, replace(budget, progress=self._progress)
         self._basin: Basin | None = None
         self._basin_of_best: float | None = None
+        self._controller: Model | None = None
         self._proof_seconds, self._nodes = 0.0, 0
 
     def from_ellipsoid(self, P: Floats) -> None:
@@ -184,17 +185,18 @@ class _Growth:
         self._prove(start.problem, plain, None, 0.5)
         if (basin := self._simulated()) is None:
             return
-        offsets, frame = basin.inside - x, _INPUT_SCALE * round_frame(basin.inside, x)
+        frame = _INPUT_SCALE * round_frame(basin.inside, x)
         quadratic = self._trainer(lyapunov_model(P, x, frame, (), self._rng), 1.0, basin, False)
         self._round(quadratic, _QUADRATIC, "a quadratic", 0.5)
         if not self.best.rank[0] and _needs_corners(start):
             return  # Next to x* a smooth network is a quadratic too.
-        # A network starts with half of the basin in its set.
-        P = P / np.median((offsets @ P * offsets).sum(1))
         for widths in (_SMALL, _LARGE):
-            if self._finished:
+            if self._finished or (basin := self._simulated()) is None:
                 return
-            model = lyapunov_model(P, x, frame, widths, self._rng)
+            offsets, frame = basin.inside - x, _INPUT_SCALE * round_frame(basin.inside, x)
+            # A network starts with half of the basin in its set.
+            half = P / np.median((offsets @ P * offsets).sum(1))
+            model = lyapunov_model(half, x, frame, widths, self._rng)
             trainer = self._trainer(model, 1.0, basin, self._tune)
             if not self._rounds(trainer, _FIRST_ROUND, "a network", until_cheap=widths == _SMALL):
                 return
@@ -226,7 +228,7 @@ class _Growth:
     def _trainer(self, model: Model, level: float, basin: Basin, tune: bool) -> Trainer:
         start = self._start
         frame = _INPUT_SCALE * round_frame(basin.inside, start.problem.equilibrium)
-        controller = start.controller(frame, self._rng) if tune else None
+        controller = (self._controller or start.controller(frame, self._rng)) if tune else None
         return Trainer(
             start.problem,
             start.linear,
@@ -293,11 +295,8 @@ class _Growth:
         level = trainer.attacked_level(_GENERATIONS * start.problem.states, budget)
         if budget.expired:
             return _Round(in_time=False)
-        (model, controller), problem, basin_volume = (
-            trainer.models,
-            start.problem,
-            self._basin_of_best,
-        )
+        model, controller = trainer.models
+        problem, basin, basin_volume = start.problem, self._basin, self._basin_of_best
         if controller is not None:
             problem = problem.with_controller(written_controller(problem, controller))
             inner = min(level / trainer.unit, 1.0) / 2
@@ -315,6 +314,8 @@ class _Growth:
         first = shortened(_UNDER * level, 4, up=False) if 0 < level < math.inf else None
         result, in_time = self._prove(problem, network, first, share)
         if self.best.result is result:
+            # The next network goes on from this controller, and from its basin.
+            self._controller, self._basin = controller, basin or self._basin
             self._basin_of_best = basin_volume
         if (found := result.obstacle or result.counterexample) is not None:
             trainer.add(found)
@@ -334,7 +335,7 @@ class _Growth:
         return grown.result, not budget.expired
 
     def _simulated(self) -> Basin | None:
-        """Return the basin of the loop that growth started from, unless none is seen in time."""
+        """Return the basin of the best loop so far, unless none is seen in time."""
         if self._basin is None and not self._budget.expired:
             self._basin, self._basin_of_best = self._simulate(self._start.problem, self._start.core)
         return None if self._budget.expired else self._basin

@@ -14,7 +14,12 @@ from lyapcert.analyses.system.linearised import (
     resting_input,
 )
 from lyapcert.analyses.training.design import tensor_scales
-from lyapcert.analyses.training.growth.networks import Model, controller_model, corrected
+from lyapcert.analyses.training.growth.networks import (
+    Model,
+    as_written,
+    controller_model,
+    corrected,
+)
 from lyapcert.analyses.training.growth.violations import BatchedLoop, Change, required_rate
 from lyapcert.analyses.verification.sampling import draw
 from lyapcert.core.arrays import Floats
@@ -121,12 +126,12 @@ def with_free_controller(problem: Problem, region: Box, budget: Budget) -> Start
 
     def from_gain(gain: Floats) -> Start:
         network = Network(compose(affine_graph(np.eye(len(x)), -x), affine_graph(-gain, resting)))
-        return Start.of(problem.with_controller(network), region, gain, riccati)
+        return Start.of(problem.with_controller(as_written(network)), region, gain, riccati)
 
     if controller is not None:
         if controller.offset is None:
             network = corrected(controller.network, x, resting)
-            start = Start.of(problem.with_controller(network), region, riccati=riccati)
+            start = Start.of(problem.with_controller(as_written(network)), region, riccati=riccati)
         else:
             start = from_gain(-jacobian_at(controller.network.graph, x))
         if start.P is not None:
