@@ -63,6 +63,11 @@ FAULTS = {
         _LEVEL,
         (*_RECENTRED, "drift"),
     ),
+    "a radius 100 times too small": Fault(
+        {"analyses.verification.guarantees.round_up": lambda value: float(value) / 100},
+        _LEVEL,
+        ("piecewise linear", "learned plant", "float32", "not disturbance", "not V off centre"),
+    ),
     "the level of the recentred V": Fault(
         _LAX | {"analyses.system.centring.spread": lambda *_: np.zeros(1)},
         _LEVEL,

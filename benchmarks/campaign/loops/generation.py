@@ -359,11 +359,11 @@ class _Draw:
         return path
 
     def needle(self, stored: Stored, point: np.ndarray, width: float) -> None:
-        """Make V fall at `point` just more slowly than is asked, or just faster."""
+        """Make V fall at `point` as fast as is asked, or just more slowly, or just faster."""
         x, rng = point[: self.size], self.rng
         rate = self.keys.get("eps2", 0.0)
         rate = 1 - (1 - rate) ** (1 / self.degree) if self.discrete else rate / self.degree
-        motion = (rng.choice([-1, 1, 1]) * self.dt * self.tiny(1, 7) - rate) * (x - self.centre)
+        motion = (rng.choice([-1, -1, 0, 1, 1]) * self.dt * self.tiny(1, 7) - rate) * (x - self.centre)
         if self.has("modes"):
             rows, reach = np.kron([[1], [-1]], np.eye(self.size)), width * self.units
             island = {"P": rows, "q": np.append(x + reach, reach - x), "c": motion}

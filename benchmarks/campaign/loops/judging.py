@@ -19,6 +19,8 @@ _NOISE = 1e-100
 """A violation under this is the error of a difference quotient."""
 _NEAREST = 1e-5
 """Closer to x* than this share of a unit, float64 is too noisy to guide the search."""
+_RESTING = 1e-9
+"""A state rests if it moves by less than this share of its distance. No needle is that slow."""
 _ROUNDINGS = 64
 """A recentred V may differ from the stored one by so many roundings of x*, in the loop's units."""
 
@@ -178,14 +180,13 @@ def _judge_fate(statement: Statement, points: Rows, rng: np.random.Generator) ->
     level = statement.inner_level or statement.level or np.inf
     points = points[stored.V(points[:, :size]) <= level][:_PROPOSALS]
     points = np.vstack([points, stored.points(centre[None], rng)])
+    noise = 1e-10 * statement.loop.units.sum() + 16 * np.spacing(np.abs(centre)).sum()
     for _ in range(_STEPS):  # In continuous time these are Euler's steps, which rest where it does.
         motion = stored.motion(points)
+        beyond = np.abs(points[:, :size] - centre).sum(1) - radius - noise
+        resting = points[np.abs(motion).sum(1) < _RESTING * beyond]
+        require(not len(resting), f"a trajectory rests at {resting[:1].tolist()}")
         points[:, :size] += motion * (1 if stored.discrete else 0.5)
-    distance = np.abs(points[:, :size] - centre).sum(1)
-    # A state that moves so slowly is within a tenth of this distance of where it will rest.
-    resting = np.abs(motion).sum(1) + 4 * np.spacing(np.abs(centre)).sum() < 1e-4 * distance
-    beyond = resting & (distance > 1.1 * radius + 1e-10 * statement.loop.units.sum())
-    require(not beyond.any(), f"a trajectory rests at {points[beyond][:1].tolist()}")
 
 
 @np.errstate(all="ignore")

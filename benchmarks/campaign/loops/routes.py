@@ -120,12 +120,15 @@ def _check(trial: Trial, forged: bool) -> str:
         claims += [{"floor": true.floor / factor}] * bool(true.floor)
         claims += [{"radius": true.radius / factor**4}] if true.radius else []
         claims += [{"eps1": 4 * factor * true.eps1}] if true.eps1 else []
+        claims += [{"throughout": True}] * (not true.throughout)
         if true.sublevel:
             claims += [{"sublevel": replace(true.sublevel, level=factor * true.sublevel.level)}] * 2
         write_certificate(replace(true, **claims[trial.rng.integers(len(claims))]), path)
     checked = trial.ask(lyapcert.check, *files, path, patience=_TRAINING)
     require(forged or not checked.rejected, f"a true proof was rejected: {checked.reason}")
-    return "refuted" if checked.rejected else trial.judge(checked)
+    if checked.rejected:
+        return "refuted"
+    return trial.judge(checked, throughout=read_certificate(path).throughout)
 
 
 def _equilibrium(trial: Trial) -> str:
