@@ -316,12 +316,11 @@ class _Draw:
 
     def bump(self, offsets: list[str], width: float) -> str:
         """Return a formula that is 1 where all `offsets` vanish, and about 0 beyond `width`."""
-        if self.has("piecewise linear") or self.rng.random() < 0.4:
+        # In a narrower round bump, the rounding of the squares alone leaves most answers unknown.
+        if self.has("piecewise linear") or width < 1e-5 or self.rng.random() < 0.3:
             return f"max(0, 1 - ({' + '.join(f'abs({d})' for d in offsets)})/{width})"
         squares = " + ".join(f"({d}/{width})^2" for d in offsets)
-        # The checker tabulates exp down to about -1e13.
-        gaussian = self.rng.integers(2) and width > 1e-5
-        return f"exp(-({squares}))" if gaussian else f"max(0, 1 - ({squares}))^2"
+        return f"exp(-({squares}))" if self.rng.integers(2) else f"max(0, 1 - ({squares}))^2"
 
     def offsets(self, x: np.ndarray) -> list[str]:
         """Return formulas for the offset from the state `x`, in units."""
@@ -363,7 +362,9 @@ class _Draw:
         x, rng = point[: self.size], self.rng
         rate = self.keys.get("eps2", 0.0)
         rate = 1 - (1 - rate) ** (1 / self.degree) if self.discrete else rate / self.degree
-        motion = (rng.choice([-1, -1, 0, 1, 1]) * self.dt * self.tiny(1, 7) - rate) * (x - self.centre)
+        motion = (rng.choice([-1, -1, 0, 1, 1]) * self.dt * self.tiny(1, 7) - rate) * (
+            x - self.centre
+        )
         if self.has("modes"):
             rows, reach = np.kron([[1], [-1]], np.eye(self.size)), width * self.units
             island = {"P": rows, "q": np.append(x + reach, reach - x), "c": motion}

@@ -112,9 +112,9 @@ class Statement:
     def boxes(self) -> dict[str, Rows]:
         """The boxes that the set is said to avoid, and to cover."""
         keys, size, boxes = self.stored.keys, self.stored.size, {}
-        if "avoided for all time" in self.summary:
+        if re.search("avoided for all time|never enter", self.summary):
             boxes["avoid"] = corners(keys["avoid"][0], size)
-        if self.covers_initial:
+        if self.covers_initial or "include all of `initial`" in self.summary:
             boxes["initial"] = corners(keys["initial"], size)
         return boxes
 

@@ -120,7 +120,7 @@ def _check(trial: Trial, forged: bool) -> str:
         claims += [{"floor": true.floor / factor}] * bool(true.floor)
         claims += [{"radius": true.radius / factor**4}] if true.radius else []
         claims += [{"eps1": 4 * factor * true.eps1}] if true.eps1 else []
-        claims += [{"throughout": True}] * (not true.throughout)
+        claims += [{"throughout": True}, {"initial": "initial" in trial.loop.features}]
         if true.sublevel:
             claims += [{"sublevel": replace(true.sublevel, level=factor * true.sublevel.level)}] * 2
         write_certificate(replace(true, **claims[trial.rng.integers(len(claims))]), path)
