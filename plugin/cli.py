@@ -49,6 +49,7 @@ def main() -> None:
     """Prove that a control loop is stable, and from which states.
 
     PROBLEM is a YAML file with the plant, the controller and a region. To begin:
+
     lyapcert attraction PROBLEM -o V.onnx --plot set.png
 
     Exit status: 0 proved, 1 refuted, 2 bad input, 3 unknown, 4 crashed.

@@ -137,9 +137,7 @@ def _theorem(problem: Problem, claim: Certificate, checked: Checked) -> str:
         lines.append(f"The decrease is claimed only down to V(x) = {claim.floor}.")
     if checked.residual:
         miss = f"{checked.residual:.3g}"
-        lines.append(
-            f"That is for the recentred loop, from which rounding differs by up to {miss}."
-        )
+        lines.append(f"That is with the rounding at x*, of up to {miss}, set to zero.")
     if checked.radius is None:
         ending = f"end in V(x) <= {claim.floor}"
     elif checked.radius:
@@ -152,12 +150,12 @@ def _theorem(problem: Problem, claim: Certificate, checked: Checked) -> str:
         lines.append(
             f"{'All states' if problem.region is None else 'The states near x*'} {ending}."
         )
-    if problem.uncertain:
-        lines.append("All this holds whatever the disturbance and the parameters do.")
     if claim.avoids and problem.avoid:
         lines.append("They never enter a set of `avoid`.")
     if claim.initial:
         lines.append("They include all of `initial`.")
+    if problem.uncertain:
+        lines.append("All this holds whatever the disturbance and the parameters do.")
     return "\n".join(lines)
 
 
