@@ -9,7 +9,7 @@ Read it in this order:
   `shallow` in rational arithmetic.
 """
 
-from lyapcert.checker.outcomes import OutOfTime, Rejected
+from lyapcert.checker.outcomes import Rejected, Unfinished
 from lyapcert.checker.proof import Checked, check_proof
 
-__all__ = ["Checked", "OutOfTime", "Rejected", "check_proof"]
+__all__ = ["Checked", "Rejected", "Unfinished", "check_proof"]

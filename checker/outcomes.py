@@ -8,7 +8,7 @@ class Rejected(LyapcertError):
     """The certificate does not prove its claim. The message says where it fails."""
 
 
-class OutOfTime(LyapcertError):
+class Unfinished(LyapcertError):
     """The budget ended before the check did."""
 
 
@@ -19,4 +19,4 @@ def require(holds: bool, failure: str) -> None:
 
 def require_time(budget: Budget) -> None:
     if budget.expired:
-        raise OutOfTime(budget.reason)
+        raise Unfinished(budget.reason)

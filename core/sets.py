@@ -72,6 +72,10 @@ class Box:
         """Test the states (..., n)."""
         return np.asarray(((self.lower <= x) & (x <= self.upper)).all(-1))
 
+    def corners(self, rng: np.random.Generator, count: int) -> Floats:
+        """Return `count` random corners."""
+        return np.where(rng.random((count, len(self.lower))) < 0.5, self.lower, self.upper)
+
     def sample(self, rng: np.random.Generator, count: int) -> Floats:
         """Return `count` uniform states."""
         x = 2 * rng.uniform(self.lower / 2, self.upper / 2, (count, len(self.lower)))

@@ -137,8 +137,7 @@ def converges(problem: Problem, states: Floats, arrived: Membership, budget: Bud
         quiet = len(counts) * _STEPS_PER_LOOK > _QUIET_STEPS and not late
         if not len(rows) or settled or quiet or budget.expired:
             break
-        ends = rng.random((len(x), len(uncertainty.lower))) < 0.5
-        w = np.where(ends, uncertainty.lower, uncertainty.upper)
+        w = uncertainty.corners(rng, len(x))
         shuffled = [flows[index] for index in rng.permutation(len(flows))]
         for _ in range(_STEPS_PER_LOOK):
             if problem.discrete:

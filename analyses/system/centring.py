@@ -17,6 +17,7 @@ from lyapcert.analyses.system.equilibria import diagnosis
 from lyapcert.analyses.system.snapping import SnappedFlow, lowered, snap_flow, snap_kinks
 from lyapcert.core.arrays import Floats, Rationals
 from lyapcert.core.balls import evaluate_in_balls, lower_end
+from lyapcert.core.builder import affine_graph
 from lyapcert.core.errors import InputError
 from lyapcert.core.graph import Graph, piecewise_linear
 from lyapcert.core.network import Network
@@ -189,6 +190,11 @@ def _scales(x: Floats, graph: Graph, uncertainty: Box, value: Floats, degree: in
         degrees[span] = z
     scaling = np.isin(degrees[graph.outputs], (0, degree)).all()
     return bool(scaling) and not point.miss(graph.outputs, value).any()
+
+
+def require_equilibrium(problem: Problem) -> None:
+    """Refuse an x* that is no equilibrium, before there is a V."""
+    centre(problem, Network(affine_graph(np.zeros((1, problem.states)))))
 
 
 def centre_flows(problem: Problem) -> tuple[tuple[Flow, ...], float]:

@@ -165,8 +165,7 @@ class Conditions:
             states = states.clip(term.domain.lower, term.domain.upper)
         if term.mode is not None:
             states = states[(self.design.flows[term.mode].guard(states) <= 0).all(1)]
-        ends = rng.random((len(states), len(term.uncertainty.lower))) < 0.5
-        return np.hstack([states, np.where(ends, term.uncertainty.lower, term.uncertainty.upper)])
+        return np.hstack([states, term.uncertainty.corners(rng, len(states))])
 
     def emphasis(self, states: Floats, degree: int = 1) -> Floats:
         """Return 1 for a state on the edge of the boxes, and more for one closer to x*.

@@ -5,12 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
-
 from lyapcert.analyses.instability.orbits import Evidence
 from lyapcert.analyses.instability.slowest import Slowest
 from lyapcert.analyses.synthesis.construction import Construction, construct
-from lyapcert.analyses.system.centring import centre
+from lyapcert.analyses.system.centring import require_equilibrium
 from lyapcert.analyses.system.equilibria import other_equilibrium
 from lyapcert.analyses.system.linearised import LinearLoop
 from lyapcert.analyses.training.cegis import Trained
@@ -21,9 +19,7 @@ from lyapcert.analyses.verification.analysis import verify
 from lyapcert.analyses.verification.obligations import required_region
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
-from lyapcert.core.builder import affine_graph
 from lyapcert.core.errors import InputError
-from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 from lyapcert.core.result import Bracket, Verdict
 
@@ -117,7 +113,7 @@ def _by_descent(
 ) -> SynthesisOutcome:
     """Train a tanh network, unless the nominal loop plainly has no V."""
     region, unseen = required_region(problem, problem.region), Slowest(None, None)
-    centre(problem, Network(affine_graph(np.zeros((1, problem.states)))))  # Is x* at rest?
+    require_equilibrium(problem)
     if not tune_controller:
         linear, other = LinearLoop.of(problem, region), None
         if level is None and not problem.uncertain:

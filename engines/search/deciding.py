@@ -108,19 +108,19 @@ class _Decider(Rounds):
         super().__init__(
             list(map(in_basis, queries, self.bases, strict=True)), budget, best_first=False
         )
-        self.roots = [self.replant(rest) for rest in resume] or [
-            self.plant(index, record) for index in range(len(queries))
+        self.roots = [self.requeue(rest) for rest in resume] or [
+            self.queue(index, record) for index in range(len(queries))
         ]
         self.shares = [rest.proof.shares for rest in resume] or [None] * len(queries)
         self.shortcuts = [None if q.graph.smooth else Shortcuts(q) for q in queries]
         self.listing_cost = cache(_listing_cost)
         self.stalls, self.ties = [0] * len(queries), 0
-        self.weighed: set[int] = set()
+        self.basis_chosen: set[int] = set()
         """The smooth queries whose coordinates have been chosen."""
         self.best = [-math.inf] * len(queries)
         self.obstacle: tuple[int, str] | None = None
 
-    def replant(self, rest: Remainder) -> list[Subtree]:
+    def requeue(self, rest: Remainder) -> list[Subtree]:
         """Queue what is left of a query, and return the roots of its proof."""
         roots = [
             Subtree(log, children=[Subtree() for _ in np.flatnonzero(log == OPEN)])
@@ -197,7 +197,7 @@ class _Decider(Rounds):
             return settled.witness
         for leftover in stalled:
             if vertex := self.exactly(index, self.queries[index], leftover.box):
-                x = self.unturned(index, vertex.x)
+                x = self.as_asked(index, vertex.x)
                 return self.replayed(index, vertex.x) or Witness(x, vertex.value)
         self.reopen(task, outcome)
         return None
@@ -209,28 +209,28 @@ class _Decider(Rounds):
             bounded = leftover.bound < math.inf
             if sheared and not bounded:
                 # Sheared boxes reach past the walls, where a unit may be undefined.
-                self.turn(index, None)
+                self.change_basis(index, None)
                 return None
             found = examine(self.queries[index], leftover.box, bounded)
             if found and (witness := self.replayed(index, found.x)):
                 return witness
             cause = "the margin is within rounding" if bounded else "the numbers overflow"
-            x = self.unturned(index, rationals(leftover.box.centre)).astype(float)
+            x = self.as_asked(index, rationals(leftover.box.centre)).astype(float)
             place = ", ".join(f"{value:.6g}" for value in x)
             self.obstacle = self.obstacle or (index, f"{cause} near ({place})")
             self.ties += 1
         self.reopen(task, outcome)
         long = self.nodes[index] >= self.limits(replace(task, generation=0))[0]
-        if long and not sheared and index not in self.weighed:
-            self.weighed.add(index)
+        if long and not sheared and index not in self.basis_chosen:
+            self.basis_chosen.add(index)
             (box,) = root_boxes(self.asked[index])
             if (shear := choose_shear(self.asked[index].graph, box)) is not None:
-                self.turn(index, shear)
+                self.change_basis(index, shear)
         return None
 
-    def turn(self, index: int, basis: Floats | None) -> None:
+    def change_basis(self, index: int, basis: Floats | None) -> None:
         """Start a query again in other coordinates, for good."""
-        self.weighed.add(index)
+        self.basis_chosen.add(index)
         self.bases[index] = basis
         self.roots[index] = self.restart(index, in_basis(self.asked[index], basis), self.record)
 
@@ -241,14 +241,14 @@ class _Decider(Rounds):
             self.obstacle = self.obstacle or (index, _IRRATIONAL)
         return confirm(query, vertex)
 
-    def unturned(self, index: int, point: Rationals) -> Rationals:
+    def as_asked(self, index: int, point: Rationals) -> Rationals:
         """Return the input of the query as asked that a point of the search stands for."""
         basis = self.bases[index]
         return point if basis is None else rationals(basis) @ point
 
     def replayed(self, index: int, point: Rationals) -> Witness | None:
         """Replay a point, by preference rounded to float64, which users can paste."""
-        x = self.unturned(index, point)
+        x = self.as_asked(index, point)
         rounded = x.astype(float)
         witness = replay(self.asked[index], rounded)
         return witness if witness or (rounded == x).all() else replay(self.asked[index], x)

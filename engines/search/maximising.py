@@ -47,7 +47,7 @@ class _Maximizer(Rounds):
         self.stalled_at = -math.inf
         """A bound that splitting cannot lower, so that no box under it is worth more work."""
         for index in range(len(queries)):
-            self.plant(index)
+            self.queue(index)
 
     def goal(self, task: Task) -> Goal:
         best = self.found.lower

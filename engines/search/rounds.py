@@ -61,7 +61,7 @@ class Rounds(ABC):
     def goal(self, task: Task) -> Goal:
         """Return what the walk on `task` is to do."""
 
-    def plant(self, index: int, record: bool = False) -> list[Subtree]:
+    def queue(self, index: int, record: bool = False) -> list[Subtree]:
         """Queue the whole domain of a query. With `record`, return the roots of its proof."""
         query, roots = self.queries[index], []
         for box in root_boxes(query):
@@ -71,11 +71,11 @@ class Rounds(ABC):
         return roots
 
     def restart(self, index: int, query: Query, record: bool) -> list[Subtree]:
-        """Put another `query` in the place of one, and `plant` it."""
+        """Put another `query` in the place of one, and `queue` it."""
         self.drop(index)
         self.queries[index] = query
         self._programs |= {(index, secant): p for (_, secant), p in _compile([query]).items()}
-        return self.plant(index, record)
+        return self.queue(index, record)
 
     def limits(self, task: Task) -> tuple[int, int]:
         """Return the nodes that a walk may take, and what it costs to start the exact path."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from lyapcert.adapters.certificate_file import read_certificate
 from lyapcert.adapters.fingerprints import network_fingerprint, problem_fingerprint
 from lyapcert.adapters.networks import cross_check_loop
-from lyapcert.checker import Checked, OutOfTime, Rejected, check_proof
+from lyapcert.checker import Checked, Rejected, Unfinished, check_proof
 from lyapcert.core.certificate import Certificate
 from lyapcert.core.errors import InputError
 from lyapcert.core.problem import Problem
@@ -94,7 +94,7 @@ def check(
                 rejected=True,
                 reason=str(fault),
             )
-        except OutOfTime as cause:
+        except Unfinished as cause:
             summary = f"The check did not finish, as {cause}."
             return Check(
                 verdict=Verdict.UNKNOWN,

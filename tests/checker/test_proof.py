@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import lyapcert
-from lyapcert.checker import OutOfTime, check_proof
+from lyapcert.checker import Unfinished, check_proof
 from lyapcert.core.budget import Budget
 from lyapcert.core.certificate import Certificate, ConeHint, Slab, Step, Sublevel
 from lyapcert.core.rational import round_down
@@ -296,7 +296,7 @@ def test_modes_are_widened_only_as_far_as_stated(tmp_path):
 
 def test_an_expired_budget_gives_no_answer():
     problem, model = switched()
-    with pytest.raises(OutOfTime):
+    with pytest.raises(Unfinished):
         check_proof(problem, load_network(model), forged(problem, 0.5, 0.1), Budget(deadline=0))
 
 

@@ -7,7 +7,7 @@ import pytest
 import lyapcert
 from lyapcert.analyses.verification.analysis import verify
 from lyapcert.analyses.verification.resuming import Checkpoint
-from lyapcert.checker import OutOfTime, claims, shallow
+from lyapcert.checker import Unfinished, claims, shallow
 from lyapcert.checker.exact import Flat
 from lyapcert.checker.shallow import dominated, holds_on_rays
 from lyapcert.checker.system import System
@@ -68,7 +68,7 @@ def test_shares_are_checked_in_every_column_until_time_runs_out(axis, monkeypatc
     )
     assert dominated(true, np.zeros((4, 3)), Budget())
     assert not dominated(false, np.zeros((4, 3)), Budget())
-    with pytest.raises(OutOfTime):
+    with pytest.raises(Unfinished):
         dominated(true, np.zeros((4, 3)), Budget().within(0))
 
 

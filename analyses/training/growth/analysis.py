@@ -17,7 +17,7 @@ from lyapcert.analyses.attraction.analysis import Attraction
 from lyapcert.analyses.attraction.volume import with_basin
 from lyapcert.analyses.synthesis.construction import construct
 from lyapcert.analyses.system.basin import Basin, Membership, simulated_basin
-from lyapcert.analyses.system.centring import centre
+from lyapcert.analyses.system.centring import require_equilibrium
 from lyapcert.analyses.training.design import tensor_scales
 from lyapcert.analyses.training.growth.networks import (
     Model,
@@ -26,12 +26,15 @@ from lyapcert.analyses.training.growth.networks import (
     written_controller,
     written_lyapunov,
 )
-from lyapcert.analyses.training.growth.start import Start, as_given, with_free_controller
+from lyapcert.analyses.training.growth.start import (
+    Start,
+    starting_loop,
+)
 from lyapcert.analyses.training.growth.trainer import Schedule, Trainer
 from lyapcert.analyses.verification.sampling import set_volume
 from lyapcert.core.arrays import Floats
 from lyapcert.core.budget import Budget
-from lyapcert.core.builder import Builder, affine_graph
+from lyapcert.core.builder import Builder
 from lyapcert.core.errors import InputError
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
@@ -104,12 +107,9 @@ def grow(
         raise InputError(
             f"{given.name} has no layer whose weights can change. Leave it out, and a V is found."
         )
-    if tune_controller:
-        start = with_free_controller(problem, region, budget)
-    else:
-        # This refuses an x* that is no equilibrium, before any work on it.
-        centre(problem, Network(affine_graph(np.zeros((1, problem.states)))))
-        start = as_given(problem, region)
+    if not tune_controller:
+        require_equilibrium(problem)
+    start = starting_loop(problem, region, budget, tune_controller)
     growth = _Growth(start, prove, budget, np.random.default_rng(seed), tune_controller)
     if given is not None:
         growth.enlarge(given)

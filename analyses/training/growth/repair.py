@@ -22,7 +22,7 @@ from lyapcert.analyses.training.growth.networks import (
     written_controller,
     written_lyapunov,
 )
-from lyapcert.analyses.training.growth.start import as_given, with_free_controller
+from lyapcert.analyses.training.growth.start import starting_loop
 from lyapcert.analyses.training.growth.trainer import Schedule, Trainer
 from lyapcert.analyses.verification.analysis import verify
 from lyapcert.analyses.verification.obligations import required_region
@@ -74,17 +74,12 @@ def train_to_proof(
     widths: Sequence[int] | None = None,
 ) -> Trained:
     """Train `network`, or a new tanh network, until `verify` proves it at `level`."""
-    region, x, rng = (
-        required_region(problem, problem.region),
-        problem.equilibrium,
+    region, x = required_region(problem, problem.region), problem.equilibrium
+    rng, start = (
         np.random.default_rng(seed),
+        starting_loop(problem, region, budget, tune_controller),
     )
-    start = (
-        with_free_controller(problem, region, budget)
-        if tune_controller
-        else as_given(problem, region)
-    )
-    loop = start.problem
+    loop, rng = start.problem, np.random.default_rng(seed)
     controller = (
         as_written(loop.controller.network) if tune_controller and loop.controller else None
     )

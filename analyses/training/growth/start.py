@@ -104,15 +104,17 @@ class Start:
         return controller_model(self.gain, resting, room, x, frame, rng)
 
 
-def as_given(problem: Problem, region: Box) -> Start:
-    """Start from the problem's own loop."""
+def starting_loop(problem: Problem, region: Box, budget: Budget, tune_controller: bool) -> Start:
+    """Start from the problem's own loop, unless its controller may change."""
+    if tune_controller:
+        return _with_free_controller(problem, region, budget)
     if problem.controller is None:
         return Start.of(problem, region)
     resting = problem.controller.network.graph(problem.equilibrium)
     return Start.of(problem, region, riccati=[P for _, P in regulators(problem, region, resting)])
 
 
-def with_free_controller(problem: Problem, region: Box, budget: Budget) -> Start:
+def _with_free_controller(problem: Problem, region: Box, budget: Budget) -> Start:
     """Start from the user's controller, made to rest at x*, if that is stable; or else from LQR."""
     controller, limits, x = problem.controller, problem.control_limits, problem.equilibrium
     guess = np.zeros(problem.controls) if controller is None else controller.network.graph(x)
