@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lyapcert.analyses.attraction.levels import TOLERANCE, Levels
+from lyapcert.analyses.system.basin import simulated_basin
 from lyapcert.analyses.system.centring import Centred, centre
 from lyapcert.analyses.system.coverage import covered
 from lyapcert.analyses.verification.analysis import (
@@ -26,6 +27,7 @@ from lyapcert.analyses.verification.obligations import (
 )
 from lyapcert.analyses.verification.sampling import set_volume
 from lyapcert.analyses.verification.trials import Engine, Trial, Trials, refuted
+from lyapcert.core.arrays import Bools, Floats
 from lyapcert.core.budget import Budget
 from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
@@ -40,6 +42,8 @@ from lyapcert.engines.exact import OutOfReach
 TOO_THIN = "its margin is too thin for a quick proof"
 _GROWTH = 10.0
 _MOST_BOXES = 7
+_SIMULATED, _SIMULATION_SECONDS = 4000, 5.0
+"""The states and the time from which the volume of the basin is estimated."""
 _ADVICE = "Allow more time or threads, or try a smaller region, eps1 or eps2."
 _FAULTS = {
     "positivity": "V is too small",
@@ -280,3 +284,32 @@ def _not_proved(result: Verification) -> Attraction:
 def _unknown(reason: str) -> Attraction:
     summary = f"No level was proved: {reason}."
     return Attraction(verdict=Verdict.UNKNOWN, summary=summary, reason=reason, advice=_ADVICE)
+
+
+def with_basin(result: Attraction, volume: float) -> Attraction:
+    """Add the `volume` of the simulated basin. It is at least that of the proved set."""
+    own = result.volume or 0.0
+    volume = max(volume, own)
+    remark = (
+        f"The set is about {100 * own / volume:.3g}% of the basin, whose volume is estimated at "
+        f"{volume:.4g} by simulation."
+    )
+    summary = f"{result.summary}\n{remark}"
+    return replace(result, summary=summary, basin_volume=volume, basin_share=own / volume)
+
+
+def with_simulated_basin(result: Attraction, budget: Budget) -> Attraction:
+    """Add the basin to a proved result, if it can be simulated in a few seconds."""
+    claim, level, box = result.claim, result.level, result.box
+    if claim is None or level is None or box is None or not result.volume:
+        return result
+    problem, lyapunov = claim.loop.problem, claim.loop.as_stored.lyapunov
+    if problem.region is None:
+        return result
+
+    def arrived(x: Floats) -> Bools:
+        return (lyapunov(x)[:, 0] <= level) & box.contains(x)
+
+    budget = budget.within(_SIMULATION_SECONDS)
+    basin = simulated_basin(problem, problem.region, arrived, _SIMULATED, budget)
+    return result if budget.expired else with_basin(result, basin.volume)

@@ -17,7 +17,7 @@ from lyapcert.analyses.system.centring import Centred, centre
 from lyapcert.analyses.system.coverage import require_coverage
 from lyapcert.analyses.verification.guarantees import recentred_level
 from lyapcert.analyses.verification.obligations import (
-    around,
+    boxes_outside,
     cover,
     decrease_conditions,
     exit_conditions,
@@ -124,7 +124,7 @@ def _queries(
     """Yield what each network of `condition` reads, "cone" or "region", its graph and its boxes."""
     if needs_neighbourhood(loop, condition):
         shells = pairwise(_shrunk(loop.problem, share) for share in _SHELLS)
-        boxes = [box for outer, inner in shells for box in around(outer, inner)]
+        boxes = [box for outer, inner in shells for box in boxes_outside(outer, inner)]
         yield "region", confined(condition.graph, loop.lyapunov, level), boxes
         return
     queries = [obligation.query for obligation in cover(loop, condition, level)]

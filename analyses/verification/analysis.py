@@ -14,7 +14,7 @@ from lyapcert.analyses.verification.obligations import (
     Claim,
     Obligation,
     exit_conditions,
-    explored,
+    searched_box,
     wall_conditions,
 )
 from lyapcert.analyses.verification.sampling import set_extent
@@ -123,7 +123,7 @@ def _verified(
 ) -> Verification:
     box = loop.problem.region
     if loop.stored:
-        explored(loop, box)
+        searched_box(loop, box)
     within = highest = math.inf
     exits = (
         [] if box is None or (level is None and not loop.disturbed) else exit_conditions(loop, box)

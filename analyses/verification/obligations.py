@@ -5,7 +5,7 @@ Positivity and decrease have a violation of zero at x*, where no bound on a box 
 a small box about x* is proved by other means, and up to 2 n boxes cover the rest:
 
 - A piecewise linear condition is positively homogeneous in the small box. It is decided on
-  directions, where a valid V has a margin.
+  directions, where a valid V has a margin. That obligation is its *cone*.
 - Any other condition gets a `Neighbourhood` from `analyses.local`.
 
 Without a region the whole problem must be homogeneous, and the small box stands for every state.
@@ -65,6 +65,7 @@ class Claim:
     So every trajectory ends under `floor`, whether a disturbance or rounding keeps it from x*.
 
     Attributes:
+        loop: The flows and V. It is `stored` if it is smooth or uncertain, and else recentred.
         box: None stands for every state.
         throughout: The inequalities hold on all of `box`, and not only on S.
         radius: Without a disturbance, trajectories end within this 1-norm distance of x*.
@@ -299,9 +300,9 @@ def cover(
     if not condition.degree:
         boxes = [required_region(loop.problem, region)]
     elif needs_neighbourhood(loop, condition):
-        whole = explored(loop, region)
+        whole = searched_box(loop, region)
         found = (neighbourhoods or {}).get((condition.name, condition.mode))
-        boxes = around(whole, found.box) if found and found.box else [whole]
+        boxes = boxes_outside(whole, found.box) if found and found.box else [whole]
         boxes = [] if region is None else boxes
     else:
         cones, boxes = _cone_and_boxes(loop.problem, condition)
@@ -315,7 +316,7 @@ def cover(
     return cones + [Obligation(condition.name, condition.mode, condition.wall, q) for q in queries]
 
 
-def explored(loop: Centred, region: Box | None) -> Box:
+def searched_box(loop: Centred, region: Box | None) -> Box:
     """Return `region` or, for a global claim about a homogeneous loop, any box about x*."""
     if region is None and loop.homogeneous:
         return first_box(loop.problem)
@@ -357,7 +358,7 @@ def _cone_and_boxes(problem: Problem, condition: Condition) -> tuple[list[Obliga
                     f"{problem.name}: a kink lies closer to the equilibrium than float64 can "
                     "resolve there. Shift the coordinates so that the equilibrium is the origin."
                 )
-            boxes = around(region, hole)
+            boxes = boxes_outside(region, hole)
     elif local.radius < math.inf:
         subject = "V" if condition.mode is None else f"mode {condition.mode}"
         raise NeedsRegion(
@@ -373,7 +374,7 @@ def _cone_and_boxes(problem: Problem, condition: Condition) -> tuple[list[Obliga
     return [Obligation(condition.name, condition.mode, None, cone, x, scale)], boxes
 
 
-def around(region: Box, hole: Box) -> list[Box]:
+def boxes_outside(region: Box, hole: Box) -> list[Box]:
     """Return up to 2 n boxes that cover the region outside `hole`."""
     lower, upper, boxes = region.lower.copy(), region.upper.copy(), []
     for axis in range(len(lower)):

@@ -22,10 +22,10 @@ from lyapcert.analyses.verification.obligations import (
     cover,
     decrease_conditions,
     definedness_conditions,
-    explored,
     landing,
     needs_neighbourhood,
     positivity_conditions,
+    searched_box,
 )
 from lyapcert.core.budget import Budget
 from lyapcert.core.errors import InputError
@@ -125,7 +125,7 @@ class Trials:
     @property
     def attack(self) -> Attack:
         if self._attack is None:
-            box = explored(self.loop, self.box)
+            box = searched_box(self.loop, self.box)
             self._attack = Attack(self.loop, box, self.budget, self.level, self.above)
         return self._attack
 
@@ -229,7 +229,7 @@ class Trials:
         loop, key = self.loop, _key(condition)
         if key in loop.proved_nearby:
             return loop.proved_nearby[key]
-        found = loop.near.prove(condition, explored(loop, self.box), self.budget, self.level)
+        found = loop.near.prove(condition, searched_box(loop, self.box), self.budget, self.level)
         self.nodes += found.nodes
         if found.verdict == Verdict.PROVED:
             loop.proved_nearby[key] = found

@@ -5,8 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from lyapcert.adapters.networks import cross_check_loop
-from lyapcert.analyses.attraction.analysis import Attraction
-from lyapcert.analyses.attraction.volume import with_simulated_basin
+from lyapcert.analyses.attraction.analysis import Attraction, with_simulated_basin
 from lyapcert.analyses.handover.analysis import attraction_with_handover
 from lyapcert.analyses.verification.resuming import Checkpoint
 from lyapcert.certificates import with_certificate

@@ -13,8 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lyapcert.adapters.onnx.writer import as_written
-from lyapcert.analyses.attraction.analysis import Attraction
-from lyapcert.analyses.attraction.volume import with_basin
+from lyapcert.analyses.attraction.analysis import Attraction, with_basin
 from lyapcert.analyses.synthesis.construction import construct
 from lyapcert.analyses.system.basin import Basin, Membership, simulated_basin
 from lyapcert.analyses.system.centring import require_equilibrium
