@@ -1,5 +1,8 @@
 """Linear bounds on a graph over one box: CROWN (Zhang et al., 2018), with rounding error included.
 
+The graph is a sequence of *blocks*, each a dense layer whose *rows* give its units' inputs z: see
+`layout`. `bounds` holds a lower and an upper bound on each z, at 2 * unit and 2 * unit + 1.
+
 `bound_units` goes through the blocks in order. It bounds the input z of each unit that may still
 take either slope, and encloses the unit between two lines. `bound_outputs` then finds a plane above
 each output. Both rest on `back_substitute`, which starts from a unit's row and replaces each

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 FIRST, LAST, FIRST_READ, LAST_READ, OFFSET, STRIDE, BLOCK_FIELDS = range(7)
 LEFT, RIGHT, ERROR, UNIT_FIELDS = range(4)
+"""A unit's two slopes, and how far its stored row may be from its true input z."""
 NONE = -1
 
 MAX_DEPTH = 320
@@ -72,7 +73,13 @@ class Workspace(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """The sizes of a search, and its rounding factor."""
+    """The sizes of a search.
+
+    Attributes:
+        free: The coordinates of the box that vary. Their columns follow that of the constant.
+        width: `free` + 1, padded to a multiple of 4.
+        gamma: Four times the relative rounding error of the longest sum.
+    """
 
     free: int
     width: int

@@ -165,7 +165,7 @@ def _remember(
 
 
 @inlined
-def _plant(work: Workspace, blocks: int, units: int, weights: int) -> None:
+def _start_at_root(work: Workspace, blocks: int, units: int, weights: int) -> None:
     """Make level 0 that of the whole graph, with nothing known of its units."""
     level = work.levels
     level[_WEIGHTS] = level[_BLOCKS] = level[_UNITS] = 0
@@ -191,7 +191,7 @@ def walk(
     A subtree is given up for exact arithmetic when splitting cannot go on, or once it has cost as
     much as that would.
     """
-    _plant(work, blocks, units, weights)
+    _start_at_root(work, blocks, units, weights)
     width, stride = shape.width, 2 * units
     best, threshold, ceiling = goal.best, goal.threshold, -math.inf
     nodes = logged = left_over = depth = 0
