@@ -53,7 +53,7 @@ def balls(values: Iterable[Any]) -> Balls:
 def lower_end(ball: arb) -> Fraction:
     """Return a fraction at or below a finite `ball`."""
     with ctx.workprec(PRECISION):
-        mantissa, exponent = ball.lower().man_exp()
+        mantissa, exponent = map(int, ball.lower().man_exp())
     size = 0 if ball.is_exact() else exponent + mantissa.bit_length()
     if size < -_MOST_BITS:
         mantissa, exponent = -(mantissa < 0), -_MOST_BITS
@@ -61,7 +61,7 @@ def lower_end(ball: arb) -> Fraction:
         mantissa, exponent = 1, sys.float_info.max_exp - 1
     elif size > _MOST_BITS:
         raise InputError("A value overflows float64. Shrink `region` or the box, or rescale.")
-    return int(mantissa) * Fraction(2) ** int(exponent)
+    return mantissa * Fraction(2) ** exponent
 
 
 class BallDomain(Domain[Balls]):
