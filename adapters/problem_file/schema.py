@@ -2,12 +2,14 @@
 
 import difflib
 import math
+import re
 import reprlib
 from collections import Counter
 from collections.abc import Mapping
 from numbers import Real
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -33,8 +35,14 @@ def _native(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _not_boolean(value: Any) -> Any:
+def _number(value: Any) -> Any:
+    """A formula that names pi, such as -pi/2, stands for its value in float64."""
     value = _native(value)
+    if isinstance(value, str) and re.search(r"\bpi\b", value):
+        from lyapcert.adapters.formulas import Scope
+
+        graph = Scope([], [], [], {}).lower({"the formula": value})
+        return graph.trace(np.empty((1, 0)))[1][graph.outputs].item()
     if isinstance(value, bool):
         raise ValueError(f"expected a number, found {str(value).lower()}")
     return value
@@ -129,10 +137,10 @@ def _rectangular(rows: list[list[float]]) -> list[list[float]]:
     return rows
 
 
-_Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_boolean)]
-_Limit = Annotated[float, BeforeValidator(_not_boolean), AfterValidator(_not_nan)]
-_Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
-_Steps = Annotated[int, Field(gt=0, le=MAX_STEPS), BeforeValidator(_not_boolean)]
+_Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
+_Limit = Annotated[float, BeforeValidator(_number), AfterValidator(_not_nan)]
+_Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
+_Steps = Annotated[int, Field(gt=0, le=MAX_STEPS), BeforeValidator(_number)]
 _Vector = Annotated[list[_Number], Field(fail_fast=True), WrapValidator(_vector)]
 _Limits = Annotated[list[_Limit], Field(fail_fast=True), WrapValidator(_vector)]
 _Matrix = Annotated[

@@ -8,6 +8,7 @@ import onnx.parser
 import pytest
 import yaml
 
+import lyapcert
 from lyapcert.adapters.problem_file import build_problem, read_problem
 from lyapcert.core.builder import affine_graph
 from lyapcert.core.errors import InputError
@@ -233,3 +234,12 @@ def test_formulas_matrices_a_gain_and_uncertainty_make_one_loop():
 def test_names_that_do_not_fit_together_are_refused(changes, message):
     with pytest.raises(InputError, match=message):
         build_problem({"time": "discrete", "dynamics": {"x": "x/2"}} | changes, "loop", Path())
+
+
+def test_numbers_may_be_written_with_pi():
+    keys = {"time": "continuous", "dynamics": {"angle": "sin(angle)"}, "equilibrium": ["pi"]}
+    problem = lyapcert.Problem(**keys, region={"lower": "pi/2", "upper": ["2*pi"]})
+    assert (problem.region.lower, problem.equilibrium) == (np.pi / 2, np.pi)
+    assert problem.region.upper == 2 * np.pi
+    with pytest.raises(InputError, match=r"region.lower.*unknown name 'angle'"):
+        lyapcert.Problem(**keys, region={"lower": "pi*angle", "upper": 7})

@@ -97,3 +97,8 @@ def test_a_gain_is_centred_on_the_state_that_its_offset_holds():
     problem = lyapcert.Problem(time="continuous", dynamics={"x": "u - sin(x)"}, **keys)
     found = lyapcert.equilibrium(problem)
     assert found.x == pytest.approx([np.pi / 6], rel=1e-14) and found.box.radius < 1e-14
+
+
+def test_a_drift_within_rounding_is_no_proved_equilibrium():
+    plant = lyapcert.Problem(time="discrete", modes=[{"A": [[1]], "c": [1e-17]}], equilibrium=[1])
+    assert lyapcert.equilibrium(plant).verdict == "unknown"
