@@ -14,8 +14,8 @@ from itertools import permutations
 import numpy as np
 
 from lyapcert.checker.circuits import SMALLEST, Gated, Piecewise
-from lyapcert.checker.folding import Block, Folded, Rows
-from lyapcert.checker.rules import Model, model
+from lyapcert.checker.folding import Block, FloatCircuit, Rows
+from lyapcert.checker.rules import TaylorModel, model
 from lyapcert.core.arrays import ROUNDOFF, Floats, Ints
 
 _LARGEST = 2.0**200
@@ -27,7 +27,7 @@ _NARROW = 8
 
 
 @dataclass(frozen=True, eq=False)
-class Forms:
+class AffineForms:
     """Signals on each box. Each is centre + slopes . t, give or take `error`.
 
     Attributes:
@@ -60,7 +60,7 @@ class Forms:
 
 
 @dataclass(frozen=True, eq=False)
-class Quadratic:
+class QuadraticBound:
     """An upper bound on each box: constant + slopes . t + t . curvature . t. Boxes come last.
 
     Attributes:
@@ -83,17 +83,17 @@ class _Relaxed:
     """
 
     block: Block
-    arguments: Forms
-    model: Model
+    arguments: AffineForms
+    model: TaylorModel
     pad: Floats
     departure: Floats
 
 
-class Bounds:
+class ForwardPass:
     """The forward pass over the boxes from `lower` to `upper`, each (inputs, boxes)."""
 
     @np.errstate(all="ignore")
-    def __init__(self, folded: Folded, lower: Floats, upper: Floats) -> None:
+    def __init__(self, folded: FloatCircuit, lower: Floats, upper: Floats) -> None:
         self.folded, (size, self.count) = folded, lower.shape
         centre = lower / 2 + upper / 2
         radius = np.maximum(upper - centre, centre - lower) * (1 + 4 * ROUNDOFF)
@@ -139,13 +139,15 @@ class Bounds:
         pairs = ((relaxed.block.layer, relaxed.arguments) for relaxed in self._relaxed)
         return [(at, z.signs[-len(at.switches) :]) for at, z in pairs if isinstance(at, Piecewise)]
 
-    def _forms(self, rows: Rows, shape: tuple[int, ...]) -> Forms:
+    def _forms(self, rows: Rows, shape: tuple[int, ...]) -> AffineForms:
         read = self._terms[rows.reads].reshape(len(rows.reads), self._terms[0].size)
         terms = (rows.weight @ read).reshape(*shape, *self._terms.shape[1:])
         rounding = rows.doubt @ self._sizes[rows.reads] + SMALLEST
         error = np.abs(rows.weight) @ self._errors[rows.reads] + rounding
         spread = np.abs(terms[..., 1:, :]).sum(-2)
-        return Forms(terms, spread, error.reshape(spread.shape), rounding.reshape(spread.shape))
+        return AffineForms(
+            terms, spread, error.reshape(spread.shape), rounding.reshape(spread.shape)
+        )
 
     def _relax(self, block: Block) -> _Relaxed:
         """Choose the block's model, and give its units their forms."""
@@ -197,12 +199,12 @@ class Bounds:
                     _pass_back(weights, relaxed.block, relaxed.model.slopes[:, :, None] * weight)
         return (1 + self.folded.gamma) * total.reshape(*block.layer.reads.shape, -1)
 
-    def quadratics(self) -> list[Quadratic]:
+    def quadratics(self) -> list[QuadraticBound]:
         """Bound every output from above."""
         return [self._quadratic(output) for output in range(len(self._void))]
 
     @np.errstate(all="ignore")
-    def _quadratic(self, output: int) -> Quadratic:
+    def _quadratic(self, output: int) -> QuadraticBound:
         """Bound one output from above. The constant is infinite where it may be undefined."""
         folded, rows = self.folded, self.folded.outputs
         total = _Sum(folded, rows.doubt[output] @ self._sizes[rows.reads] + SMALLEST)
@@ -222,7 +224,7 @@ class _Sum:
     a quadratic term, a a joins the polynomial, e e is bounded at once, and a e goes into `tilts`.
     """
 
-    def __init__(self, folded: Folded, constant: Floats) -> None:
+    def __init__(self, folded: FloatCircuit, constant: Floats) -> None:
         self._gamma, self._constant = folded.gamma, constant
         self._slopes, self._slack = np.zeros((2, folded.inputs, len(constant)))
         self.weights = np.zeros((folded.columns, len(constant)))
@@ -274,7 +276,7 @@ class _Sum:
         self._slopes -= np.einsum("ukb,ub->kb", kept, lift)
         return size * np.minimum(residue, relaxed.departure)
 
-    def bound(self, inputs: Floats) -> Quadratic:
+    def bound(self, inputs: Floats) -> QuadraticBound:
         """Finish, given the forms of the constant and the inputs.
 
         Of the cubic terms, t^3 is within 1/4 of 3 t / 4, and s t^2 within 1/2 of s / 2.
@@ -289,14 +291,14 @@ class _Sum:
             constant += sizes.sum(0) * (1 + self._gamma)
             constant -= (1.5 * np.abs(mixed).sum(1) - 0.75 * np.abs(pure)).sum(0)
             slack += sizes
-        return Quadratic(constant, slopes, self._square, slack)
+        return QuadraticBound(constant, slopes, self._square, slack)
 
 
 def _plus(total: Floats | None, term: Floats) -> Floats:
     return term if total is None else total + term
 
 
-def _substituted(unit: Model, weight: Floats) -> tuple[Floats, Floats]:
+def _substituted(unit: TaylorModel, weight: Floats) -> tuple[Floats, Floats]:
     """Return the slopes and the offset of a plane above `weight` times the unit, less its curve."""
     if not unit.planes:
         return weight * unit.slopes, weight * unit.offset + np.abs(weight) * unit.error

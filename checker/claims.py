@@ -6,10 +6,12 @@ They are derived from the problem and V. The certificate gives only the constant
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Literal
 
 import numpy as np
+from flint import arb
 
-from lyapcert.checker.circuits import Circuit, Kink, Violation
+from lyapcert.checker.circuits import SMALLEST, Circuit, Kink, Violation
 from lyapcert.checker.reals import Real
 from lyapcert.checker.system import Flow, System
 from lyapcert.core.arrays import Ints
@@ -17,7 +19,7 @@ from lyapcert.core.certificate import Condition
 from lyapcert.core.sets import NO_AXES, Box, Polytope
 
 
-class Point:
+class ViolationBuilder:
     """A circuit in the making, with the state `x` and the uncertain `w` for its inputs."""
 
     def __init__(self, system: System, uncertain: int, secant: bool) -> None:
@@ -61,7 +63,7 @@ class Point:
 
 
 @dataclass(frozen=True, eq=False)
-class Claim:
+class Subclaim:
     """No state of `domain` with V <= `level`, at which `flow` may act, has `rows` in violation.
 
     Attributes:
@@ -72,8 +74,8 @@ class Claim:
     """
 
     system: System
-    condition: Condition
-    rows: Callable[[Point], list[Ints]]
+    condition: Condition | Literal["defined"]
+    rows: Callable[[ViolationBuilder], list[Ints]]
     domain: Box | None
     level: Real | None = None
     flow: Flow | None = None
@@ -81,7 +83,7 @@ class Claim:
     wall: int | None = None
     at_zero: bool = False
     degree: int = 0
-    core: Claim | None = None
+    core: Subclaim | None = None
 
     def __str__(self) -> str:
         mode = "" if self.mode is None else f" under mode {self.mode}"
@@ -94,48 +96,64 @@ class Claim:
 
     def violation(self, secant: bool = False) -> Violation:
         """Return it as a circuit of (x, w). With `secant`, V(x') - V(x) is taken unit by unit."""
-        point = Point(self.system, len(self.uncertainty.lower), secant)
-        rows = self.rows(point)
+        builder = ViolationBuilder(self.system, len(self.uncertainty.lower), secant)
+        rows = self.rows(builder)
         if self.flow is not None:
-            rows.append(point.guard(self.flow))
+            rows.append(builder.guard(self.flow))
         if self.level is not None:
-            rows.append(point.circuit.sum((-1.0, point.value), bias=self.level))
-        return Violation(point.circuit, np.concatenate(rows), self.at_zero)
+            rows.append(builder.circuit.sum((-1.0, builder.value), bias=self.level))
+        return Violation(builder.circuit, np.concatenate(rows), self.at_zero)
 
 
-def positivity(system: System, box: Box | None, eps1: float, degree: int, above: float) -> Claim:
+def positivity(system: System, box: Box | None, eps1: float, degree: int, above: float) -> Subclaim:
     """V(x) >= eps1 |x - x*|_1^degree: everywhere, or if `above` is set, where V >= `above`."""
 
-    def rows(point: Point) -> list[Ints]:
-        distance = point.distance() if degree == 1 else point.circuit.product(point.distance())
-        shortfall = point.circuit.sum((eps1, distance), (-1.0, point.value))
-        return [shortfall, point.circuit.sum((1.0, point.value), bias=-above)][: 1 + bool(above)]
+    def rows(builder: ViolationBuilder) -> list[Ints]:
+        distance = (
+            builder.distance() if degree == 1 else builder.circuit.product(builder.distance())
+        )
+        shortfall = builder.circuit.sum((eps1, distance), (-1.0, builder.value))
+        return [shortfall, builder.circuit.sum((1.0, builder.value), bias=-above)][
+            : 1 + bool(above)
+        ]
 
-    return Claim(system, "positivity", rows, box, degree=0 if above else degree)
+    return Subclaim(system, "positivity", rows, box, degree=0 if above else degree)
 
 
 def decrease(
     system: System, box: Box | None, mode: int, flow: Flow, eps2: float, floor: float, degree: int
-) -> Claim:
+) -> Subclaim:
     """dV(x) <= -eps2 V(x), where V is above `floor`: after the step, in discrete time.
 
     With a `degree` the floor is used only in the core.
     """
 
-    def height(point: Point, change: Ints) -> Ints:
-        terms = [(1.0, point.value), (1.0, change)][: 1 + system.problem.discrete]
-        return point.circuit.sum(*terms, bias=-floor)
+    def height(builder: ViolationBuilder, change: Ints) -> Ints:
+        terms = [(1.0, builder.value), (1.0, change)][: 1 + system.problem.discrete]
+        return builder.circuit.sum(*terms, bias=-floor)
 
-    def rows(point: Point) -> list[Ints]:
-        change = point.change(flow)
-        excess = point.circuit.sum((1.0, change), (eps2, point.value))
-        return [excess] if degree else [excess, height(point, change)]
+    def rows(builder: ViolationBuilder) -> list[Ints]:
+        change = builder.change(flow)
+        excess = builder.circuit.sum((1.0, change), (eps2, builder.value))
+        return [excess] if degree else [excess, height(builder, change)]
 
-    claim = Claim(system, "decrease", rows, box, flow=flow, mode=mode, degree=degree)
-    return replace(claim, core=replace(claim, rows=lambda at: [height(at, at.change(flow))]))
+    claim = Subclaim(system, "decrease", rows, box, flow=flow, mode=mode, degree=degree)
+    return replace(
+        claim, core=replace(claim, rows=lambda builder: [height(builder, builder.change(flow))])
+    )
 
 
-def invariance(system: System, box: Box, level: Real, mode: int, flow: Flow) -> Iterator[Claim]:
+def defined(system: System, box: Box | None, mode: int, flow: Flow) -> Subclaim:
+    """The field has a value. Bounds close a box on -1 + 0 x' only if it has one throughout."""
+
+    def rows(builder: ViolationBuilder) -> list[Ints]:
+        nearly_zero = np.full((1, len(builder.x)), arb(0, SMALLEST))
+        return [builder.circuit.affine(builder.successor(flow), nearly_zero, -1.0)]
+
+    return Subclaim(system, "defined", rows, box, flow=flow, mode=mode)
+
+
+def invariance(system: System, box: Box, level: Real, mode: int, flow: Flow) -> Iterator[Subclaim]:
     """No state with V <= `level` leaves `box`: x' lies in it, or on a wall points inwards.
 
     By Nagumo's theorem a velocity may also run along the wall, if the field is Lipschitz.
@@ -148,34 +166,41 @@ def invariance(system: System, box: Box, level: Real, mode: int, flow: Flow) -> 
         face = Box(box.lower.copy(), box.upper.copy())
         face.lower[axis] = face.upper[axis] = place
         rows = partial(_outflow, flow, axis, outward, place if discrete else 0.0)
-        claim = Claim(
+        claim = Subclaim(
             system, "invariance", rows, box if discrete else face, level, flow, mode, wall
         )
         yield replace(claim, at_zero=not (discrete or lipschitz))
 
 
-def _outflow(flow: Flow, axis: int, outward: float, place: float, point: Point) -> list[Ints]:
-    return [point.circuit.sum((outward, point.successor(flow)[[axis]]), bias=-outward * place)]
+def _outflow(
+    flow: Flow, axis: int, outward: float, place: float, builder: ViolationBuilder
+) -> list[Ints]:
+    return [builder.circuit.sum((outward, builder.successor(flow)[[axis]]), bias=-outward * place)]
 
 
-def avoidance(system: System, box: Box, level: Real, index: int, hazard: Polytope) -> Claim:
+def avoidance(system: System, box: Box, level: Real, index: int, hazard: Polytope) -> Subclaim:
     """No state with V <= `level` lies in `hazard`."""
 
-    def rows(point: Point) -> list[Ints]:
-        return [point.circuit.affine(point.x, -hazard.P, hazard.q)]
+    def rows(builder: ViolationBuilder) -> list[Ints]:
+        return [builder.circuit.affine(builder.x, -hazard.P, hazard.q)]
 
-    return Claim(system, "avoid", rows, box, level, wall=index, at_zero=True)
+    return Subclaim(system, "avoid", rows, box, level, wall=index, at_zero=True)
 
 
-def covering(system: System, box: Box, level: Real) -> Claim:
+def covering(system: System, box: Box, level: Real) -> Subclaim:
     """V <= `level` on all of `box`."""
-    return Claim(system, "initial", lambda at: [at.circuit.sum((1.0, at.value), bias=-level)], box)
+    return Subclaim(
+        system,
+        "initial",
+        lambda builder: [builder.circuit.sum((1.0, builder.value), bias=-level)],
+        box,
+    )
 
 
-def containment(system: System, box: Box, inner: Circuit, level: Real, floor: Real) -> Claim:
+def containment(system: System, box: Box, inner: Circuit, level: Real, floor: Real) -> Subclaim:
     """The function `inner` is at most `level` wherever V <= `floor`."""
 
-    def rows(point: Point) -> list[Ints]:
-        return [point.circuit.sum((1.0, point.circuit.call(inner, point.x)), bias=-level)]
+    def rows(builder: ViolationBuilder) -> list[Ints]:
+        return [builder.circuit.sum((1.0, builder.circuit.call(inner, builder.x)), bias=-level)]
 
-    return Claim(system, "containment", rows, box, floor)
+    return Subclaim(system, "containment", rows, box, floor)

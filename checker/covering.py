@@ -7,9 +7,9 @@ import numpy as np
 from flint import fmpq_mat
 
 from lyapcert.checker.circuits import Circuit, Numbers, Reals, Violation, each
-from lyapcert.checker.claims import Claim
+from lyapcert.checker.claims import Subclaim
 from lyapcert.checker.exact import Flat, excluded_exactly
-from lyapcert.checker.folding import Folded
+from lyapcert.checker.folding import FloatCircuit
 from lyapcert.checker.local import NEEDS_REGION, BlowUp, TooLarge
 from lyapcert.checker.outcomes import Rejected, require, require_time
 from lyapcert.checker.reals import ZERO, exact, rounded_up
@@ -19,6 +19,7 @@ from lyapcert.core.arrays import Floats
 from lyapcert.core.certificate import LEAF, ConeHint, Cover, Tree
 from lyapcert.core.sets import NO_AXES, Box, Directions
 
+_NO_HINTS = Cover("decrease", None, None)
 _SHRINKINGS = 64
 """How often the box about x* may be made smaller."""
 _RETRIES = 8
@@ -33,16 +34,18 @@ class Prover:
     """
 
     def __init__(self, covers: Iterable[Cover], walker: Walker) -> None:
-        self._covers = {(cover.condition, cover.mode, cover.wall): cover for cover in covers}
+        self._covers: dict[tuple[str, int | None, int | None], Cover] = {
+            (cover.condition, cover.mode, cover.wall): cover for cover in covers
+        }
         self._walker, self.core = walker, ZERO
 
-    def cover(self, claim: Claim) -> Cover:
+    def cover(self, claim: Subclaim) -> Cover:
         """Return the hints for `claim`. In version 1, a wall's may serve every mode."""
         key = claim.condition, claim.mode, claim.wall
         shared = self._covers.get((claim.condition, None, claim.wall))
-        return self._covers.get(key) or shared or Cover(*key)
+        return self._covers.get(key) or shared or _NO_HINTS
 
-    def prove(self, claim: Claim, whole_cone: bool = True) -> None:
+    def prove(self, claim: Subclaim, whole_cone: bool = True) -> None:
         """Close the slabs of the claim's cover, and then whatever they leave of its domain.
 
         Without `whole_cone`, a hint that closes a cone at once is ignored: it fits one claim only.
@@ -73,7 +76,7 @@ class Prover:
             raise Rejected(f"{claim}: {failure}") from None
 
     def _prove_centre(
-        self, claim: Claim, violation: Violation, cover: Cover, rest: Box | None
+        self, claim: Subclaim, violation: Violation, cover: Cover, rest: Box | None
     ) -> list[Box]:
         """Close a box about x* by the blow-up. Return boxes that cover what is left of `rest`."""
         curved = cover.neighbourhood or violation.circuit.smooth or len(claim.uncertainty.lower)
@@ -103,7 +106,7 @@ class Prover:
         raise Rejected("a kink or a singularity lies too close to the equilibrium")
 
     def _prove_cone(
-        self, claim: Claim, violation: Violation, cover: Cover, hole: Box | None
+        self, claim: Subclaim, violation: Violation, cover: Cover, hole: Box | None
     ) -> bool:
         """Close every direction from x*. Return False if the mode does not hold x*.
 
@@ -131,14 +134,14 @@ class Prover:
             require(holds, "the condition fails next to the equilibrium")
         return True
 
-    def _prove_scaling(self, claim: Claim, violation: Violation, cover: Cover) -> None:
+    def _prove_scaling(self, claim: Subclaim, violation: Violation, cover: Cover) -> None:
         """Close every state. The blow-up must not depend on r, so that any one r stands for all."""
         centre, w = claim.system.centre, claim.uncertainty
         blow_up = BlowUp(violation, centre, _scales(cover, np.ones(len(centre))), None, w)
         if (local := blow_up.violation(claim.degree)) is not None:
             if blow_up.radial:
                 require(
-                    not Folded(local.circuit, local.rows)
+                    not FloatCircuit(local.circuit, local.rows)
                     .depends[:, len(local.circuit.inputs)]
                     .any(),
                     NEEDS_REGION,
@@ -147,7 +150,7 @@ class Prover:
             self._walker.close(local, [(f.times(w), LEAF) for f in Directions(len(centre)).faces()])
 
     def _prove_neighbourhood(
-        self, claim: Claim, violation: Violation, cover: Cover, hole: Box
+        self, claim: Subclaim, violation: Violation, cover: Cover, hole: Box
     ) -> bool:
         """Close `hole` outside its core, and bound V in the core. Return as `_prove_cone` does."""
         centre, w = claim.system.centre, claim.uncertainty

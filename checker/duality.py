@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lyapcert.checker.bounds import Quadratic
+from lyapcert.checker.bounds import QuadraticBound
 from lyapcert.checker.circuits import SMALLEST
 from lyapcert.core.arrays import ROUNDOFF, Bools, Floats, Ints
 
@@ -41,7 +41,7 @@ class _Rows:
 
 
 @np.errstate(all="ignore")
-def excluded(bounds: list[Quadratic]) -> tuple[Bools, Floats, Floats]:
+def excluded(bounds: list[QuadraticBound]) -> tuple[Bools, Floats, Floats]:
     """Mark the boxes on which the `bounds` are nowhere all >= 0.
 
     For the others, return a score for cutting each axis, and a t at which a violation is likely.
@@ -62,7 +62,7 @@ def excluded(bounds: list[Quadratic]) -> tuple[Bools, Floats, Floats]:
     return closed, scores, np.nan_to_num(points)
 
 
-def _scaled(bounds: list[Quadratic], gamma: float) -> tuple[_Rows, Bools]:
+def _scaled(bounds: list[QuadraticBound], gamma: float) -> tuple[_Rows, Bools]:
     """Stack and scale the rows, and mark the boxes that one of them closes alone.
 
     The constants are raised by the rounding of any weighted sum. A row that may be undefined

@@ -41,7 +41,7 @@ class Block:
     depth: int
 
 
-class Folded:
+class FloatCircuit:
     """A circuit with its affine layers multiplied out, and only the units that `outputs` need.
 
     Its *columns* are the constant 1, the inputs, and then the units of the `blocks`.

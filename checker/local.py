@@ -16,7 +16,7 @@ from functools import cached_property
 import numpy as np
 from flint import arb
 
-from lyapcert.checker.bounds import Bounds
+from lyapcert.checker.bounds import ForwardPass
 from lyapcert.checker.circuits import (
     Affine,
     Circuit,
@@ -33,7 +33,7 @@ from lyapcert.checker.circuits import (
     layer_values,
     smooth_values,
 )
-from lyapcert.checker.folding import Folded
+from lyapcert.checker.folding import FloatCircuit
 from lyapcert.checker.outcomes import Rejected, require
 from lyapcert.checker.reals import ZERO, ball, exact, sign, unknown_in, varies
 from lyapcert.checker.rules import table
@@ -243,13 +243,13 @@ class BlowUp:
         return total
 
     @cached_property
-    def _folded(self) -> tuple[Folded, Ints]:
+    def _folded(self) -> tuple[FloatCircuit, Ints]:
         source = self._violation.circuit
         arguments = [
             layer.reads.ravel() for layer in source.layers if not isinstance(layer, Affine)
         ]
         signals = np.unique(np.concatenate([*arguments, self._violation.rows]))
-        return Folded(source, signals), signals
+        return FloatCircuit(source, signals), signals
 
     @cached_property
     def _moves(self) -> Bools:
@@ -272,7 +272,7 @@ class BlowUp:
                     (corners[:, axis] / 2).sum(0).clip(*corners[:, axis])
                 )
                 corners = np.concatenate([below, above], 2)
-        lower, upper = Bounds(folded, *corners).ranges()
+        lower, upper = ForwardPass(folded, *corners).ranges()
         ranges = np.full((2, len(self._t)), np.nan)
         ranges[:, signals] = lower.min(1), upper.max(1)
         return ranges

@@ -11,7 +11,7 @@ from functools import partial
 from flint import arb, ctx, fmpq
 
 from lyapcert.checker import claims
-from lyapcert.checker.claims import Claim
+from lyapcert.checker.claims import Subclaim
 from lyapcert.checker.covering import Prover, within
 from lyapcert.checker.outcomes import Rejected, require
 from lyapcert.checker.reals import PRECISION, ZERO, exact, rounded_up
@@ -123,7 +123,7 @@ class _Argument:
     def _counts(self) -> dict[str, int]:
         return {"leaves": self.walker.leaves, "refined": self.walker.refined}
 
-    def _inequalities(self) -> Iterator[Claim]:
+    def _inequalities(self) -> Iterator[Subclaim]:
         certificate, system, floor = self.certificate, self.system, self.certificate.floor
         if certificate.eps1 is not None:
             above = floor if certificate.inner else 0.0
@@ -134,6 +134,8 @@ class _Argument:
             )
             cover = self._prover.cover(claim := decrease(certificate.degree))
             yield claim if not floor or cover.cone or cover.neighbourhood else decrease(0)
+            if floor and flow.field.smooth:
+                yield claims.defined(system, self.box, mode, flow)
 
     def _hand_over(self, inner: InnerCertificate) -> Checked:
         """Check the second function's own claim, and that its set holds all under the floor."""
@@ -153,7 +155,7 @@ class _Argument:
             self._prover.prove(claims.containment(self.system, self.box, *heights))
         return checked
 
-    def _safety(self, level: fmpq | None) -> Iterator[Claim]:
+    def _safety(self, level: fmpq | None) -> Iterator[Subclaim]:
         """Yield the claims that the set is invariant, clear of `avoid`, and holds `initial`."""
         certificate, system, box, problem = (
             self.certificate,

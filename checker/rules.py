@@ -42,7 +42,7 @@ _LEAN = 6
 _BINOMIALS = np.array([[math.comb(k, j) for k in range(_TERMS)] for j in range(_ORDERS)], float)
 
 
-class Plane(NamedTuple):
+class LinearBound(NamedTuple):
     """offset + the sum of slopes[i] z[i], over a unit's first arguments z."""
 
     slopes: Floats
@@ -50,7 +50,7 @@ class Plane(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
+class TaylorModel:
     """Each unit, on each box, is within `error` of a polynomial in its arguments z.
 
     That is offset + sum of slopes[i] z[i] + sum of q (z[i] - centre[i]) (z[j] - centre[j]) over
@@ -66,10 +66,10 @@ class Model:
     offset: Floats
     error: Floats
     curvature: tuple[tuple[Floats, int, int], ...] = ()
-    planes: tuple[Plane, ...] = ()
+    planes: tuple[LinearBound, ...] = ()
 
 
-def model(layer: Layer, centre: Floats, radius: Floats) -> Model:
+def model(layer: Layer, centre: Floats, radius: Floats) -> TaylorModel:
     """Return the model of `layer`, for arguments within `radius` of `centre`.
 
     Both are (arguments, units, boxes).
@@ -89,17 +89,19 @@ def model(layer: Layer, centre: Floats, radius: Floats) -> Model:
         case Product():
             slopes = centre[::-1] if len(centre) == 2 else 2 * centre
             ones = np.ones_like(centre[0])
-            return Model(slopes, -centre[0] * centre[-1], 0 * ones, ((ones, 0, len(centre) - 1),))
+            return TaylorModel(
+                slopes, -centre[0] * centre[-1], 0 * ones, ((ones, 0, len(centre) - 1),)
+            )
         case Ratio(least=least):
             return _ratio(least, np.maximum(lower[0], least), np.maximum(upper[0], least))
     raise TypeError(f"There is no rule for a {type(layer).__name__} layer.")
 
 
-def _ratio(least: float, lower: Floats, upper: Floats) -> Model:
+def _ratio(least: float, lower: Floats, upper: Floats) -> TaylorModel:
     """least / z lies under its chord, and over the tangent of the same slope."""
     slope = -least / lower / upper
     above, below = least / lower + least / upper, 2 * np.sqrt(least / lower * (least / upper))
-    return Model(slope[None], (above + below) / 2, abs(above - below) / 2)
+    return TaylorModel(slope[None], (above + below) / 2, abs(above - below) / 2)
 
 
 def _chord(lower: Floats, upper: Floats) -> tuple[Floats, Floats]:
@@ -109,18 +111,18 @@ def _chord(lower: Floats, upper: Floats) -> tuple[Floats, Floats]:
     return share, np.maximum(share * below, (1 - share) * above)
 
 
-def _kink(slopes: Floats, lower: Floats, upper: Floats) -> Model:
+def _kink(slopes: Floats, lower: Floats, upper: Floats) -> TaylorModel:
     """On the convex side, any line through the kink will do. It leans to the longer part."""
     (left, right), (share, height) = slopes, _chord(lower, upper)
     bend = right - left
     chord, offset = left + bend * share, (bend / 2) * height
     tangent, error = left + bend * (0.5 + _LEAN * (share - 0.5)).clip(0, 1), np.abs(offset)
-    above = Plane(np.where(bend > 0, chord, tangent)[None], offset + error)
-    below = Plane(np.where(bend > 0, tangent, chord)[None], offset - error)
-    return Model(chord[None], offset, error, planes=(above, below))
+    above = LinearBound(np.where(bend > 0, chord, tangent)[None], offset + error)
+    below = LinearBound(np.where(bend > 0, tangent, chord)[None], offset - error)
+    return TaylorModel(chord[None], offset, error, planes=(above, below))
 
 
-def _gated(slopes: Floats, lower: Floats, upper: Floats) -> Model:
+def _gated(slopes: Floats, lower: Floats, upper: Floats) -> TaylorModel:
     """d times a slope that the kink has over the other arguments: middle * d +- spread * |d|."""
     left, right = slopes
     side = np.subtract(lower[1:].min(0) > 0, upper[1:].max(0) < 0, dtype=float)
@@ -128,25 +130,25 @@ def _gated(slopes: Floats, lower: Floats, upper: Floats) -> Model:
     spread, (share, height) = (side == 0) * (abs(right - left) / 2), _chord(lower[0], upper[0])
     # |d| = 2 relu(d) - d.
     tilt, rise = spread * (2 * share - 1), 2 * spread * height
-    planes = Plane((middle + tilt)[None], rise), Plane((middle - tilt)[None], -rise)
+    planes = LinearBound((middle + tilt)[None], rise), LinearBound((middle - tilt)[None], -rise)
     error = spread * np.maximum(-lower[0], upper[0])
-    return Model(middle[None], 0 * error, error, planes=planes)
+    return TaylorModel(middle[None], 0 * error, error, planes=planes)
 
 
-def _secant(slopes: Floats, lower: Floats, upper: Floats) -> Model:
+def _secant(slopes: Floats, lower: Floats, upper: Floats) -> TaylorModel:
     """Take the model of a gated unit or the difference of two kinks', whichever is closer."""
     gated = _gated(slopes, lower, upper)
     before, after = (_kink(slopes, lower[end], upper[end]) for end in (1, 2))
 
-    def chosen(apart: Bools, step: Plane | Model, change: Plane) -> Plane:
+    def chosen(apart: Bools, step: LinearBound | TaylorModel, change: LinearBound) -> LinearBound:
         gains = np.where(apart, change.slopes, np.concatenate([step.slopes, 0 * step.slopes]))
-        return Plane(gains, np.where(apart, change.offset, step.offset))
+        return LinearBound(gains, np.where(apart, change.offset, step.offset))
 
-    def difference(end: Plane | Model, start: Plane | Model) -> Plane:
+    def difference(end: LinearBound | TaylorModel, start: LinearBound | TaylorModel) -> LinearBound:
         gains = np.concatenate([end.slopes, end.slopes - start.slopes])
-        return Plane(gains, end.offset - start.offset)
+        return LinearBound(gains, end.offset - start.offset)
 
-    def peak(plane: Plane, side: int) -> Floats:
+    def peak(plane: LinearBound, side: int) -> Floats:
         ends = (side * plane.slopes * end[: len(plane.slopes)] for end in (lower, upper))
         return side * plane.offset + np.maximum(*ends).sum(0)
 
@@ -158,10 +160,10 @@ def _secant(slopes: Floats, lower: Floats, upper: Floats) -> Model:
         planes.append(chosen(peak(change, side) < peak(step, side), step, change))
     error = before.error + after.error
     middle = chosen(error < gated.error, gated, difference(after, before))
-    return Model(*middle, np.minimum(error, gated.error), planes=tuple(planes))
+    return TaylorModel(*middle, np.minimum(error, gated.error), planes=tuple(planes))
 
 
-def _smooth(function: Table, centre: Floats, radius: Floats) -> Model:
+def _smooth(function: TaylorTable, centre: Floats, radius: Floats) -> TaylorModel:
     """Taylor's polynomial, with the terms of degree 3 and 4 economised as Chebyshev did.
 
     On a wide interval the range of the values may be better.
@@ -176,10 +178,10 @@ def _smooth(function: Table, centre: Floats, radius: Floats) -> Model:
     close = error + abs(bend) * square / 4 < spreads[0]
     offset = np.where(close, value - quartic * square / 8 - slope * centre, middles[0])
     slope, bend = np.where(close, [slope, bend], 0.0)
-    return Model(slope[None], offset, np.where(close, error, spreads[0]), ((bend, 0, 0),))
+    return TaylorModel(slope[None], offset, np.where(close, error, spreads[0]), ((bend, 0, 0),))
 
 
-def _difference(function: Table, centre: Floats, radius: Floats) -> Model:
+def _difference(function: TaylorTable, centre: Floats, radius: Floats) -> TaylorModel:
     """Taylor's polynomial of f(z + d) - f(z) in (d, z), whose remainder shrinks with d.
 
     On a wide interval, d times the range of the derivative may be better.
@@ -198,7 +200,7 @@ def _difference(function: Table, centre: Floats, radius: Floats) -> Model:
     offset, slope, bend, last = np.where(close, [offset, slope, bend, terms[2, 1]], 0.0)
     slopes = np.array([np.where(close, terms[1, 1], middles[1]), slope])
     curvature = (last, 0, 0), (2 * last, 0, 1), (bend, 1, 1)
-    return Model(slopes, offset, np.where(close, error, spreads[1] * step), curvature)
+    return TaylorModel(slopes, offset, np.where(close, error, spreads[1] * step), curvature)
 
 
 def _horner(coefficients: Floats, z: Floats) -> Floats:
@@ -227,7 +229,7 @@ class _Cells:
         return np.searchsorted(self.knots, z)
 
 
-class Table:
+class TaylorTable:
     """The `order`th derivative of a function. Its cells are made when they are first needed.
 
     An answer is NaN where the function may be undefined.
@@ -302,4 +304,4 @@ class Table:
         return _Cells(knots, rows, np.array(peaks))
 
 
-table = cache(Table)
+table = cache(TaylorTable)

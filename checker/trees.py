@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from lyapcert.checker.bounds import Bounds
+from lyapcert.checker.bounds import ForwardPass
 from lyapcert.checker.circuits import SMALLEST, Violation
 from lyapcert.checker.duality import excluded
 from lyapcert.checker.exact import Flat, excluded_exactly
-from lyapcert.checker.folding import Folded
+from lyapcert.checker.folding import FloatCircuit
 from lyapcert.checker.outcomes import Rejected, require, require_time
 from lyapcert.core.arrays import Floats, Ints
 from lyapcert.core.budget import Budget
@@ -161,7 +161,7 @@ class Walker:
         if not hints:
             return
         roots, trees = zip(*hints, strict=True)
-        words, folded = np.concatenate(trees), Folded(violation.circuit, violation.rows)
+        words, folded = np.concatenate(trees), FloatCircuit(violation.circuit, violation.rows)
         size = max(_FEW, _BATCH_NUMBERS // (folded.columns * (1 + folded.inputs)))
         bound = partial(self._bound, violation, folded, words)
         leaves, done = _leaves(roots, trees, words), 0.0
@@ -186,20 +186,20 @@ class Walker:
         self.leaves += sum(map(count_leaves, trees))
 
     def _bound(
-        self, violation: Violation, folded: Folded, words: Tree, boxes: Boxes
+        self, violation: Violation, folded: FloatCircuit, words: Tree, boxes: Boxes
     ) -> tuple[Boxes, int]:
         """Return the parts that stay open, and how many leaves are cut for the first time.
 
         A box in which even a single point does not close is stuck: no cut can help it.
         """
-        bounds = Bounds(folded, *boxes.corners)
+        bounds = ForwardPass(folded, *boxes.corners)
         closed, scores, t = excluded(bounds.quadratics())
         stuck, remaining = np.zeros(len(boxes), bool), ~closed
         if len(deep := np.flatnonzero(remaining & (boxes.halvings >= _PROBED_FROM))):
             probed = deep[:: 1 + len(deep) // _PROBES]
             (lower, upper), share = boxes.corners[..., probed], (1 + t[:, probed]) / 2
             points = (lower * (1 - share) + upper * share).clip(lower, upper)
-            stuck[probed] = ~excluded(Bounds(folded, points, points).quadratics())[0]
+            stuck[probed] = ~excluded(ForwardPass(folded, points, points).quadratics())[0]
         hopeless = boxes.halvings >= MAX_HALVINGS * folded.inputs
         if remaining.any() and violation.circuit.rational:
             kinks, asked = (

@@ -4,10 +4,10 @@ import pytest
 import lyapcert
 from lyapcert.adapters.formulas import Scope
 from lyapcert.checker import claims
-from lyapcert.checker.bounds import Bounds, Quadratic
+from lyapcert.checker.bounds import ForwardPass, QuadraticBound
 from lyapcert.checker.circuits import Circuit
 from lyapcert.checker.duality import excluded
-from lyapcert.checker.folding import Folded
+from lyapcert.checker.folding import FloatCircuit
 from lyapcert.checker.system import System
 from lyapcert.inputs import load_network
 from tests.support.models import random_mlp
@@ -43,8 +43,8 @@ def test_the_bound_lies_above_the_function_and_closes_in_on_it(time, secant, opt
     violation = claims.decrease(system, None, 0, *system.flows, 0.125, 0.0, 1).violation(secant)
     radii = np.tile(3.0 ** -np.arange(7), 12)
     centres = np.repeat(rng.normal(size=(12, 2)), 7, 0)
-    folded = Folded(violation.circuit, violation.rows)
-    bound = Bounds(folded, centres.T - radii, centres.T + radii).quadratics()[0]
+    folded = FloatCircuit(violation.circuit, violation.rows)
+    bound = ForwardPass(folded, centres.T - radii, centres.T + radii).quadratics()[0]
     t, gaps = rng.uniform(-1.3, 1.3, (300, 2)).clip(-1, 1), []
     for box, (centre, radius) in enumerate(zip(centres, radii, strict=True)):
         gaps.append(heights(bound, box, t) - violations(network.graph, time, centre + radius * t))
@@ -71,7 +71,7 @@ def test_short_formulas_whose_bounds_are_nearly_attained_are_never_undercut(seed
     values = np.concatenate(circuit.call_with_change(function, circuit.inputs, step, finite=True))
     rows = np.concatenate([values, circuit.sum((-1.0, values))])
     centres, radii = rng.normal(size=(2, 60)), 10 ** rng.uniform([[-2], [-4]], 0, (2, 60))
-    bounds = Bounds(Folded(circuit, rows), centres - radii, centres + radii)
+    bounds = ForwardPass(FloatCircuit(circuit, rows), centres - radii, centres + radii)
     t = np.dstack(np.meshgrid(*[np.linspace(-1, 1, 21)] * 2)).reshape(-1, 2)
     x = centres.T[:, None] + radii.T[:, None] * t
     value = graph(x)[..., 0]
@@ -92,7 +92,7 @@ def test_rounding_is_included(scale):
     circuit = Circuit(1)
     terms = circuit.affine(circuit.inputs, scale * np.array([[2.0**60], [1.0], [-(2.0**60)]]))
     total = circuit.sum((1.0, circuit.affine(terms[:2], np.ones((1, 2)))), (1.0, terms[2:]))
-    bounds = Bounds(Folded(circuit, total), np.ones((1, 1)), np.ones((1, 1)))
+    bounds = ForwardPass(FloatCircuit(circuit, total), np.ones((1, 1)), np.ones((1, 1)))
     assert bounds.ranges()[1] >= scale and bounds.quadratics()[0].constant >= scale
 
 
@@ -108,7 +108,7 @@ def test_no_box_with_a_violation_is_closed_and_most_others_are(count, curved):
             0.2 * rng.normal(size=factor.shape) - np.einsum("ikb,jkb->ijb", factor, factor) / 3
         )
         slopes, constant = rng.normal(size=(3, boxes)), rng.normal(size=boxes) - 1
-        rows.append(Quadratic(constant, slopes, curvature if curved else None, 0 * slopes))
+        rows.append(QuadraticBound(constant, slopes, curvature if curved else None, 0 * slopes))
         bend = np.einsum("pij,ijb->pb", t[:, :, None] * t[:, None], curvature, optimize=True)
         lowest = np.minimum(lowest, constant + t @ slopes + curved * bend)
     closed = excluded(rows)[0]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import lyapcert
-from lyapcert.core.certificate import LEAF, Certificate, Cover, Slab
+from lyapcert.core.certificate import LEAF, Certificate, Cover, Slab, Sublevel
 from lyapcert.core.sets import Box
 from tests.support.certificates import at_level, rejection, written
 
@@ -52,6 +52,16 @@ def test_a_floor_holds_and_no_lower_one(time, rate, lowest, tmp_path):
     assert "decrease" in rejection(problem, "abs(x)", replace(certificate, floor=0.999 * lowest))
     assert "stay under" in rejection(problem, "abs(x)", at_level(certificate, result.floor))
     assert rejection(problem, "abs(x)", replace(certificate, floor=0.0, eps1=0.5, covers=()))
+
+
+@pytest.mark.parametrize(("shift", "holds"), [(0.01, True), (-0.0001, False)])
+def test_a_formula_must_have_a_value_under_the_floor_too(shift, holds):
+    keys = {"region": {"lower": -1, "upper": 1}, "disturbance": {"lower": -0.1, "upper": 0.1}}
+    rates = {"x": f"-x + log(x^2 + {shift})/1000"}
+    problem = lyapcert.Problem(time="continuous", dynamics=rates, **keys)
+    claim = Certificate("", "", None, 0.1, Sublevel(problem.region, 0.5), None, (), 2, floor=0.1)
+    fault = rejection(problem, "x^2", claim)
+    assert fault is None if holds else fault.startswith("defined")
 
 
 def test_every_value_of_a_parameter_counts(tmp_path):

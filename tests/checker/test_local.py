@@ -7,8 +7,8 @@ import pytest
 
 import lyapcert
 from lyapcert.checker import claims
-from lyapcert.checker.bounds import Bounds
-from lyapcert.checker.folding import Folded
+from lyapcert.checker.bounds import ForwardPass
+from lyapcert.checker.folding import FloatCircuit
 from lyapcert.checker.local import BlowUp
 from lyapcert.checker.system import System
 from lyapcert.core.certificate import Certificate, Cover, NeighbourhoodHint, Sublevel
@@ -43,7 +43,9 @@ def test_the_blow_up_encloses_the_violation_over_r(time, secant, formula, degree
     y, p = rng.uniform(-1, 1, (200, 2)), problem.ranges.sample(rng, 200)
     r = 10 ** rng.uniform(-2, 0, 200)
     inputs = np.column_stack([y, p, r]).T
-    (lower,), (upper,) = Bounds(Folded(local.circuit, local.rows), inputs, inputs).ranges()
+    (lower,), (upper,) = ForwardPass(
+        FloatCircuit(local.circuit, local.rows), inputs, inputs
+    ).ranges()
 
     def value(x):
         return network.graph(x)[:, 0] - network.graph(centre)
