@@ -26,7 +26,7 @@ from lyapcert.analyses.verification.analysis import Verification, verify
 from lyapcert.analyses.verification.by_milp import verify_by_milp
 from lyapcert.analyses.verification.certification import certify
 from lyapcert.analyses.verification.counterexamples import Counterexample
-from lyapcert.checker import OutOfTime, Rejected, check_proof
+from lyapcert.checker import Rejected, Unfinished, check_proof
 from lyapcert.core.budget import Budget
 from lyapcert.core.problem import Problem
 
@@ -140,7 +140,7 @@ def _checked(trial: Trial, overstated: bool) -> str:
         problem, certificate = replace(problem, eps2=eps2), replace(certificate, eps2=eps2)
     try:
         check_proof(problem, network, certificate, budget)
-    except OutOfTime:
+    except Unfinished:
         return "unknown"
     except Rejected as rejection:
         if overstated:
