@@ -1,5 +1,6 @@
 """Covering a claim's domain: slabs with their trees, and a blow-up for the box that holds x*."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -24,6 +25,8 @@ _SHRINKINGS = 64
 """How often the box about x* may be made smaller."""
 _RETRIES = 8
 """How often that may be because the blow-up's remainders are too wide."""
+_HASTY, _PATIENCE = 2, 2000
+"""At degree 2 the first tries end after so many boxes: a smaller box and its shell cost less."""
 
 
 class Prover:
@@ -94,8 +97,12 @@ class Prover:
             return [rest]
         for _ in range(_SHRINKINGS):
             try:
-                prove = self._prove_neighbourhood if curved else self._prove_cone
-                closed = prove(claim, violation, cover, hole)
+                if curved:
+                    hasty = claim.degree == 2 and violation.circuit.smooth and retries < _HASTY
+                    patience = _PATIENCE if hasty else math.inf
+                    closed = self._prove_neighbourhood(claim, violation, cover, hole, patience)
+                else:
+                    closed = self._prove_cone(claim, violation, cover, hole)
                 return _around(rest, hole) if closed else [rest]
             except TooLarge:
                 hole = _shrunk(hole, x, 0.5)
@@ -150,7 +157,7 @@ class Prover:
             self._walker.close(local, [(f.times(w), LEAF) for f in Directions(len(centre)).faces()])
 
     def _prove_neighbourhood(
-        self, claim: Subclaim, violation: Violation, cover: Cover, hole: Box
+        self, claim: Subclaim, violation: Violation, cover: Cover, hole: Box, patience: float
     ) -> bool:
         """Close `hole` outside its core, and bound V in the core. Return as `_prove_cone` does."""
         centre, w = claim.system.centre, claim.uncertainty
@@ -166,7 +173,9 @@ class Prover:
             if (local := blow_up.violation(claim.degree)) is None:
                 return False
             others = w.times(_interval(core, widest)) if blow_up.radial else w
-            self._walker.close(local, [(f.times(others), LEAF) for f in Directions(size).faces()])
+            self._walker.close(
+                local, [(f.times(others), LEAF) for f in Directions(size).faces()], patience
+            )
         if claim.core is None:
             self.core = exact(core) * reach.sum()
         elif core:

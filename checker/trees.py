@@ -4,6 +4,7 @@ A tree is only a hint. Each cut leaves two parts that cover their box, and every
 by the checker's own bounds or, on a piecewise linear circuit, in exact arithmetic.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
@@ -156,8 +157,10 @@ class Walker:
         self.budget, self._pool, self._total = budget, pool, total
         self.leaves, self.refined = 0, 0
 
-    def close(self, violation: Violation, hints: Sequence[tuple[Box, Tree]]) -> None:
-        """Return only if none of the boxes holds a violation."""
+    def close(
+        self, violation: Violation, hints: Sequence[tuple[Box, Tree]], patience: float = math.inf
+    ) -> None:
+        """Return only if none of the boxes holds a violation. Give up after `patience` bounds."""
         if not hints:
             return
         roots, trees = zip(*hints, strict=True)
@@ -176,6 +179,7 @@ class Walker:
             if not batches:
                 break
             require_time(self.budget)
+            require((patience := patience - sum(map(len, batches))) > 0, "it takes too many boxes")
             results = (self._pool.map if len(batches) > 1 else map)(bound, batches)
             for batch, (parts, refined) in zip(batches, results, strict=True):
                 done += np.ldexp(1.0, -batch.halvings).sum() - np.ldexp(1.0, -parts.halvings).sum()
