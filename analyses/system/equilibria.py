@@ -186,13 +186,15 @@ def _roots(problem: Problem, flow: Flow, starts: Floats, budget: Budget) -> Floa
         matrices = np.stack(columns, -1) - problem.discrete * np.eye(size)
         return np.nan_to_num(matrices, posinf=0.0, neginf=0.0)
 
+    # Without units, the rounding of the largest state would end the steps of the smallest.
+    units = problem.region.radius if problem.region else 1.0
     x, moving = starts.copy(), np.arange(len(starts))
     for _ in range(_STEPS):
         miss = motion(x[moving])
         step = (np.linalg.pinv(jacobians(x[moving])) @ miss[..., None])[..., 0]
         tried = x[moving] - _DAMPINGS[:, None, None] * step
-        errors = np.nan_to_num(np.linalg.norm(motion(tried), axis=-1), nan=np.inf)
-        better = errors.min(0) < np.linalg.norm(miss, axis=-1)
+        errors = np.nan_to_num(np.linalg.norm(motion(tried) / units, axis=-1), nan=np.inf)
+        better = errors.min(0) < np.linalg.norm(miss / units, axis=-1)
         x[moving[better]] = tried[errors.argmin(0), np.arange(len(moving))][better]
         moving = moving[better]
         if not len(moving) or budget.expired:

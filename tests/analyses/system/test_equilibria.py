@@ -102,3 +102,17 @@ def test_a_gain_is_centred_on_the_state_that_its_offset_holds():
 def test_a_drift_within_rounding_is_no_proved_equilibrium():
     plant = lyapcert.Problem(time="discrete", modes=[{"A": [[1]], "c": [1e-17]}], equilibrium=[1])
     assert lyapcert.equilibrium(plant).verdict == "unknown"
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_an_equilibrium_is_found_whatever_the_units_of_the_states(seed):
+    rng, units = np.random.default_rng(seed), np.geomspace(1e-3, 1e3, 5)
+    A = units[:, None] * (0.95 * np.eye(5) + 0.01 * rng.normal(size=(5, 5))) / units
+    x = 10 * units * rng.normal(size=5)
+    problem = lyapcert.Problem(
+        time="discrete",
+        modes=[{"A": A, "c": x - A @ x}],
+        equilibrium=x + 1e-6 * units,
+        region={"lower": x - units, "upper": x + units},
+    )
+    assert lyapcert.equilibrium(problem).x == pytest.approx(x, rel=1e-9)
