@@ -70,7 +70,7 @@ OPERATORS: dict[str, Function] = {name.capitalize(): function for name, function
     "Gemm": lambda x, W, b=0, transB=0: x @ (W.T if transB else W) + b,
     "Concat": lambda *parts, axis: np.concatenate(parts, axis),
     "Gather": lambda z, indices, axis: z.take(indices, axis),
-    "ReduceSum": lambda z, axes, keepdims: z.sum(tuple(axes), keepdims=bool(keepdims)),
+    "ReduceSum": lambda z, axes, keepdims=1: z.sum(tuple(axes), keepdims=bool(keepdims)),
     "Reciprocal": lambda z: 1 / z,
     "Relu": lambda z: _larger(z, 0 * z),
     "LeakyRelu": lambda z, alpha=_LEAK: np.where(z < 0, alpha * z, z),
