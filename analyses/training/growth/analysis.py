@@ -54,6 +54,8 @@ _QUADRATIC = Schedule(400, pace=0.02, margin=0.01, decay=0.0)
 _FIRST_ROUND = Schedule(1500)
 _LATER_WEIGHTS = (10.0, 100.0)
 """Later rounds go on from a V that nearly holds, so they start with a stiffer hinge."""
+_MOST_MENDINGS, _MENDING_STEPS, _MENDING_WEIGHTS = 4, 700, (100.0, 400.0)
+"""Short, slow runs after a round whose V still fails inside the set that it was trained on."""
 _MOST_ROUNDS = 5
 """For one network. Each has twice the steps of the last."""
 _WORTHWHILE = 1.01
@@ -178,10 +180,15 @@ class _Growth:
     def from_ellipsoid(self, P: Floats) -> None:
         """Prove the ellipsoid of `P`, then the best quadratic, and then networks."""
         start, x = self._start, self._start.problem.equilibrium
-        root = np.linalg.cholesky(P).T
-        edge = x + np.linalg.solve(root, self._rng.normal(size=(len(x), 1000))).T
-        plain, _ = written_lyapunov(start.problem, lyapunov_model(P, x, root, (), self._rng), edge)
-        self._prove(start.problem, plain, None, 0.5)
+        for shape in (P, *start.runners_up):
+            root = np.linalg.cholesky(shape).T
+            states = x + np.linalg.solve(root, self._rng.normal(size=(len(x), 1000))).T
+            model = lyapunov_model(shape, x, root, (), self._rng)
+            plain, factor = written_lyapunov(start.problem, model, states)
+            result, in_time = self._prove(start.problem, plain, None, 0.5)
+            # Samples put the level at 1. If they were far off, another ellipsoid may be larger.
+            if not in_time or (result.level or 0.0) > factor / 2:
+                break
         if (basin := self._simulated()) is None:
             return
         frame = _INPUT_SCALE * round_frame(basin.inside, x)
@@ -254,7 +261,7 @@ class _Growth:
         """
         highest, stalls = 0.0, 0
         # Proofs grow so fast with the states that more of them are worth more training first.
-        doublings = min(max(self._start.problem.states - 3, 0), 3)
+        doublings = min(max(self._start.problem.states - 3, 0), 2)
         schedule = replace(schedule, steps=schedule.steps * 2**doublings)
         # With a timeout the user has said how long to go on, so one unlucky round does not end it.
         patience = 1 if self._budget.deadline == math.inf else 2
@@ -286,12 +293,7 @@ class _Growth:
         budget, start = self._budget, self._start
         # Leave the proof twice as long as the last one took.
         spare = max(budget.remaining - 2 * self._proof_seconds, 0.3 * budget.remaining)
-        trainer.run(
-            schedule,
-            budget.within(0.7 * spare),
-            lambda done: self._progress(f"training {subject}, {done:.0%} of this round"),
-        )
-        level = trainer.attacked_level(_GENERATIONS * start.problem.states, budget)
+        level = self._train(trainer, schedule, subject, budget.within(0.7 * spare))
         if budget.expired:
             return _Round(in_time=False)
         model, controller = trainer.models
@@ -319,6 +321,26 @@ class _Growth:
         if (found := result.obstacle or result.counterexample) is not None:
             trainer.add(found)
         return _Round(allowed, result.volume or 0.0, in_time)
+
+    def _train(self, trainer: Trainer, schedule: Schedule, subject: str, budget: Budget) -> float:
+        """Follow `schedule`, mend what an attack still finds, and return the level it allows."""
+        generations = _GENERATIONS * self._start.problem.states
+        mending = replace(
+            schedule,
+            steps=min(schedule.steps // 4, _MENDING_STEPS),
+            pace=schedule.pace / 6,
+            weights=_MENDING_WEIGHTS,
+        )
+        for run in (schedule, *[mending] * _MOST_MENDINGS):
+            trainer.run(
+                run,
+                budget.within(0.8 * budget.remaining),
+                lambda done: self._progress(f"training {subject}, {done:.0%} of this run"),
+            )
+            level = trainer.attacked_level(generations, self._budget)
+            if level > _UNDER * trainer.unit or budget.expired:
+                break
+        return level
 
     def _prove(
         self, problem: Problem, network: Network, level: float | None, share: float

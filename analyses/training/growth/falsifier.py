@@ -18,12 +18,15 @@ POPULATION = 416
 CORE = 0.01
 """Nearer to x* than this share of the set, V is a quadratic or a cone, and float32 is coarse."""
 
-_NEWCOMERS, _REPLACED = 256, 8
-"""Each generation tries so many fresh points. Its worst climbers give way, and some at random."""
+_NEWCOMERS, _BORN, _YOUNG = 224, 3, 192
+"""Each generation tries so many fresh points, and the best few join the young climbers."""
 _STEP_DECADES = (-3.0, -0.5)
 """The range of a mutation's length, relative to the distance from x*."""
 _KEEP_TO_FACE = 0.7
 """The chance that a point on a face of the region stays on it."""
+_ARCHIVE, _ARCHIVED, _REVISITED = 4096, 2, 128
+"""A mended violation comes back once its climbers have left. So each generation puts a few failing
+points in an archive, and tries some of that again."""
 _EXIT_CLIMBERS = 96
 _RECALLED = 48
 _STOCK = 100_000
@@ -39,8 +42,10 @@ class Falsifier:
         self._size, self._centre = loop.problem.states, loop.problem.equilibrium[:, None]
         self._axes = np.linalg.inv(loop.frame)
         self._remembered = np.empty((len(loop.points.lower), 0))
+        self._generation = 0
         self.restock(envelope)
         self.population = drawn(self.stock, POPULATION, rng)
+        self._archive = drawn(self.stock, _ARCHIVE, rng).copy()
 
     def add(self, found: Counterexample) -> None:
         """Remember a counterexample of the verifier. Every generation then tries points near it."""
@@ -50,7 +55,9 @@ class Falsifier:
     def climb(self, lyapunov: BatchedLyapunov, score: Callable[[Change], Floats]) -> Floats:
         """Run one generation, and return the scores of the new population."""
         rng, count = self._rng, POPULATION
-        newcomers = drawn(self.stock, _NEWCOMERS, rng)
+        newcomers = np.hstack(
+            [drawn(self.stock, _NEWCOMERS, rng), drawn(self._archive, _REVISITED, rng)]
+        )
         points = np.hstack(
             [self.population, self._mutated(self.population), newcomers, self._recalled()]
         )
@@ -61,12 +68,21 @@ class Falsifier:
         follows = (np.arange(count) < _EXIT_CLIMBERS) & motion.barred[:count]
         children = np.where(follows, exits[count : 2 * count], scores[count : 2 * count])
         chosen = np.arange(count) + count * (children > scores[:count])
-        best = 2 * count + np.argsort(-scores[2 * count :])
-        worst = _EXIT_CLIMBERS + np.argsort(scores[chosen[_EXIT_CLIMBERS:]])
-        chosen[worst[:_REPLACED]] = best[_REPLACED : 2 * _REPLACED]
-        chosen[rng.integers(_EXIT_CLIMBERS, count, _REPLACED)] = best[:_REPLACED]
+        # A fresh point needs many generations to catch up, so it spends them out of competition.
+        young = _EXIT_CLIMBERS + (self._generation * _BORN + np.arange(_BORN)) % _YOUNG
+        old = _EXIT_CLIMBERS + _YOUNG
+        worst = old + np.argsort(scores[chosen[old:]])[:_BORN]
+        chosen[worst] = chosen[young]
+        fresh, known = np.split(scores[2 * count :], [_NEWCOMERS])
+        chosen[young] = 2 * count + np.argsort(-fresh)[:_BORN]
+        chosen[rng.integers(old, count, _BORN)] = (
+            2 * count + _NEWCOMERS + np.argsort(-known)[:_BORN]
+        )
+        self._generation += 1
         chosen[rng.integers(_EXIT_CLIMBERS)] = 2 * count + exits[2 * count :].argmax()
         self.population = points[:, chosen]
+        failing = rng.permutation(chosen[scores[chosen] > 0])[:_ARCHIVED]
+        self._archive[:, rng.integers(_ARCHIVE, size=len(failing))] = points[:, failing]
         return scores[chosen]
 
     def restock(self, envelope: Envelope) -> None:

@@ -1,6 +1,6 @@
 """Where growth starts: a controller that holds x*, and the best ellipsoid of its linearisation."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,7 +31,7 @@ from lyapcert.core.network import Network
 from lyapcert.core.problem import Problem
 from lyapcert.core.sets import Box
 
-_POINTS = 4000
+_POINTS = 10_000
 _SCALES, _ZOOMS = 1e-3, 4
 """An ellipsoid is sampled over this range of sizes, again and again if it fails at the low end."""
 _SCOUTS = 2000
@@ -48,6 +48,7 @@ class Start:
         P: None if the linearised loop is not stable.
         floor: Under a disturbance, the P of an ellipsoid that the linearised loop ends in.
         gain: If the controller is u* - K (x - x*) and may be replaced by any network, K.
+        runners_up: The next best ellipsoids, in case samples have overrated `P`.
     """
 
     problem: Problem
@@ -56,6 +57,7 @@ class Start:
     P: Floats | None
     floor: Floats | None
     gain: Floats | None = None
+    runners_up: Sequence[Floats] = ()
 
     @classmethod
     def of(
@@ -73,8 +75,8 @@ class Start:
         floor = None if least is None else least / _FLOOR_ROOM**2
         shapes = [*linear.ellipsoids(), *riccati, *([] if floor is None else [floor])]
         fitted = [_fitted(problem, region, P, floor) for P in shapes if linear.shrinks(P)]
-        P = min(fitted, key=lambda P: np.linalg.slogdet(P)[1], default=None)
-        return cls(problem, region, linear, P, floor, gain)
+        fitted.sort(key=lambda P: np.linalg.slogdet(P)[1])
+        return cls(problem, region, linear, next(iter(fitted), None), floor, gain, fitted[1:4])
 
     @property
     def core(self) -> Membership:
