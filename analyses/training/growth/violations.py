@@ -22,7 +22,8 @@ from lyapcert.encoders.dynamics import control_law, open_loop
 _DIFFERENCE_STEP = 0.005
 """Half the central difference in continuous time, as a share of the distance from x*."""
 _GRAZING = 0.01
-"""A flow that points into the region by less than this share of its speed counts as leaving."""
+"""A motion that stays in the region by less than this share of its length counts as leaving. No
+bound can decide one that runs along a face, as it does where saturated inputs cancel."""
 _TINY = 1e-30
 
 
@@ -92,7 +93,11 @@ class BatchedLoop:
             barred |= obstacle.contains(x.T)
         lower, upper = self.region.lower[:, None], self.region.upper[:, None]
         if problem.discrete:
-            barred |= ((field < lower) | (field > upper)).any(0)
+            radius = self.region.radius[:, None]
+            beyond = (np.maximum(lower - field, field - upper) / radius).max(0)
+            barred |= beyond > -_GRAZING * np.linalg.norm((field - x) / radius, axis=0).clip(
+                max=0.1
+            )
             return Motion(x, x, field, np.ones(len(choice)), barred, control, fields)
         relative = field / self.region.radius[:, None]
         outward = np.where(x >= upper, relative, np.where(x <= lower, -relative, -np.inf))
