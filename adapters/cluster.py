@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from distributed import Client, KilledWorker
+from distributed import Client
 from distributed.client import ClosedClientError
 
 from lyapcert.core.budget import Budget
@@ -54,9 +54,11 @@ class Cluster:
         """Whether the cluster will never give this result, so that its work must be done here."""
         if not future.done():
             return self._is_gone()
-        if future.cancelled() or future.exception() is not None:
+        # Dask reports a loss by several kinds of error. Any that is ours comes again here.
+        failed = future.cancelled() or future.exception() is not None
+        if failed:
             self._is_gone()
-        return future.cancelled() or isinstance(future.exception(), KilledWorker | CancelledError)
+        return failed and (future.cancelled() or not isinstance(future.exception(), InputError))
 
     def _is_gone(self) -> bool:
         """The scheduler keeps a task for ever if no worker is left, so they are counted."""

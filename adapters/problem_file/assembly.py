@@ -363,9 +363,6 @@ def _matrix(key: str, rows: list[list[float]], shape: tuple[int, ...], meaning: 
 
 
 def _check_question(problem: Problem) -> None:
-    for index, hazard in enumerate(problem.avoid):
-        if not len(hazard.q):
-            raise InputError(f"avoid[{index}] holds every state. Give it a finite limit.")
     if problem.control_limits is not None and problem.keys.get("equilibrium") == schema.NEAREST:
         raise InputError(
             "equilibrium: 'nearest' needs a controller. Give the state that it is to hold."

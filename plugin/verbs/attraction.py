@@ -66,6 +66,11 @@ def attraction(
         system = load_problem(problem, uses | ({"open_loop"} if controller_out else set()))
         lyapunov = None if network is None else load_lyapunov(network, system)
         given = () if lyapunov is None else (lyapunov,)
+        for index, hazard in enumerate(system.avoid):
+            if not len(hazard.q):
+                raise InputError(
+                    f"{system.name}: avoid[{index}] holds every state. Give it a limit."
+                )
         check_outputs(
             output, controller_out, certificate, plot, checkpoint, inputs=(system, *given)
         )

@@ -190,3 +190,9 @@ def test_the_level_is_never_below_that_of_verify(seed):
     )
     proof = lyapcert.verify(problem, loop.model, threads=1)
     assert 0 < proof.level <= lyapcert.attraction(problem, loop.model, threads=1).level
+
+
+def test_an_obstacle_that_holds_every_state_is_refused():
+    keys = {"time": "discrete", "modes": [{"A": [[0.5]]}], "region": {"lower": -1, "upper": 1}}
+    with pytest.raises(lyapcert.InputError, match=r"avoid\[0\] holds every state"):
+        lyapcert.attraction(lyapcert.Problem(**keys, avoid=[{"lower": -np.inf}]), "x1^2")
