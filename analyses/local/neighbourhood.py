@@ -226,6 +226,7 @@ class _Attempt:
         else:
             self.leading = Expansion(condition.graph, near.frame, condition.uncertainty)
 
+    @np.errstate(invalid="ignore")  # An infinite bound gives NaN, which fails every test.
     def run(self) -> _Shell | _Failure:
         if self.guard is not None and (clear := _clearance(self.guard)):
             return _Shell(clear)
