@@ -49,7 +49,9 @@ class Falsifier:
 
     def add(self, found: Counterexample) -> None:
         """Remember a counterexample of the verifier. Every generation then tries points near it."""
-        point = np.concatenate([found.x, found.w, [0.0]])
+        # Positivity and `avoid` fail whatever the uncertain values, so they name none.
+        w = found.w if len(found.w) else self.loop.points.centre[self._size : -1]
+        point = np.concatenate([found.x, w, [0.0]])
         self._remembered = np.column_stack([self._remembered, point])
 
     def climb(self, lyapunov: BatchedLyapunov, score: Callable[[Change], Floats]) -> Floats:
