@@ -26,6 +26,7 @@ _TRAINING = 3
 _REFUSALS = {
     "drift": "equilibrium",
     "no region": "region",
+    "ranges": "holds the plant",
     "partial formula": "undefined",
 }
 """The features that may make a problem bad input, and a word that the message must then have."""
