@@ -98,12 +98,15 @@ class BallDomain(Domain[Balls]):
 
 def _numbers(stage: Stage) -> tuple[Any, Balls]:
     """Return the true weight, as a matrix or as its sparse entries, and the true bias."""
-    weight = balls(np.ravel(stage.exact.get("weight", entries(stage.weight))).tolist())
-    bias = balls(stage.exact.get("bias", stage.bias).tolist())
+    dense, bias = isinstance(stage.weight, np.ndarray), stage.exact.get("bias", stage.bias)
+    weight = np.ravel(stage.exact.get("weight", entries(stage.weight))).tolist()
+    bias = balls(bias.tolist())
+    # A matrix takes floats as they are, and much more quickly.
+    if not dense or stage.irrational or "weight" in stage.exact:
+        weight = balls(weight)
     if stage.irrational:
         doubt = arb(1, 2.0**-199)
         weight, bias = weight * doubt, bias * doubt
-    dense = isinstance(stage.weight, np.ndarray)
     return arb_mat(stage.size, len(stage.reads), list(weight)) if dense else weight, bias
 
 

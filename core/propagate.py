@@ -103,6 +103,10 @@ class FloatDomain(Domain[Floats]):
 
     def two_slope(self, unit: TwoSlope | Secant, z: Floats) -> Floats:
         left, right = unit.left[:, None], unit.right[:, None]
+        if isinstance(unit, TwoSlope) and unit.is_identity:
+            return z
+        if unit.is_leaky:
+            return np.fmax(lower := z * left, z, out=lower)
         if not unit.bends.any():
             return z * right
         # One term is zero, and this is thrice as quick as `where`.

@@ -23,6 +23,11 @@ class _Slopes:
         """Which units are not linear."""
         return self.left != self.right
 
+    @cached_property
+    def is_leaky(self) -> bool:
+        """Whether every unit is max(z, left * z), as ReLU, leaky ReLU and abs are."""
+        return bool((self.right == 1).all() and (self.left <= 1).all())
+
     @property
     def steepest(self) -> Floats:
         """The larger magnitude of each unit's two slopes."""

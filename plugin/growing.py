@@ -59,12 +59,13 @@ def grown_attraction(
         reserve: The seconds of `budget` that the caller needs afterwards.
     """
 
-    def prove(loop: Problem, network: Network, share: Budget, level: float | None) -> Attraction:
-        result = (
-            attraction(loop, network, share, start=level, engine=engine)
-            if level or not given
-            else None
-        )
+    def prove(
+        loop: Problem, network: Network, share: Budget, level: float | None, least: float
+    ) -> Attraction:
+        result = None
+        if level or not given:
+            least = 0.0 if given else least
+            result = attraction(loop, network, share, start=level, least=least, engine=engine)
         if result is None or (given and result.verdict != Verdict.PROVED):
             # The user's V may fail next to x*, where a second function can take over.
             return attraction_with_handover(loop, network, share, engine)

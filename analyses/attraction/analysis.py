@@ -103,11 +103,13 @@ def attraction(
     budget: Budget,
     *,
     start: float | None = None,
+    least: float = 0.0,
     engine: Engine = search.decide,
     patience: float = math.inf,
 ) -> Attraction:
     """Prove the `Claim` at the highest level, to 1%, or at the first from `start` downwards.
 
+    It gives up as soon as a level under `least` fails.
     If the smooth proof next to x* takes more than `patience` nodes, the answer is `TOO_THIN`.
     """
     if problem.region is None and not problem.avoid:
@@ -125,7 +127,8 @@ def attraction(
         return _not_proved(not_proved(loop, trial, box, math.inf, budget, nodes=nearby.nodes))
     if loop.stored and nearby.nodes > patience:
         return replace(_unknown(TOO_THIN), nodes=nearby.nodes)
-    result = highest_level(loop, box, budget, engine, start and recentred_level(loop, start))
+    start = start and recentred_level(loop, start)
+    result = highest_level(loop, box, budget, engine, start, least)
     return replace(result, nodes=result.nodes + nearby.nodes)
 
 
@@ -135,9 +138,10 @@ def highest_level(
     budget: Budget,
     engine: Engine,
     start: float | None = None,
+    least: float = 0.0,
 ) -> Attraction:
     """Search for the level, given the conditions next to x*."""
-    searches = _search_boxes(loop, box, budget, engine, start)
+    searches = _search_boxes(loop, box, budget, engine, start, least)
     best = max(searches[::-1], key=lambda levels: levels.lower)
     result = _result(best, with_grace(budget))
     return replace(result, nodes=sum(levels.nodes for levels in searches))
@@ -179,7 +183,7 @@ def _failing_at_rest(trials: Trials) -> Trial | None:
 
 
 def _search_boxes(
-    loop: Centred, box: Box, budget: Budget, engine: Engine, start: float | None
+    loop: Centred, box: Box, budget: Budget, engine: Engine, start: float | None, least: float
 ) -> list[Levels]:
     """Shrink the box while V dips in it. Without a region, first grow it while it is the limit."""
     searches: list[Levels] = []
@@ -187,7 +191,7 @@ def _search_boxes(
     growing = loop.problem.region is None and not loop.handover
     while True:
         levels = Levels(loop, box, budget, engine, may_cut=cuts < _MOST_BOXES)
-        levels.search(start)
+        levels.search(start, least)
         searches.append(levels)
         limit = levels.obstacle and levels.obstacle.condition.name
         if budget.expired:

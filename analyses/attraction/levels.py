@@ -88,8 +88,11 @@ class Levels:
         """Whether the proved set is all of the box."""
         return self.lower >= self._top
 
-    def search(self, start: float | None = None) -> None:
-        """Close the bracket on the highest level, or prove just one from `start` downwards."""
+    def search(self, start: float | None = None, least: float = 0.0) -> None:
+        """Close the bracket on the highest level, or prove just one from `start` downwards.
+
+        It gives up as soon as a level under `least` fails.
+        """
         guess = start or self._first_guess()
         if self.loop.handover:
             self._ceiling = self.loop.handover
@@ -121,6 +124,8 @@ class Levels:
                 tolerance = self._tolerance(upper)
                 step = _FIRST_STEP * tolerance if step <= TOLERANCE else step
             if upper <= self.lower * (1 + tolerance) or undecided == _MOST_UNDECIDED:
+                return
+            if self.upper < least:
                 return
             if upper < math.inf:
                 # A failure just under the last one shows that the random search is of no help, and

@@ -55,7 +55,7 @@ class Rounds(ABC):
         self._programs = _compile(queries)
         self._running: dict[Task, tuple[Job, Future[Outcome | None]]] = {}
         self._effort = 0
-        self._volumes = [(time.monotonic(), 0.0)]
+        self._surveys = [(time.monotonic(), 0.0, 0)]
 
     @abstractmethod
     def goal(self, task: Task) -> Goal:
@@ -113,17 +113,19 @@ class Rounds(ABC):
                         self._report()
 
     def _report(self) -> None:
-        """Show the work so far, and the time left if the open volume keeps falling as of late."""
+        """Show the work so far, and the time left if things go on as in the last third of it.
+
+        The open volume falls too quickly at first, so the number of open boxes counts too.
+        """
         now, tasks = time.monotonic(), len(self.frontier) + len(self._running)
-        if now > self._volumes[-1][0] + _SURVEY_SECONDS:
+        if now > self._surveys[-1][0] + _SURVEY_SECONDS:
             volume = sum(_share(t.box, self.queries[t.index].domain) for t in self.open_tasks())
-            self._volumes.append((now, volume))
-        (then, before), (latest, left) = self._volumes[len(self._volumes) // 2], self._volumes[-1]
-        rest = (
-            f", about {(latest - then) * left / (before - left):,.0f} s left"
-            if before > left
-            else ""
-        )
+            self._surveys.append((now, volume, tasks))
+        then, *before = self._surveys[2 * (len(self._surveys) - 1) // 3]
+        latest, *left = self._surveys[-1]
+        rests = [(latest - then) * b / (a - b) for a, b in zip(before, left, strict=True) if a > b]
+        guess = "about" if len(rests) == len(left) else "over"
+        rest = f", {guess} {max(rests):,.0f} s left" if rests else ""
         self.budget.progress(f"{sum(self.nodes):,} nodes, {tasks:,} boxes open{rest}")
 
     def open_tasks(self) -> list[Task]:

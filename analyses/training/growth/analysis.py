@@ -45,8 +45,9 @@ from lyapcert.encoders.conditions.sublevel import confined
 from lyapcert.encoders.dynamics import control_law
 from lyapcert.engines import search
 
-type Prover = Callable[[Problem, Network, Budget, float | None], Attraction]
-"""Proves a level of a V: the first that holds from the given one downwards, or else the highest."""
+type Prover = Callable[[Problem, Network, Budget, float | None, float], Attraction]
+"""Proves a level of a V: the first that holds from the given one downwards, or else the highest.
+It may give up once a level under the last argument fails."""
 
 _SMALL, _LARGE = (24,), (32, 32)
 """The hidden layers of the two networks."""
@@ -63,6 +64,9 @@ _WORTHWHILE = 1.01
 _UNDER = 0.99
 """The proof starts at this share of the lowest level that is seen to fail."""
 _SURPRISE = 0.9
+"""A proof that fails under this share of its first level has found what the falsifier missed."""
+_MOST_SURPRISES = 4
+"""So many times in a round, V is then mended, before a lower level is proved."""
 _SIMULATED = 20_000
 _GENERATIONS = 75
 """Of the falsifier before a proof, for each state."""
@@ -158,11 +162,15 @@ def _needs_corners(start: Start) -> bool:
 
 @dataclass(frozen=True)
 class _Round:
-    """The volume that the falsifier `allowed`, what was `proved` of it, and if time sufficed."""
+    """The volume that the falsifier `allowed`, what was `proved` of it, and if time sufficed.
+
+    `missed` says that the proof gave up at a counterexample well inside the set.
+    """
 
     allowed: float = 0.0
     proved: float = 0.0
     in_time: bool = True
+    missed: bool = False
 
 
 class _Growth:
@@ -290,12 +298,22 @@ class _Growth:
 
     def _round(self, trainer: Trainer, schedule: Schedule, subject: str, share: float) -> _Round:
         """Train, and if the set seems larger, prove it in a `share` of the time that is left."""
-        budget, start = self._budget, self._start
-        # Leave the proof twice as long as the last one took.
-        spare = max(budget.remaining - 2 * self._proof_seconds, 0.3 * budget.remaining)
-        level = self._train(trainer, schedule, subject, budget.within(0.7 * spare))
-        if budget.expired:
-            return _Round(in_time=False)
+        for left in range(_MOST_SURPRISES, -1, -1):
+            # Leave the proof twice as long as the last one took.
+            remaining = self._budget.remaining
+            spare = max(remaining - 2 * self._proof_seconds, 0.3 * remaining)
+            level = self._train(trainer, schedule, subject, self._budget.within(0.7 * spare))
+            if self._budget.expired:
+                return _Round(in_time=False)
+            outcome = self._attempt(trainer, level, share, _SURPRISE if left else 0.0)
+            if not (outcome.missed and outcome.in_time):
+                break
+            schedule = _mending(schedule)
+        return outcome
+
+    def _attempt(self, trainer: Trainer, level: float, share: float, least: float) -> _Round:
+        """Write the networks and prove them, unless V fails under the share `least` of `level`."""
+        start = self._start
         model, controller = trainer.models
         problem, basin, basin_volume = start.problem, self._basin, self._basin_of_best
         if controller is not None:
@@ -313,25 +331,20 @@ class _Growth:
         if self.best.rank[0] and allowed <= self.best.rank[2] and not uncovered:
             return _Round(allowed, allowed)
         first = shortened(_UNDER * level, 4, up=False) if 0 < level < math.inf else None
-        result, in_time = self._prove(problem, network, first, share)
+        result, in_time = self._prove(problem, network, first, share, least * (first or 0.0))
         if self.best.result is result:
             # The next network goes on from this controller, and from its basin.
             self._controller, self._basin = controller, basin or self._basin
             self._basin_of_best = basin_volume
         if (found := result.obstacle or result.counterexample) is not None:
             trainer.add(found)
-        return _Round(allowed, result.volume or 0.0, in_time)
+        missed = found is not None and (result.level or 0.0) < least**2 * (first or 0.0)
+        return _Round(allowed, result.volume or 0.0, in_time, missed)
 
     def _train(self, trainer: Trainer, schedule: Schedule, subject: str, budget: Budget) -> float:
         """Follow `schedule`, mend what an attack still finds, and return the level it allows."""
         generations = _GENERATIONS * self._start.problem.states
-        mending = replace(
-            schedule,
-            steps=min(schedule.steps // 4, _MENDING_STEPS),
-            pace=schedule.pace / 6,
-            weights=_MENDING_WEIGHTS,
-        )
-        for run in (schedule, *[mending] * _MOST_MENDINGS):
+        for run in (schedule, *[_mending(schedule)] * _MOST_MENDINGS):
             trainer.run(
                 run,
                 budget.within(0.8 * budget.remaining),
@@ -343,12 +356,17 @@ class _Growth:
         return level
 
     def _prove(
-        self, problem: Problem, network: Network, level: float | None, share: float
+        self,
+        problem: Problem,
+        network: Network,
+        level: float | None,
+        share: float,
+        least: float = 0.0,
     ) -> tuple[Attraction, bool]:
         """Prove with a `share` of the time that is left, and keep the result if it is the best."""
         began, left = time.monotonic(), self._budget.remaining
         budget = self._budget.within(share * left if left < math.inf else _LONGEST_PROOF)
-        grown = Grown(problem, network, self._prover(problem, network, budget, level))
+        grown = Grown(problem, network, self._prover(problem, network, budget, level, least))
         self._proof_seconds = time.monotonic() - began
         self._nodes += grown.result.nodes
         if grown.rank > self.best.rank or not self.best.rank[0]:
@@ -375,6 +393,14 @@ class _Growth:
         if proved and self._basin_of_best:
             status += f", about {min(1.0, volume / self._basin_of_best):.1%} of the basin"
         self._report(f"{status}; {activity}")
+
+
+def _mending(schedule: Schedule) -> Schedule:
+    """Return the short, slow run that follows `schedule`. Mending again stays as it is."""
+    if schedule.weights == _MENDING_WEIGHTS:
+        return schedule
+    steps = min(schedule.steps // 4, _MENDING_STEPS)
+    return replace(schedule, steps=steps, pace=schedule.pace / 6, weights=_MENDING_WEIGHTS)
 
 
 def _not_stable(start: Start, tuned: bool) -> Attraction:
