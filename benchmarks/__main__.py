@@ -140,9 +140,8 @@ def smooth_jobs(folder: Path, large: bool) -> Iterator[Job]:
     start = {"initial": {"lower": 0.1, "upper": 0.2}, "steps": 20}
     yield Job("reach", (saved_problem(folder / "run.yaml", keys | start),), "verify", verify)
     if not large:
-        for verb in ("synthesize", "attraction"):
-            extra = {"level": 1.0} if verb == "synthesize" else {}
-            yield Job(verb, paths[:1], "verify", verify, extra | {"output": folder / "V.onnx"})
+        found = {"level": 1.0, "output": folder / "V.onnx"}
+        yield Job("synthesize", paths[:1], "verify", verify, found)
     size = (4, 48) if large else (2, 16)
     torch.manual_seed(0)
     layers = nn.Linear(*size), nn.Tanh(), nn.Linear(size[1], size[1]), nn.Tanh()
