@@ -7,11 +7,10 @@ rounding alone is set to zero: the loop is *recentred*. Any other loop is proved
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lyapcert.analyses.local.neighbourhood import LocalProver
 from lyapcert.analyses.local.point import Point
 from lyapcert.analyses.system.equilibria import diagnosis
 from lyapcert.analyses.system.snapping import SnappedFlow, lowered, snap_flow, snap_kinks
@@ -28,6 +27,9 @@ from lyapcert.core.sets import NO_AXES, Box
 from lyapcert.core.units import Product, Smooth
 from lyapcert.encoders.conditions.lyapunov import Name, vanishing_at
 from lyapcert.encoders.dynamics import Flow, closed_loop, disturbed_states
+
+if TYPE_CHECKING:
+    from lyapcert.analyses.local.neighbourhood import LocalProver
 
 _DRAWS = 2
 """Random values of the parameters at which x* is tested, beside their ends and middles."""
@@ -69,6 +71,9 @@ class Centred:
     @cached_property
     def near(self) -> LocalProver:
         """The prover of conditions next to x*, where they are not positively homogeneous."""
+        # Imported late: it loads the compiled search, which `reach` seldom needs.
+        from lyapcert.analyses.local.neighbourhood import LocalProver
+
         return LocalProver(self.problem, self.lyapunov, self.flows, self.network.roundoff)
 
     @cached_property
