@@ -101,7 +101,7 @@ class Kernel(event.Listener):
         while thread is not None and thread.is_alive():
             if budget.expired:
                 return False
-            budget.progress("Compiling the search. This happens once, and takes about 20 s.")
+            budget.progress("Compiling the search. This happens once, and takes 10 to 20 s.")
             thread.join(0.1)
         return True
 
