@@ -182,7 +182,7 @@ class Movement:
 
     Attributes:
         weights: The 2-norm of the change of the trainable numbers, over that of the numbers.
-        largest_weight: The largest change of any one of them.
+        largest_weight: The largest change of any one of them; inf if the network was replaced.
         outputs: The 2-norm of the change of the outputs at sampled states, over that of the
             outputs' distance from their value at x*.
         largest_output: The largest change of an output at those states.
@@ -197,6 +197,11 @@ class Movement:
         """Return a sentence about `subject`."""
         if not self.largest_weight:
             return f"{subject} is unchanged."
+        if self.largest_weight == np.inf:
+            return (
+                f"{subject} was replaced by a new network, whose outputs differ by at most "
+                f"{self.largest_output:.2g} at sampled states."
+            )
         return (
             f"{subject} moved by {100 * self.weights:.3g}% in its weights (at most "
             f"{self.largest_weight:.2g} each) and by {100 * self.outputs:.3g}% in its outputs (at "
@@ -210,9 +215,9 @@ def movement(problem: Problem, before: Network, after: Network) -> Movement:
     weights = before.parameters.copy()
     for tensor in before.tensors:
         weights[tensor.span] *= tensor.trainable
-    outputs = before.graph(x)
+    outputs, same = before.graph(x), after.parameters.shape == before.parameters.shape
     return Movement(
-        *_sizes(after.parameters - before.parameters, weights),
+        *(_sizes(after.parameters - before.parameters, weights) if same else (np.inf, np.inf)),
         *_sizes(after.graph(x) - outputs, outputs - before.graph(problem.equilibrium)),
     )
 

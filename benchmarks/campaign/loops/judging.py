@@ -58,7 +58,7 @@ class Statement:
     @property
     def slack(self) -> float:
         """How far the stored V may be from the one that the inequalities are about."""
-        if "recentred" not in self.summary:
+        if not re.search("recentred|rounding at x.*set to zero", self.summary):
             return 0.0
         roundoff = np.finfo(np.float32 if "float32" in self.loop.features else float).eps
         rounding = _ROUNDINGS * roundoff * (1 + np.abs(self.loop.centre / self.loop.units).max())
