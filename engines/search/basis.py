@@ -12,7 +12,7 @@ from lyapcert.core.arrays import Floats, Ints
 from lyapcert.core.builder import Builder
 from lyapcert.core.graph import Graph
 from lyapcert.core.query import Query
-from lyapcert.core.rational import integers, rationals, round_up
+from lyapcert.core.rational import integers, rationals, round_down, round_up
 from lyapcert.core.sets import Box
 from lyapcert.core.units import Product, Smooth
 
@@ -88,7 +88,7 @@ def _cover(box: Box, shear: Floats) -> Box:
         inverse[index] -= row @ inverse
     ends = inverse * rationals(box.lower), inverse * rationals(box.upper)
     lower, upper = np.minimum(*ends).sum(1), np.maximum(*ends).sum(1)
-    return Box(np.array([-round_up(-end) for end in lower]), np.array(list(map(round_up, upper))))
+    return Box(np.array(list(map(round_down, lower))), np.array(list(map(round_up, upper))))
 
 
 @np.errstate(all="ignore")

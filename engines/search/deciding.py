@@ -34,7 +34,7 @@ class Proof:
     """How one query was proved.
 
     Attributes:
-        trees: The log (see `tree`) of its box, or of each face of the unit box in the order of
+        trees: The log (see `walks`) of its box, or of each face of the unit box in the order of
             `Directions.faces`. Empty if exact arithmetic decided the whole domain at once.
         basis: If set, the trees are over y, where the query's input is `basis @ y`: see
             `in_basis`. It is nonsingular.

@@ -14,6 +14,9 @@ from lyapcert.engines.search.tasks import Task
 from lyapcert.engines.search.walks import MAXIMISE, Goal, Leftover
 from lyapcert.engines.witnesses import examine
 
+_SAME_STALL = 1e-6
+"""A box whose bound is within this share of a stalled one would only stall too."""
+
 
 def maximize(
     queries: Sequence[Query],
@@ -75,7 +78,8 @@ class _Maximizer(Rounds):
         if graph.smooth:
             examine(self.queries[index], leftover.box, leftover.bound < math.inf)
             self.note(index, -math.inf, None, leftover.bound)
-            self.stalled_at = max(self.stalled_at, leftover.bound + 1e-6 * abs(leftover.bound))
+            above = leftover.bound + _SAME_STALL * abs(leftover.bound)
+            self.stalled_at = max(self.stalled_at, above)
             if leftover.bound == math.inf:
                 self.drop(index)
             return
