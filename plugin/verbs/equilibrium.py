@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from lyapcert.adapters.problem_file import build_problem
 from lyapcert.analyses.system.equilibria import describe, enclosure, nearest_equilibrium
 from lyapcert.core.arrays import Floats
@@ -15,19 +13,15 @@ from lyapcert.core.sets import Box
 from lyapcert.inputs import ProblemLike, load_problem
 from lyapcert.session import Progress, session, verb
 
-_NEAR = 1e-6
-"""Relative to the terms of a boundary; well above the rounding of float32."""
-
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Equilibrium(Result):
-    """The answer of `equilibrium`: proved if one was found, and otherwise unknown.
+    """The answer of `equilibrium`: proved if one was enclosed, and otherwise unknown.
 
     Attributes:
         x: A state that the other verbs accept as x*. Nothing is claimed about its stability.
         residual: By how much the stored numbers miss it, in exact or ball arithmetic.
-        box: It holds `x` and a true equilibrium of the stored system. The verdict proved needs one,
-            except where piecewise linear modes meet.
+        box: It holds `x` and a true equilibrium of the stored system. The verdict proved needs one.
     """
 
     x: Floats | None = None
@@ -54,23 +48,12 @@ def equilibrium(
             summary = f"None was found: {budget.reason}." if budget.expired else None
             return Equilibrium(verdict=Verdict.UNKNOWN, summary=summary or describe(system, None))
         box = enclosure(_centred_at(system, rest.x), rest.x)
-        # Krawczyk's test cannot apply where linear modes meet, and there rounding must do.
-        smooth = any(network.graph.smooth for network in system.networks)
-        shown = box is not None or (not smooth and _modes_at(system, rest.x) > 1)
         return Equilibrium(
-            verdict=Verdict.PROVED if shown else Verdict.UNKNOWN,
+            verdict=Verdict.UNKNOWN if box is None else Verdict.PROVED,
             summary=f"{_accuracy(box)} {describe(system, rest)}",
             box=box,
             **vars(rest),
         )
-
-
-def _modes_at(problem: Problem, x: Floats) -> int:
-    """Count the modes whose domains hold `x`, or miss it by little."""
-    return sum(
-        bool((d.P @ x - d.q <= _NEAR * (np.abs(d.P) @ np.abs(x) + np.abs(d.q))).all())
-        for _, d in problem.plants
-    )
 
 
 def _centred_at(problem: Problem, x: Floats) -> Problem:

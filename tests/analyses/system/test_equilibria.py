@@ -99,8 +99,10 @@ def test_a_gain_is_centred_on_the_state_that_its_offset_holds():
     assert found.x == pytest.approx([np.pi / 6], rel=1e-14) and found.box.radius < 1e-14
 
 
-def test_a_drift_within_rounding_is_no_proved_equilibrium():
-    plant = lyapcert.Problem(time="discrete", modes=[{"A": [[1]], "c": [1e-17]}], equilibrium=[1])
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_drift_within_rounding_is_no_proved_equilibrium(count):
+    modes = [{"A": [[1]], "c": [1e-17]}] * count
+    plant = lyapcert.Problem(time="discrete", modes=modes, equilibrium=[1])
     assert lyapcert.equilibrium(plant).verdict == "unknown"
 
 
